@@ -13,6 +13,7 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -64,6 +65,7 @@ def _rank(rank, world, folder, file, name, args, group_timeout):
     )
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
+    pids = [os.getpid()] * world
     try:
         spec = importlib.util.spec_from_file_location("rank_code", file)
         module = sys.modules["rank_code"] = importlib.util.module_from_spec(spec)
@@ -71,13 +73,22 @@ def _rank(rank, world, folder, file, name, args, group_timeout):
         if group_timeout:
             store = Path(folder, "store").as_uri()
             dist.init_process_group("gloo", store, timedelta(seconds=group_timeout), world, rank)
-            dist.barrier()
+            dist.all_gather_object(pids, os.getpid())
         outcome = None, getattr(module, name)(rank, *args)
     except BaseException:
         outcome = traceback.format_exc(), None
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
     if dist.is_initialized():
+        if outcome[0] is None:
+            _wait_for(folder, pids)
         dist.destroy_process_group()
+
+
+def _wait_for(folder, pids):
+    """Stay until every rank is done or dead. One that left would fail those still connecting."""
+    for rank, pid in enumerate(pids):
+        while not Path(folder, str(rank)).exists() and psutil.pid_exists(pid):
+            time.sleep(0.005)
 
 
 def failure(function, *args, **options):
