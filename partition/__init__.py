@@ -5,8 +5,8 @@ from partition._loading.dataset import PreloadedDataset
 from partition._loading.loader import FoldLoader
 from partition._loading.sampler import FoldSampler
 from partition._ranks.answers import describe, gather, value_counts
+from partition._sources.tables import Table
 from partition._store.packed_list import PackedList
-from partition._tables import Table
 
 __all__ = [
     "Fold",

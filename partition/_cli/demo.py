@@ -23,7 +23,7 @@ from partition._folds.fold import partition
 from partition._loading.dataset import PreloadedDataset
 from partition._loading.loader import FoldLoader
 from partition._ranks.answers import gather
-from partition._tables import Table
+from partition._sources.tables import Table
 
 DIGITS = Path(__file__).with_name("digits.csv.gz")
 RANKS, EPOCHS, BATCH, ZOOM = 4, 8, 16, 20

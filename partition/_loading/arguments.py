@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from partition._folds.fold import Fold
 from partition._loading.sources import Fields, HuggingFace, Indexed, Source, columns_of
 from partition._loading.table_sources import FrameSource, TableSource
-from partition._tables import Table
+from partition._sources.tables import Table
 
 
 def parse_columns(columns: Any) -> Fields | None:

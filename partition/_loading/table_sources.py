@@ -23,14 +23,14 @@ from partition._loading.sources import (
     select,
 )
 from partition._ranks.team import Team
+from partition._sources.tables import Table, cells
+from partition._sources.tables import limits as table_limits
+from partition._sources.tables.names import match
 from partition._store.columns import ColumnPacker
 from partition._store.fingerprint import fingerprint
 from partition._store.records import STRETCH
 from partition._store.segment import Segment
 from partition._store.writer import Writer
-from partition._tables import Table, cells
-from partition._tables import limits as table_limits
-from partition._tables.names import match
 
 
 class _Columns(Source):
@@ -85,7 +85,7 @@ class _Columns(Source):
 
 class TableSource(_Columns):
     def __init__(self, table: Table, fields: Fields | None) -> None:
-        self._rows, self._fields = table._rows, fields
+        self._rows, self._fields = table._reader, fields
         # Each open column of a columnar file holds pages of its own.
         self._columns_at_once = table_limits.COLUMNS_AT_ONCE if self._rows.columnar else None
 

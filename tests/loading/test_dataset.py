@@ -13,8 +13,8 @@ from torch.utils.data import Dataset, default_collate
 
 from partition import PreloadedDataset, Table, partition
 from partition._loading import table_sources
+from partition._sources.tables import limits
 from partition._store import records
-from partition._tables import limits
 from support.data import assert_same, frame, ragged, sampler_rows, segments
 
 FOLD = partition(50, rank=1, world_size=4)

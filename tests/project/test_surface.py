@@ -35,7 +35,7 @@ PROPERTIES = {
     "PackedList": {"nbytes"},
     "PreloadedDataset": {"fold", "nbytes"},
 }
-LEVELS = {"_folds": 0, "_tables": 0, "_store": 0, "_ranks": 1, "_loading": 2}
+LEVELS = {"_folds": 0, "_sources": 0, "_store": 0, "_ranks": 1, "_loading": 2}
 LEVELS |= {"integrations": 3, "_cli": 4}
 
 

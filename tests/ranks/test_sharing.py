@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from partition import FoldLoader, PreloadedDataset, partition
-from partition._tables import limits
-from partition._tables.text.stream import Cursor
+from partition._sources.tables import limits
+from partition._sources.tables.text.stream import Cursor
 from support.data import assert_same, frame, ids, ragged, sampler_rows
 from support.programs import finish, free_port, start, torchrun
 from support.ranks import on_ranks

@@ -9,7 +9,7 @@ import torch
 from pyarrow import feather
 
 from partition import Table, partition
-from partition._tables import limits
+from partition._sources.tables import limits
 from support.data import frame
 from support.tables import content
 

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from partition._tables.text.numerals import count_numerals
-from partition._tables.text.splitting import Syntax
+from partition._sources.tables.text.numerals import count_numerals
+from partition._sources.tables.text.splitting import Syntax
 
 WHOLE = r"-?(0|[1-9]\d*)"
 KINDS = (r"-?(0|[1-9]\d{0,14})", rf"{WHOLE}(\.\d*|(\.\d*)?[eE][-+]?\d+)", "")

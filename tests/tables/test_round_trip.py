@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from partition import Table
-from partition._tables import limits
+from partition._sources.tables import limits
 from support.tables import content, plain
 
 texts = st.text('ab é語,;|\t"\\\n\r{}[]:', max_size=12).map("w{}w".format)
@@ -35,7 +35,7 @@ def read_in_parts(path, parts, **options):
             barrier.wait(30)
             return pooled
 
-        tables[part]._rows.cooperate(part, parts, pool, None)
+        tables[part]._reader.cooperate(part, parts, pool, None)
 
     with ThreadPoolExecutor(parts) as threads:
         list(threads.map(work, range(parts)))

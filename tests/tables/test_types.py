@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from partition import Table
-from partition._tables import limits
+from partition._sources.tables import limits
 from support.tables import content
 
 

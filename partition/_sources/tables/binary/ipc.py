@@ -1,0 +1,66 @@
+"""Arrow IPC, as a file (Feather) or as a stream."""
+
+import mmap
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from partition._sources.tables import limits
+from partition._sources.tables.arrow_types import pick
+from partition._sources.tables.binary.mapping import mappable
+from partition._sources.tables.binary.typed import TypedReader, arrow_errors
+from partition._sources.tables.file_reader import Batches, Indices, between
+from partition._sources.tables.files import File
+
+
+class Ipc(TypedReader):
+    format = "arrow"
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        with arrow_errors(file, "Arrow"):
+            super().__init__(file, _open(self._map(), []).schema)
+
+    def _map(self) -> mmap.mmap:
+        with open(mappable(self.file), "rb") as stream:
+            return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def _batches(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Yield small slices of the file, so that few of its pages are resident at a time."""
+        pages, wanted = self._map(), set(names)
+        with arrow_errors(self.file, "Arrow"):
+            source = _open(pages, [n for n, name in enumerate(self.types) if name in wanted])
+            if isinstance(source, pa.ipc.RecordBatchFileReader):
+                source = map(source.get_batch, range(source.num_record_batches))
+            for batch in source:
+                size = max(1, batch.get_total_buffer_size())
+                step = max(1, len(batch) * limits.BATCH_BYTES // size)
+                for start in range(0, len(batch), step):
+                    yield batch.slice(start, step)
+                    if hasattr(mmap, "MADV_DONTNEED"):
+                        pages.madvise(mmap.MADV_DONTNEED)
+
+    def count_range(self, start: int, stop: int) -> int:
+        return sum(map(len, self._batches(self.names()[:1])))
+
+    def find_nulls(self, names: Sequence[str]) -> set[str]:
+        return {name for batch in self._batches(names) for name in names if batch[name].null_count}
+
+    def scan(self, rows: Indices, schema: pa.Schema) -> Batches:
+        seen = 0
+        for batch in self._batches(schema.names):
+            local = between(rows, seen, seen + len(batch))
+            seen += len(batch)
+            if len(local):
+                with arrow_errors(self.file, "Arrow"):
+                    batch.validate(full=True)  # `take` trusts the offsets that it is given
+                    picked = pick(batch, local)
+                yield picked
+            if seen > rows[-1]:
+                return
+
+
+def _open(pages: mmap.mmap, fields: list[int]) -> pa.ipc.RecordBatchReader:
+    options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+    opener = pa.ipc.open_file if pages[:6] == b"ARROW1" else pa.ipc.open_stream
+    return opener(pa.py_buffer(pages), options=options)

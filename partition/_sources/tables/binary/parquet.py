@@ -1,0 +1,122 @@
+"""Parquet, streamed a few pages at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from partition._sources.tables import limits
+from partition._sources.tables.arrow_types import is_plain, pick
+from partition._sources.tables.binary.typed import TypedReader, arrow_errors
+from partition._sources.tables.file_reader import Batches, Indices, between, by_group
+from partition._sources.tables.files import File
+
+_MOST_ROWS = 1 << 16
+
+
+class Parquet(TypedReader):
+    format = "parquet"
+
+    def __init__(self, file: File) -> None:
+        with _open(file) as source:
+            super().__init__(file, source.schema_arrow)
+            footer = source.metadata
+        # The footer's own total can be wrong.
+        self._sizes = [footer.row_group(g).num_rows for g in range(footer.num_row_groups)]
+
+    def count_range(self, start: int, stop: int) -> int:
+        return sum(self._sizes)
+
+    def find_nulls(self, names: Sequence[str]) -> set[str]:
+        found = set()
+        with _open(self.file) as source:
+            leaves = _leaves(source)
+            for group, size in enumerate(self._sizes):
+                chunks = source.metadata.row_group(group)
+                for name in names if size else ():
+                    if name in found:
+                        continue
+                    known = chunks.column(leaves[name][0]).statistics
+                    if known is not None and known.has_null_count:
+                        counts = iter([known.null_count])
+                    else:
+                        batches = _batches(source, group, leaves[name], _MOST_ROWS)
+                        counts = (batch.column(0).null_count for batch in batches)
+                    if any(counts):
+                        found.add(name)
+        return found
+
+    def scan(self, rows: Indices, schema: pa.Schema) -> Batches:
+        with _open(self.file) as source:
+            leaves = _leaves(source)
+            columns = [leaf for name in schema.names for leaf in leaves[name]]
+            for group, wanted in by_group(rows, self._sizes):
+                seen = 0
+                for batch in self._sized_batches(source, group, columns, schema.names):
+                    local = between(wanted, seen, seen + len(batch))
+                    seen += len(batch)
+                    if len(local):
+                        yield batch if len(local) == len(batch) else pick(batch, local)
+                    if seen > wanted[-1]:
+                        break
+
+    def _sized_batches(
+        self, source: pq.ParquetFile, group: int, columns: list[int], names: list[str]
+    ) -> Iterator[pa.RecordBatch]:
+        kinds = [self.types[name] for name in names]
+        if all(is_plain(kind) for kind in kinds):
+            row_bytes = sum(max(kind.bit_width // 8, 1) for kind in kinds)
+            yield from _batches(source, group, columns, _rows_in_batch(row_bytes))
+            return
+        # The footer gives encoded sizes, and a dictionary can hide a thousandfold growth. So
+        # batches start small and follow what is decoded.
+        chunks = source.metadata.row_group(group)
+        stored = sum(chunks.column(column).total_uncompressed_size for column in columns)
+        most = _rows_in_batch(stored / self._sizes[group])
+        for batch in _batches(source, group, columns, min(most, 16)):
+            fitting = _rows_in_batch(batch.get_total_buffer_size() / max(len(batch), 1))
+            source.reader.set_batch_size(min(most, fitting, 8 * max(len(batch), 1)))
+            yield batch
+
+
+def _rows_in_batch(row_bytes: float) -> int:
+    return max(1, min(_MOST_ROWS, int(limits.BATCH_BYTES / max(row_bytes, 1))))
+
+
+def _batches(source: pq.ParquetFile, group: int, columns: list[int], rows: int) -> Any:
+    # By position, since `ParquetFile.iter_batches` takes the dot in a name for a nested field.
+    return source.reader.iter_batches(rows, [group], column_indices=columns, use_threads=False)
+
+
+def _leaves(source: pq.ParquetFile) -> dict[str, list[int]]:
+    """Return the physical columns under each name."""
+    leaves: dict[str, list[int]] = {}
+    for position, path in enumerate(source.reader.column_paths):
+        leaves.setdefault(path[0], []).append(position)
+    return leaves
+
+
+@lru_cache(maxsize=2)
+def _footer(file: File) -> pq.FileMetaData:
+    """A wide table is scanned many times, a few columns each, and its footer is slow to parse."""
+    with file.open() as stream:
+        return pq.read_metadata(stream)
+
+
+@contextmanager
+def _open(file: File) -> Iterator[pq.ParquetFile]:
+    with arrow_errors(file, "Parquet"), ExitStack() as stack:
+        stream = stack.enter_context(pa.OSFile(file.path) if file.is_local else file.open())
+        yield pq.ParquetFile(
+            stream,
+            metadata=_footer(file),
+            # Without these two, a whole row group is read at once.
+            pre_buffer=False,
+            buffer_size=1 << 16,
+            # As nanoseconds, INT96 dates after 2262 wrap around.
+            coerce_int96_timestamp_unit="us",
+            page_checksum_verification=True,
+        )

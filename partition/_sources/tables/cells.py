@@ -1,0 +1,92 @@
+"""Python values out of Arrow columns."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
+
+from partition._sources.tables.arrow_types import has_no_nan, is_any_list, is_plain, list_offsets
+
+_PYTHON_NUMBERS = (pa.int64(), pa.float64(), pa.bool_())
+
+
+def cells(array: pa.Array) -> list[Any]:
+    """Return a scanned column's values. A cell's type never depends on its neighbours.
+
+    >>> cells(pa.array([1.5, None])), cells(pa.array([[1, 2], None]))
+    ([1.5, nan], [array([1, 2]), None])
+    """
+    kind = array.type
+    if array.null_count and not types.is_floating(kind):
+        if array.null_count == len(array):
+            return [None] * len(array)
+        present = iter(cells(array.drop_null()))
+        return [next(present) if valid else None for valid in _numpy(array.is_valid()).tolist()]
+    if is_plain(kind):
+        values = _numpy(array)
+        return values.tolist() if kind in _PYTHON_NUMBERS else list(values)
+    if types.is_large_string(kind) or types.is_large_binary(kind):
+        return list(_numpy(array))
+    if types.is_struct(kind):
+        names = [field.name for field in kind]
+        columns = [cells(child) for child in array.flatten()]
+        rows = zip(*columns, strict=True) if columns else [()] * len(array)
+        return [dict(zip(names, row, strict=True)) for row in rows]
+    if is_any_list(kind):
+        return _lists(array)
+    try:
+        return list(array.to_pylist())
+    except (OverflowError, ValueError):
+        return [_moment(array.slice(row, 1)) for row in range(len(array))]
+
+
+def objects(values: list[Any]) -> NDArray[np.object_]:
+    """Return a 1-d array of these objects, even if they are arrays of one shape."""
+    return np.fromiter(values, object, len(values))
+
+
+def _numpy(array: pa.Array) -> NDArray[Any]:
+    return np.asarray(array.to_numpy(zero_copy_only=False))
+
+
+def _lists(array: pa.Array) -> list[Any]:
+    dense = _dense(array)
+    if dense is not None:
+        return [row.copy() for row in dense]
+    flat = array.flatten()
+    spans = list(pairwise(list_offsets(array).tolist()))
+    dense = _dense(flat)
+    if dense is not None:
+        return [dense[start:stop].copy() for start, stop in spans]
+    if _is_numeric(flat.type):
+        # Only the cells that hold a null fall back on objects.
+        parts = (flat.slice(start, stop - start) for start, stop in spans)
+        return [objects(cells(p)) if (d := _dense(p)) is None else d.copy() for p in parts]
+    values = objects(cells(flat))
+    return [values[start:stop].copy() for start, stop in spans]
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    return _is_numeric(kind.value_type) if types.is_fixed_size_list(kind) else is_plain(kind)
+
+
+def _dense(array: pa.Array) -> NDArray[Any] | None:
+    """Return the column as one numeric array, where it is one."""
+    shape = [len(array)]
+    while types.is_fixed_size_list(array.type) and not array.null_count:
+        shape.append(array.type.list_size)
+        array = array.flatten()
+    if not is_plain(array.type) or (array.null_count and has_no_nan(array.type)):
+        return None
+    return _numpy(array).reshape(shape)
+
+
+def _moment(single: pa.Array) -> Any:
+    try:
+        return single[0].as_py()
+    except (OverflowError, ValueError):
+        # Python's datetime ends with the year 9999.
+        return _numpy(single)[0]

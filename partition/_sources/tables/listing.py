@@ -1,0 +1,180 @@
+"""Which files a path, folder, glob, URL or list stands for, and in what order."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from partition._sources.tables.files import File, filesystem, without_secrets
+from partition._sources.tables.suffixes import FORMAT_OF, suffix
+
+Location = str | os.PathLike[str]
+
+_URL = re.compile(r"[a-zA-Z][\w+.-]+(::[\w+.-]+)*://")
+_WILDCARD = re.compile(r"[*?[]")
+_NOTES = re.compile(
+    r"(readme|licen[cs]e|notice|changelog|citation|manifest|success)([-_]\w+)?(\.(txt|md|rst))?"
+    r"|dataset_(infos?|dict)\.json|state\.json|.*\.(md|crc)|.*\$folder\$",
+    re.IGNORECASE,
+)
+
+
+class Entry(NamedTuple):
+    """A file, and the hive columns that its folders spell."""
+
+    file: File
+    hive: dict[str, str | None]
+
+
+def find(path: Location | Sequence[Location], storage: Mapping[str, Any] | None) -> list[Entry]:
+    """Return the files: a list in its own order, a folder or a glob sorted by path."""
+    if isinstance(path, (str, os.PathLike)):
+        entries = _expand(os.fsdecode(path), storage, listed=False)
+    elif isinstance(path, Sequence) and all(isinstance(p, (str, os.PathLike)) for p in path):
+        entries = [e for p in path for e in _expand(os.fsdecode(p), storage, listed=True)]
+    else:
+        raise ValueError(f"Table takes a path, a URL or a list of them, not {type(path).__name__}.")
+    if not entries:
+        raise ValueError("The list of files is empty. Pass at least one path.")
+    for entry in entries:
+        if entry.file.size == 0:
+            raise ValueError(f"{entry.file.label} is empty. Write it again, or leave it out.")
+    return entries
+
+
+def label_of(path: Location | Sequence[Location]) -> str:
+    """Return what messages call the source."""
+    if not isinstance(path, (str, os.PathLike)):
+        return label_of(path[0]) + (f" (and {len(path) - 1} more)" if len(path) > 1 else "")
+    text = os.fsdecode(path)
+    return without_secrets(text) if _URL.match(text) else text
+
+
+class _Disk:
+    def __init__(self, location: str) -> None:
+        self.path = os.path.expanduser(location.removeprefix("file://"))
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def is_pattern(self) -> bool:
+        return bool(_WILDCARD.search(self.path)) and not os.path.lexists(self.path)
+
+    def matches(self) -> Iterator[str]:
+        for match in glob.glob(self.path, recursive=True):
+            yield from self.walk(match) if os.path.isdir(match) else [match]
+
+    def walk(self, root: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+        real = os.path.realpath(root)
+        if real in above:
+            return
+        # os.walk would pass over an unreadable folder in silence, and its rows with it.
+        with os.scandir(root) as items:
+            found = [(item.path, item.is_dir()) for item in items]
+        for path, is_folder in found:
+            yield from self.walk(path, (*above, real)) if is_folder else [path]
+
+    def file(self, path: str) -> File:
+        return File.local(path)
+
+
+class _Remote:
+    def __init__(self, url: str, storage: Mapping[str, Any]) -> None:
+        self.url, self.storage = url, storage
+        self.system, self.path = filesystem(url, storage)
+        self.system.invalidate_cache()
+        self.is_web = url.startswith("http")
+
+    def is_folder(self) -> bool:
+        return not self.is_web and not self.is_pattern() and bool(self.system.isdir(self.path))
+
+    def is_pattern(self) -> bool:
+        return not self.is_web and bool(_WILDCARD.search(self.path))
+
+    def matches(self) -> Iterator[str]:
+        for match, info in self.system.glob(self.path, detail=True).items():
+            yield from self.walk(match) if info["type"] == "directory" else [match]
+
+    def walk(self, root: str) -> Iterator[str]:
+        return (path for path in self.system.find(root) if not path.endswith("/"))
+
+    def file(self, path: str) -> File:
+        if path == self.path:
+            return File.remote(self.url, self.storage)
+        # Some file systems drop the host from their paths, so the URL is rebuilt from the user's.
+        tail = self.path.strip("/")
+        prefix = self.url.rstrip("/").removesuffix(tail)
+        return File.remote(prefix + path.lstrip("/"), self.storage)
+
+
+def _expand(location: str, storage: Mapping[str, Any] | None, listed: bool) -> list[Entry]:
+    is_url = _URL.match(location) and not location.startswith("file://")
+    place = _Remote(location, dict(storage or {})) if is_url else _Disk(location)
+    label, steps = label_of(location), _steps(place.path)
+    if place.is_folder():
+        paths = list(place.walk(place.path))
+    elif place.is_pattern():
+        paths = list(place.matches())
+        steps = list(takewhile(lambda step: not _WILDCARD.search(step), steps))
+    else:
+        above = takewhile(lambda step: "=" in step, reversed(steps[:-1])) if listed else ()
+        return [Entry(place.file(place.path), _hive(list(above)[::-1]))]
+    below = {path: _steps(path)[len(steps) :] for path in paths}
+    if any("_delta_log" in steps for steps in below.values()):
+        raise ValueError(
+            f"{label} is a Delta Lake table, whose folder also keeps deleted rows. "
+            "Pass the list of its current files."
+        )
+    paths = [path for path, steps in below.items() if not _is_aside(steps)]
+    if not suffix(place.path) or place.is_folder():
+        paths = _data_files(paths, label)
+    if not paths:
+        raise FileNotFoundError(f"No data files were found at {label}. Check the path.")
+    paths.sort(key=lambda path: "/".join(below[path]))
+    return [Entry(place.file(path), _hive(below[path][:-1])) for path in paths]
+
+
+def _steps(path: str) -> list[str]:
+    return [step for step in path.replace(os.sep, "/").split("/") if step not in ("", ".")]
+
+
+def _is_aside(steps: list[str]) -> bool:
+    hidden = any(step.startswith((".", "_")) and "=" not in step for step in steps[:-1])
+    return hidden or steps[-1].startswith((".", "_")) or bool(_NOTES.fullmatch(steps[-1]))
+
+
+def _data_files(paths: list[str], label: str) -> list[str]:
+    """Leave out what is plainly not part of the table, and refuse to choose between tables."""
+    formats = {path: FORMAT_OF.get(suffix(path)) for path in paths}
+    kinds = {kind for kind in formats.values() if kind}
+    if kinds - {"json", "lines"}:
+        kinds -= {"lines"} if "jsonl" in kinds else {"json", "lines"}
+    if "jsonl" in kinds:
+        kinds.discard("json")
+    if len(kinds) > 1:
+        one, other = (next(p for p in sorted(paths) if formats[p] == k) for k in sorted(kinds)[:2])
+        raise ValueError(
+            f"{label} holds files of several formats, such as {one} and {other}. "
+            f"Choose with a glob, such as '*{suffix(one)}'."
+        )
+    # Hive and Athena write shards with no extension, and `split` ends them in a number.
+    return [
+        path
+        for path in paths
+        if formats[path] in kinds or not suffix(path)[1:2].isalpha() or _is_shard(path, kinds)
+    ]
+
+
+def _is_shard(path: str, kinds: set[str]) -> bool:
+    return "jsonl" in kinds and suffix(path) == ".json" and bool(re.search(r"\d", _steps(path)[-1]))
+
+
+def _hive(folders: list[str]) -> dict[str, str | None]:
+    pairs = (folder.split("=", 1) for folder in folders if "=" in folder[1:])
+    return {
+        unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for key, value in pairs
+    }

@@ -1,0 +1,159 @@
+"""The public face of the readers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from partition._sources.tables.file_reader import Indices
+from partition._sources.tables.frames import frame
+from partition._sources.tables.listing import Location
+from partition._sources.tables.names import brief
+from partition._sources.tables.options import Options
+from partition._sources.tables.table_reader import TableReader
+
+
+class Table:
+    r"""The rows of a file, folder, glob, URL or list of files, read only when taken.
+
+    Names, types and the row count are decided by the whole source, so every rank gets the same.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "meta.csv")
+    ...     _ = path.write_text("path,label\na.jpg,0\nb.jpg,1\nc.jpg,0\n")
+    ...     Table(path).take([2, 0])
+        path  label
+    2  c.jpg      0
+    0  a.jpg      0
+
+    Args:
+        path: Delimited text, plain lines, JSON, JSON Lines, Parquet, Arrow, `.npy` or `.pt`.
+        columns: The columns to keep, in this order.
+        dtype: A type for each named column, or one for all, as in pandas.
+        format: One of csv, lines, jsonl, json, parquet, arrow, npy and pt.
+        sep: The separator: one character, or `r"\s+"` for runs of spaces and tabs.
+        header: 0 if the first row holds names, None if it is data.
+        names: Names for the columns of delimited text or plain lines.
+        skiprows: The number of lines above the table.
+        skipfooter: The number of lines below the table.
+        skip_blank_lines: False keeps rows of bare separators, and the empty lines of a file
+            with one column.
+        skipinitialspace: Whether spaces around unquoted values are padding.
+        quoting: `csv.QUOTE_NONE` if quotes are plain characters, else `csv.QUOTE_MINIMAL`.
+        quotechar: The quote, if it is not `"`.
+        escapechar: The character that escapes a quote, or `""` for none.
+        decimal: The decimal mark.
+        thousands: The mark between groups of digits, or `""` for none.
+        na_values: More spellings of a missing value.
+        encoding: The text encoding.
+        orient: "index" if a JSON object has one row a key, "records" for an array.
+        record_path: The key under which a JSON object keeps its rows.
+        storage_options: Passed to fsspec for a URL.
+    """
+
+    def __init__(
+        self,
+        path: Location | Sequence[Location],
+        *,
+        columns: Sequence[str] | None = None,
+        dtype: Any = None,
+        format: str | None = None,
+        sep: str | None = None,
+        header: int | Literal["infer"] | None = "infer",
+        names: Sequence[str] | None = None,
+        skiprows: int | None = None,
+        skipfooter: int | None = None,
+        skip_blank_lines: bool | None = None,
+        skipinitialspace: bool | None = None,
+        quoting: int | None = None,
+        quotechar: str | None = None,
+        escapechar: str | None = None,
+        decimal: str | None = None,
+        thousands: str | None = None,
+        na_values: Sequence[str] | None = None,
+        encoding: str | None = None,
+        orient: str | None = None,
+        record_path: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        options = Options(
+            format=format,
+            sep=sep,
+            header=header,
+            names=_texts("names", names),
+            skiprows=skiprows,
+            skipfooter=skipfooter,
+            skip_blank_lines=skip_blank_lines,
+            skipinitialspace=skipinitialspace,
+            quoting=quoting,
+            quotechar=quotechar,
+            escapechar=escapechar,
+            decimal=decimal,
+            thousands=thousands,
+            na_values=_texts("na_values", na_values),
+            encoding=encoding,
+            orient=orient,
+            record_path=record_path,
+        )
+        self._reader = TableReader(
+            path, _texts("columns", columns), dtype, options, storage_options
+        )
+
+    def __len__(self) -> int:
+        return self._reader.count()
+
+    @property
+    def columns(self) -> list[str]:
+        """The column names."""
+        return list(self._reader.names)
+
+    def take(self, rows: Any) -> pd.DataFrame:
+        """Return a Fold's rows, or these row numbers, in their order and with their repeats."""
+        return frame(self._reader, _row_numbers(rows, len(self), self._reader.label))
+
+    def __repr__(self) -> str:
+        try:
+            decided = "".join(f", {k}={v!r}" for k, v in self._reader.decisions().items())
+            return f"Table({self._reader.label!r}{decided}, columns=[{brief(self._reader.names)}])"
+        except (ValueError, OSError, RuntimeError) as error:
+            return f"Table({self._reader.label!r}, unreadable: {error})"
+
+
+def _texts(keyword: str, values: Any) -> tuple[str, ...] | None:
+    if values is None:
+        return None
+    if isinstance(values, Mapping):
+        raise ValueError(f"{keyword}= of a Table takes a list, not a dict.")
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return (str(values),)
+    # A set's order differs from one process to the next.
+    texts = map(str, values)
+    return tuple(sorted(texts) if isinstance(values, (set, frozenset)) else texts)
+
+
+def _row_numbers(rows: Any, total: int, label: str) -> Indices:
+    if hasattr(rows, "indices") and hasattr(rows, "total"):
+        if rows.total != total:
+            raise ValueError(
+                f"The fold was made for {rows.total} rows, but {label} has {total}. "
+                "Make it with partition(table)."
+            )
+        rows = rows.indices
+    if isinstance(rows, range):
+        rows = np.arange(rows.start, rows.stop, rows.step)
+    elif isinstance(rows, Iterable) and not hasattr(rows, "__array__"):
+        rows = list(rows)
+    numbers = np.asarray(rows)
+    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+        raise ValueError(
+            f"take needs a Fold or a flat list of row numbers, not {numbers.dtype} values of shape "
+            f"{numbers.shape}. For one row pass [row], and for a mask numpy.flatnonzero(mask)."
+        )
+    outside = numbers[(numbers < 0) | (numbers >= total)]
+    if len(outside):
+        raise ValueError(
+            f"Row {outside[0]} is out of range: {label} has {total} rows, numbered from 0."
+        )
+    return numbers.astype(np.int64)

@@ -1,0 +1,303 @@
+"""The files of one table, seen as one run of rows with one schema."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from partition._sources.tables import limits
+from partition._sources.tables.arrow_types import TEXT, conform, has_no_nan, unify, with_element
+from partition._sources.tables.dtypes import Wanted, wanted
+from partition._sources.tables.file_reader import Batches, Indices, Reader, by_group
+from partition._sources.tables.formats import open_reader
+from partition._sources.tables.hive import constant, hive_type
+from partition._sources.tables.listing import Location, find, label_of
+from partition._sources.tables.names import brief, match
+from partition._sources.tables.options import Options
+from partition._sources.tables.sharing import Pool, share
+
+
+class TableReader:
+    """What a `Table` reads through. Whole-file passes happen on first need, once."""
+
+    def __init__(
+        self,
+        path: Location | Sequence[Location],
+        columns: Sequence[str] | None,
+        dtype: Any,
+        options: Options,
+        storage: Mapping[str, Any] | None,
+    ) -> None:
+        self._entries = find(path, storage)
+        self.label = label_of(path)
+        self._options = options
+        self._columns = None if columns is None else list(columns)
+        self._dtype: dict[str, Wanted] = {}
+        self._one_dtype = None
+        if isinstance(dtype, Mapping) or hasattr(dtype, "to_dict"):
+            self._dtype = {name: wanted(spec) for name, spec in dtype.items()}
+        elif dtype is not None:
+            self._one_dtype = wanted(dtype)
+        self._fields: dict[str, pa.Field] = {}
+        self._first = self._open(0)
+        self.columnar = self._first.columnar
+        if self._columns == []:
+            raise ValueError("columns= is empty. Name at least one column, or pass None for all.")
+        if len(self._entries) == 1 and not self._first.finds_names_late:
+            self._real([*self.names, *self._dtype])
+
+    def _open(self, number: int) -> Reader:
+        file = self._entries[number].file
+        with file.unchanged():
+            return open_reader(file, self._options, self._columns)
+
+    @cached_property
+    def _readers(self) -> list[Reader]:
+        readers = [self._first, *map(self._open, range(1, len(self._entries)))]
+        for reader in readers[1:]:
+            if reader.format != self._first.format:
+                raise ValueError(
+                    f"{self._first.file.label} reads as {self._first.format} but "
+                    f"{reader.file.label} as {reader.format}. Pass files of one format, or format=."
+                )
+        return readers
+
+    @cached_property
+    def _all_names(self) -> list[str]:
+        filled = [reader for reader in self._readers if reader.names()]
+        for reader in filled[1:]:
+            ours, theirs = filled[0].names(), reader.names()
+            # In a text file other names more likely mean a missing header than a new column.
+            clash = set(ours) != set(theirs) if reader.format == "csv" else not {*ours} & {*theirs}
+            if clash:
+                raise ValueError(
+                    f"{filled[0].file.label} has the columns {brief(ours)} but "
+                    f"{reader.file.label} has {brief(theirs)}. Pass files of one table."
+                )
+        names = [name for reader in filled for name in reader.names()]
+        names = list(dict.fromkeys([*names, *(key for e in self._entries for key in e.hive)]))
+        limits.check_width(len(names), self.label)
+        return names
+
+    def _real(self, asked: Sequence[str]) -> list[str]:
+        if {*self._first.first_names(), *self._entries[0].hive}.issuperset(asked):
+            return list(asked)
+        return match(asked, self._all_names, self.label)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The column names, after `columns=`."""
+        if self._columns is None:
+            return self._all_names
+        return list(dict.fromkeys(self._real(self._columns)))
+
+    def resolve(self, names: Sequence[str]) -> list[str]:
+        """Return the real names of columns as the user spelled them."""
+        return self._real(names) if self._columns is None else match(names, self.names, self.label)
+
+    @cached_property
+    def _wanted(self) -> dict[str, Wanted]:
+        return dict(zip(self._real(list(self._dtype)), self._dtype.values(), strict=True))
+
+    def wanted(self, name: str) -> Wanted:
+        """Return what `dtype=` asks of a column."""
+        want = self._wanted.get(name, self._one_dtype) or Wanted(None)
+        if want.pandas == np.dtype(object) and self._first.format == "csv":
+            return Wanted(TEXT, want.pandas)
+        return want
+
+    def _is_settled(self, name: str) -> bool:
+        # Elsewhere the column may hold lists, of which `dtype=` names only the element.
+        return self._first.format == "csv" and self.wanted(name).settles
+
+    @cached_property
+    def _sizes(self) -> Indices:
+        return np.array([reader.count() for reader in self._readers], np.int64)
+
+    def count(self) -> int:
+        """Return the number of rows."""
+        return int(self._sizes.sum())
+
+    @cached_property
+    def _held(self) -> list[frozenset[str]]:
+        """The names in each file. Files that agree share one set."""
+        self._all_names  # noqa: B018 - raises where the files do not belong together
+        sets: dict[frozenset[str], frozenset[str]] = {}
+        return [sets.setdefault(key := frozenset(r.names()), key) for r in self._readers]
+
+    def schema(self, names: Sequence[str]) -> pa.Schema:
+        """Return the types of these columns, as the whole source and `dtype=` decide them."""
+        new = [name for name in dict.fromkeys(names) if name not in self._fields]
+        unsettled = [name for name in new if not self._is_settled(name)]
+        for reader, held in zip(self._readers, self._held, strict=True):
+            reader.survey([name for name in unsettled if name in held])
+        for name in new:
+            self._fields[name] = self._field(name)
+        return pa.schema([self._fields[name] for name in names])
+
+    def _field(self, name: str) -> pa.Field:
+        want = self.wanted(name)
+        if self._is_settled(name):
+            return pa.field(name, want.arrow, not want.refuses_missing)
+        holders = [r for r, held in zip(self._readers, self._held, strict=True) if name in held]
+        found = []
+        if holders and want.arrow is not None and self._first.format != "csv":
+            for reader in holders:
+                field = reader.field(name)
+                kind = field.type if pa.types.is_null(field.type) else want.arrow
+                found.append((reader.file.label, field.with_type(with_element(field.type, kind))))
+        elif holders:
+            field = self._first.settle(holders, name, quiet=want.arrow is not None)
+            found.append((holders[0].file.label, field.with_type(want.arrow or field.type)))
+        others = [
+            entry
+            for entry, held, size in zip(self._entries, self._held, self._sizes, strict=True)
+            if name not in held and (size or not holders)
+        ]
+        values = [entry.hive.get(name) for entry in others]
+        if not holders:
+            found.append((self.label, pa.field(name, want.arrow or hive_type(values), False)))
+        field = unify(name, found)
+        if pa.types.is_null(field.type) and want.arrow is not None:
+            field = field.with_type(want.arrow)
+        if not has_no_nan(field.type):
+            return field.with_nullable(True)
+        return field.with_nullable((field.nullable or None in values) and not want.refuses_missing)
+
+    def scan(self, rows: Indices, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Yield exactly these sorted, distinct rows, in small batches of `schema(names)`."""
+        schema, total = self.schema(names), self.count()
+        if len(rows) and (rows[0] < 0 or rows[-1] >= total or (rows[1:] <= rows[:-1]).any()):
+            raise ValueError(f"Rows of {self.label} must be sorted, distinct and below {total}.")
+        for entry in self._entries:
+            if entry.file.is_local:
+                entry.file.verify()
+        try:
+            for number, local in by_group(rows, self._sizes):
+                yield from self._scan_file(number, local, schema)
+        finally:
+            # Arrow's pool keeps freed pages, which would triple the resident size.
+            pa.default_memory_pool().release_unused()
+
+    def _scan_file(self, number: int, rows: Indices, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        reader, done = self._readers[number], 0
+        own = pa.schema([field for field in schema if field.name in self._held[number]])
+        source = reader.scan(rows, own) if len(own) else _blanks(len(rows))
+        strict = [position for position, field in enumerate(schema) if not field.nullable]
+        with reader.file.unchanged(), closing(source):
+            for batch in source:
+                batch = self._conform(number, batch, schema)
+                for position in strict:
+                    if batch.column(position).null_count:
+                        row = rows[done + batch.column(position).is_null().index(True).as_py()]
+                        raise ValueError(
+                            f"{reader.file.label}, row {row}: column {schema.names[position]!r} "
+                            "has a missing value. Pass a dtype that allows it, such as 'Int64'."
+                        )
+                done += len(batch)
+                # The caller may stop at its last row, so the check cannot wait for the end.
+                if reader.file.is_local or done >= len(rows):
+                    reader.file.verify()
+                yield from _small(batch)
+            if done != len(rows):
+                raise reader.file.damaged(reader.format, "it has fewer rows than it declares")
+
+    def _conform(self, number: int, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+        if batch.schema.equals(schema):
+            return batch
+        file, hive = self._entries[number]
+        found = dict(zip(batch.schema.names, batch.columns, strict=True))
+        arrays = []
+        for field in schema:
+            array = found.get(field.name)
+            if array is None:
+                array = constant(hive.get(field.name), len(batch))
+            try:
+                arrays.append(conform(array, field.type))
+            except (pa.ArrowException, OverflowError) as error:
+                raise ValueError(
+                    f"{file.label}: column {field.name!r} cannot be read as {field.type}: "
+                    f"{error}. Pass a dtype that holds its values."
+                ) from None
+        return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch
+
+    def cooperate(self, part: int, parts: int, pool: Pool, names: Sequence[str] | None) -> None:
+        """Do the whole-file passes together, each rank reading about 1/parts of the bytes.
+
+        Every rank calls this, with an all-gather as `pool`. Earlier passes are not reused, since
+        other ranks may lack them.
+        """
+        if not self._first.shares_passes:
+            return
+        files = [entry.file for entry in self._entries]
+
+        def unsettled(number: int) -> list[str] | None:
+            if self._first.finds_names_late:
+                return None
+            asked = self.names if names is None else self.resolve(names)
+            held = self._held[number]
+            return [n for n in dict.fromkeys(asked) if n in held and not self._is_settled(n)]
+
+        def count(number: int, start: int, stop: int) -> Any:
+            return self._readers[number].count_range(start, stop)
+
+        def survey(number: int, start: int, stop: int) -> Any:
+            return self._readers[number].survey_range(start, stop, unsettled(number))
+
+        for number, found in share(files, count, part, parts, pool).items():
+            self._readers[number].accept_counts(found)
+        for number, found in share(files, survey, part, parts, pool).items():
+            self._readers[number].accept_surveys(found, unsettled(number))
+
+    def identity(self) -> str:
+        """Return a digest that changes with the files, the columns, the types or an override."""
+        files = []
+        for file, hive in self._entries:
+            if not file.marks:
+                raise ValueError(
+                    f"{file.label} has no ETag or time that would show a change, so it cannot "
+                    "be cached. Download it first."
+                )
+            file.verify()
+            place = os.path.abspath(file.path) if file.is_local else file.label
+            files.append((place, file.size, file.marks, hive))
+        dtypes = sorted(map(repr, self._dtype.items()))
+        parts = (files, self._columns, dtypes, self._one_dtype, self._options.given())
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def signature(self) -> str:
+        """Return a short digest of sizes and sampled bytes, the same for a copy elsewhere."""
+        files = [entry.file for entry in self._entries]
+        digest = hashlib.sha256(repr([(e.file.size, e.hive) for e in self._entries]).encode())
+        for number in sorted({0, len(files) // 2, len(files) - 1}):
+            file = files[number]
+            last, steps = max(file.size - 4096, 0), 15 if file.is_local else 3
+            with file.unchanged(), file.open() as stream:
+                for offset in sorted({last * step // steps for step in range(steps + 1)}):
+                    stream.seek(offset)
+                    digest.update(stream.read(4096))
+        return digest.hexdigest()[:16]
+
+    def decisions(self) -> dict[str, Any]:
+        """Return the first file's format and dialect, under the keywords that override them."""
+        return self._first.decisions()
+
+
+def _blanks(rows: int) -> Batches:
+    """Yield rows of a file that has none of the columns asked for."""
+    for start in range(0, rows, 1 << 16):
+        yield pa.record_batch({"": pa.nulls(min(1 << 16, rows - start))}).select([])
+
+
+def _small(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    large = batch.get_total_buffer_size() > 2 * limits.BATCH_BYTES
+    if large and len(batch) > 1 and batch.nbytes > 2 * limits.BATCH_BYTES:
+        yield from _small(batch.slice(0, len(batch) // 2))
+        yield from _small(batch.slice(len(batch) // 2))
+    elif len(batch):
+        yield batch

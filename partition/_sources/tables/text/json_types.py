@@ -1,0 +1,106 @@
+"""The Arrow type that holds a column of JSON values."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+from partition._sources.tables import limits
+from partition._sources.tables.arrow_types import TEXT
+
+# A form is one of these names, a list that holds the form of its elements, or a dict of forms.
+Form = Any
+NULL, BOOL, INT, HUGE, FLOAT, STRING, MIXED = "null", "bool", "int", "huge", "float", "str", "mixed"
+
+_NUMBERS = (INT, HUGE, FLOAT)
+_TYPES = {NULL: pa.null(), BOOL: pa.bool_(), INT: pa.int64(), FLOAT: pa.float64()}
+# Objects with more keys than this use them as data, and a field for each would be mostly null.
+_MOST_FIELDS = 256
+
+
+def by_key(records: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Return the values under each key, in the order that the keys first appear."""
+    values = defaultdict(list)
+    for record in records:
+        for key, value in record.items():
+            values[key].append(value)
+    return values
+
+
+def form_of(values: list[Any], depth: int = 1) -> Form:
+    """Return the form that all these values have. Raises RecursionError past the nesting limit.
+
+    >>> form_of([[1, 2.5], None]), form_of([{"a": 1}, {"b": "x"}]), form_of([1, "x"])
+    (['float'], {'a': 'int', 'b': 'str'}, 'mixed')
+    """
+    if depth > limits.MAX_NESTING:
+        raise RecursionError
+    kinds = set(map(type, values))
+    if type(None) in kinds:
+        kinds.remove(type(None))
+        values = [value for value in values if value is not None]
+    if kinds == {list}:
+        return [form_of(list(chain.from_iterable(values)), depth + 1)]
+    if kinds == {dict}:
+        fields = by_key(values)
+        if len(fields) > _MOST_FIELDS:
+            return MIXED
+        return {key: form_of(held, depth + 1) for key, held in fields.items()}
+    if kinds == {int}:
+        return INT if min(values) >= -(2**63) and max(values) < 2**63 else HUGE
+    if float in kinds and kinds <= {int, float}:
+        return FLOAT
+    return MIXED if len(kinds) > 1 else BOOL if bool in kinds else STRING if kinds else NULL
+
+
+def merge(one: Form, other: Form) -> Form:
+    """Return the form that holds the values of both."""
+    if one == other or other == NULL:
+        return one
+    if one == NULL:
+        return other
+    if isinstance(one, list) and isinstance(other, list):
+        return [merge(one[0], other[0])]
+    if isinstance(one, dict) and isinstance(other, dict):
+        both = {key: merge(one.get(key, NULL), other.get(key, NULL)) for key in one | other}
+        return both if len(both) <= _MOST_FIELDS else MIXED
+    if one in _NUMBERS and other in _NUMBERS:
+        return max(one, other, key=_NUMBERS.index)
+    return MIXED
+
+
+def is_mixed(form: Form) -> bool:
+    if isinstance(form, str):
+        return form == MIXED
+    return any(map(is_mixed, form.values() if isinstance(form, dict) else form))
+
+
+def arrow_type(form: Form) -> pa.DataType:
+    if isinstance(form, list):
+        return pa.large_list(arrow_type(form[0]))
+    if isinstance(form, dict):
+        return pa.struct([(key, arrow_type(held)) for key, held in form.items()])
+    return _TYPES.get(form, TEXT)
+
+
+def column(values: list[Any], form: Form) -> pa.Array:
+    """Return the values as `arrow_type(form)`."""
+    try:
+        return pa.array(values, arrow_type(form))
+    except (pa.ArrowException, OverflowError):
+        return pa.array([_fitted(value, form) for value in values], arrow_type(form))
+
+
+def _fitted(value: Any, form: Form) -> Any:
+    if value is None:
+        return None
+    if isinstance(form, list):
+        return [_fitted(element, form[0]) for element in value]
+    if isinstance(form, dict):
+        return {key: _fitted(held, form[key]) for key, held in value.items()}
+    if form in (MIXED, HUGE) and not isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    return float(value) if form == FLOAT else value

@@ -1,0 +1,114 @@
+"""Rows of delimited text as Arrow columns."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from partition._sources.tables.arrow_types import is_plain
+from partition._sources.tables.file_reader import Indices
+from partition._sources.tables.text.spellings import FALSE, MISSING, TRUE, Notation
+from partition._sources.tables.text.splitting import Split
+
+_CACHED = 1 << 19
+
+
+def parse(
+    split: Split,
+    rows: Indices,
+    width: int,
+    types: Mapping[int, pa.DataType],
+    missing: Sequence[str],
+) -> list[pa.Array]:
+    """Return the columns at these positions. Arrow parses no row but those asked for."""
+    syntax, names = split.syntax, [str(position) for position in types]
+    if len(rows) == len(split.breaks):
+        data = pa.py_buffer(split.data)
+    else:
+        texts = split.texts(rows, ended=True)
+        data = texts.buffers()[2][: np.frombuffer(texts.buffers()[1], np.int64)[len(texts)]]
+    # Arrow drops a byte order mark from the row that happens to come first.
+    guard = int(data[:3].to_pybytes() == b"\xef\xbb\xbf")
+    has_quotes = len(split.quotes.opens) + len(split.quotes.escaped) > 0
+    # Arrow is quickest on blocks that fit the processor's cache. But it loses the LF of a quoted
+    # CRLF that lies on the edge of one, and fails on a row that is longer than one.
+    longest = int(np.diff(split.breaks, prepend=0).max())
+    block_size = len(data) if has_quotes or len(data) < 2 * _CACHED else max(_CACHED, 256 * longest)
+    table = csv.read_csv(
+        pa.py_buffer(b"\n" + data.to_pybytes()) if guard else data,
+        csv.ReadOptions(
+            use_threads=False,
+            block_size=min(block_size, len(data)) + 16,
+            skip_rows=guard,
+            column_names=list(map(str, range(width))),
+        ),
+        csv.ParseOptions(
+            delimiter=syntax.mark.decode(),
+            quote_char=syntax.quote or False,
+            escape_char=syntax.escape or False,
+            newlines_in_values=has_quotes,
+            ignore_empty_lines=False,
+        ),
+        csv.ConvertOptions(
+            check_utf8=False,
+            include_columns=names,
+            column_types=dict(zip(names, types.values(), strict=True)),
+            null_values=[*MISSING, *missing],
+            true_values=[*TRUE, "1"],
+            false_values=[*FALSE, "0"],
+        ),
+    )
+    if len(table) != len(rows):
+        raise pa.ArrowInvalid(f"{len(table)} rows were parsed where {len(rows)} were counted")
+    return [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+
+
+def has_codes(split: Split) -> bool:
+    """Whether a value may begin like 007 or 0x1F, which Arrow would take for numbers."""
+    view = np.frombuffer(split.data, np.uint8)
+    step, mark = 1 << 18, ord(split.syntax.mark)  # pieces that stay in the processor's cache
+    if view[0] == ord("0") and view[1] >= ord("0") and view[1] != mark:
+        return True
+    for start in range(0, len(view) - 2, step):
+        piece = view[start : start + step + 2]
+        before = piece[:-2]
+        opens = before < ord(".") if mark < ord(".") else (before < ord(".")) | (before == mark)
+        found = start + np.flatnonzero(opens & (piece[1:-1] == ord("0")) & (piece[2:] >= ord("0")))
+        is_signed = (view[found] == ord("-")) | (view[found] == ord("+"))
+        is_exponent = is_signed & ((view[found - 1] | 32) == ord("e"))
+        if (~is_exponent & (view[found + 2] != mark)).any():
+            return True
+    return False
+
+
+def convert(
+    cells: pa.Array, kind: pa.DataType, notation: Notation, missing: Sequence[str]
+) -> pa.Array:
+    """Return text as another type. Raises ArrowInvalid rather than change a value."""
+    is_text = pa.types.is_large_string(kind) or pa.types.is_large_binary(kind)
+    if not is_text:
+        cells, missing = pc.ascii_trim_whitespace(cells), [*MISSING, *missing]
+    if missing:
+        is_missing = pc.is_in(cells, pa.array(missing, cells.type))
+        cells = pc.if_else(is_missing, pa.scalar(None, cells.type), cells)
+    if not is_plain(kind):
+        return cells.cast(kind)
+    cells = pc.ascii_ltrim(notation.plain(cells), "+")
+    if pa.types.is_integer(kind):
+        cells = pc.replace_substring_regex(cells, r"\.0*$", "")
+    return cells.cast(pa.float32()).cast(kind) if kind == pa.float16() else cells.cast(kind)
+
+
+def first_unconvertible(cells: pa.Array, *how: object) -> int:
+    """Return the first position at which `convert` fails."""
+    low, high = 0, len(cells)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            convert(cells[low:middle], *how)  # type: ignore[arg-type]
+            low = middle
+        except pa.ArrowException:
+            high = middle
+    return low

@@ -1,0 +1,186 @@
+"""Find the rows in a block of text, without parsing their values."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from partition._sources.tables.file_reader import Indices
+from partition._sources.tables.options import SPACES
+from partition._sources.tables.text.charset import lenient
+from partition._sources.tables.text.quotes import (
+    NOWHERE,
+    Bytes,
+    Quotes,
+    among,
+    escaped_by,
+    find_quotes,
+)
+
+_CR, _LF = b"\r\n"
+_END_OF_FILE = b"\x1a"  # old Windows programs write it last
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """How rows and values are marked. The defaults describe plain lines."""
+
+    sep: str = ""
+    quote: str = ""
+    escape: str = ""
+    padded: bool = False
+    cr_ends_line: bool = True
+    keep_hollow: bool = False  # rows of bare separators and spaces
+    keep_empty: bool = False
+
+    @property
+    def mark(self) -> bytes:
+        """The separator, once runs of spaces are reduced to one."""
+        return b" " if self.sep == SPACES else self.sep.encode()
+
+
+class Split:
+    """The complete rows at the start of some bytes, which begin at a row's start.
+
+    Row i is `data[starts[i]:stops[i]]`. Padding is gone from `data`; `size` counts it.
+    """
+
+    def __init__(self, data: bytes, syntax: Syntax, is_last: bool) -> None:
+        self.syntax = syntax
+        self.size = len(data) if is_last else _whole_lines(data, syntax)
+        if is_last and not data.endswith(b"\n"):
+            data += b"\n"
+        self._index(data, len(data) if is_last else self.size)
+        rows_end = int(self._ends[-1]) + 1 if len(self._ends) else 0
+        if not is_last and rows_end < self.size and not self.quotes.is_broken:
+            self.size = rows_end  # the last line ends inside quotes
+            self._index(data, self.size)
+        if self.size and (syntax.padded or syntax.sep == SPACES):
+            data = _unpadded(self._view, self.quotes, syntax)
+            self.syntax = replace(syntax, padded=False)
+            self._index(data, len(data))
+        self.starts, self.stops = self._rows()
+
+    def _index(self, data: bytes, size: int) -> None:
+        syntax = self.syntax
+        self.data, self._view = data, np.frombuffer(data, np.uint8, size)
+        self._has_cr = data.find(_CR, 0, size) >= 0
+        self.breaks = np.flatnonzero(self._view == _LF)
+        if self._has_cr and syntax.cr_ends_line:
+            returns = np.flatnonzero(self._view == _CR)
+            alone = returns[self._view.take(returns + 1, mode="clip") != _LF]
+            if len(alone):
+                self.breaks = np.union1d(self.breaks, alone)
+        escaped = escaped_by(self._view, ord(syntax.escape)) if syntax.escape else NOWHERE
+        self.quotes = Quotes(escaped=escaped)
+        if syntax.quote and data.find(ord(syntax.quote), 0, size) >= 0:
+            edges = b"\r\n" + (b" \t" if syntax.sep == SPACES else syntax.mark)
+            padded = syntax.padded and syntax.mark != b" "
+            self.quotes = find_quotes(self._view, ord(syntax.quote), escaped, edges, padded)
+        self._ends = self.quotes.outside(self.breaks)
+
+    def _rows(self) -> tuple[Indices, Indices]:
+        view, stops = self._view, self._ends
+        starts = np.concatenate([[0], stops + 1])[:-1]
+        if self._has_cr:
+            stops = stops - ((view[stops - 1] == _CR) & (stops > starts))
+        if self.syntax.keep_empty:
+            return starts, stops
+        keep = stops > starts
+        filler = b" \t\r" + _END_OF_FILE + self.syntax.mark
+        is_filler = among(filler)
+        for row in np.flatnonzero(keep & is_filler[view[starts]] & is_filler[view[stops - 1]]):
+            text = self.data[starts[row] : stops[row]]
+            is_row = self.syntax.keep_hollow and self.syntax.mark in text
+            keep[row] = is_row or bool(text.strip(filler))
+        return (starts, stops) if keep.all() else (starts[keep], stops[keep])
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def lines_before(self, position: int) -> int:
+        return int(np.searchsorted(self.breaks, position))
+
+    @property
+    def quoted_breaks(self) -> Indices:
+        return np.setdiff1d(self.breaks, self._ends, assume_unique=True)
+
+    @cached_property
+    def _separators(self) -> Indices:
+        if not self.syntax.sep:
+            return NOWHERE
+        return self.quotes.outside(np.flatnonzero(self._view == ord(self.syntax.mark)))
+
+    def widths(self) -> Indices:
+        """Return the number of values in each row."""
+        low, high = np.searchsorted(self._separators, [self.starts, self.stops])
+        return np.asarray(high - low + 1)
+
+    def first_ragged(self, width: int) -> int | None:
+        """Return the first row that does not have `width` values."""
+        if not len(self):
+            return None
+        if not len(self.quotes.opens) and not len(self.quotes.escaped):
+            # Sums of bytes wrap at 256 but are many times faster, and the total catches the rest.
+            marks = (self._view == ord(self.syntax.mark)).view(np.uint8)
+            sums = np.add.reduceat(marks, self.starts, dtype=np.uint8)
+            total = np.count_nonzero(marks)
+            if total == len(self) * (width - 1) and (sums == (width - 1) % 256).all():
+                return None
+        return next(iter(np.flatnonzero(self.widths() != width).tolist()), None)
+
+    def first_without_tail(self, count: int) -> int | None:
+        """Return the first row that does not end in `count` separators."""
+        tails = self._view[self.stops[:, None] - 1 - np.arange(count)]
+        return next(iter(np.nonzero(tails != ord(self.syntax.mark))[0].tolist()), None)
+
+    def values(self, row: int, most: int | None = None) -> list[str]:
+        """Return one row's first values. This is slow, and meant for the top of a file."""
+        start, stop, quote = int(self.starts[row]), int(self.stops[row]), self.syntax.quote
+        low, high = np.searchsorted(self._separators, (start, stop))
+        cuts = [start - 1, *self._separators[low:high][:most].tolist(), stop]
+        texts = [lenient(self.data[a + 1 : b]) for a, b in pairwise(cuts)]
+        return [
+            text[1:-1].replace(2 * quote, quote) if quote and text[:1] == quote else text
+            for text in texts[:most]
+        ]
+
+    def texts(self, rows: Indices, *, ended: bool = False) -> pa.Array:
+        """Return a copy of some rows as binary values, with their line ends if `ended`."""
+        starts = self.starts[rows]
+        stops = self._ends[np.searchsorted(self._ends, starts)] + 1 if ended else self.stops[rows]
+        edges = np.stack([starts, stops], axis=1).ravel()
+        buffers = [None, pa.py_buffer(edges), pa.py_buffer(self.data)]
+        with_gaps = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
+        return with_gaps.take(np.arange(0, len(edges), 2))
+
+
+def _whole_lines(data: bytes, syntax: Syntax) -> int:
+    end = data.rfind(b"\n")
+    if syntax.cr_ends_line:  # a last CR may be half of a CRLF
+        end = max(end, data.rfind(b"\r", end + 1, len(data) - 1))
+    return end + 1
+
+
+def _unpadded(view: Bytes, quotes: Quotes, syntax: Syntax) -> bytes:
+    """Drop the spaces around values, and reduce a run that separates them to one."""
+    blank = view == ord(" ")
+    if syntax.sep == SPACES:
+        blank |= view == ord("\t")
+    starts, stops = np.flatnonzero(np.diff(blank, prepend=False)).reshape(-1, 2).T
+    free = np.isin(starts, quotes.outside(starts))
+    starts, stops = starts[free], stops[free]
+    is_edge = among(b"\r\n" + syntax.mark)
+    at_edge = is_edge[view[starts - 1]] | is_edge[view[stops]]
+    if syntax.mark == b" ":
+        view = view.copy()
+        view[starts] = ord(" ")
+        starts = starts + ~at_edge
+    else:
+        starts, stops = starts[at_edge], stops[at_edge]
+    steps = np.zeros(len(view), np.int8)
+    steps[starts] += 1
+    steps[stops] -= 1
+    return bytes(view[np.cumsum(steps, dtype=np.int8) == 0])
