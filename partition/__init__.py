@@ -1,10 +1,11 @@
 """Preload only each rank's share of a dataset under distributed PyTorch."""
 
-from partition._folds.fold import Fold, partition
-from partition._loading.dataset import PreloadedDataset
-from partition._loading.loader import FoldLoader
-from partition._loading.sampler import FoldSampler
-from partition._ranks.answers import describe, gather, value_counts
+from partition import _compat
+from partition._comm.answers import describe, gather, value_counts
+from partition._order.fold import Fold, partition
+from partition._serve.dataset import PreloadedDataset
+from partition._serve.loader import FoldLoader
+from partition._serve.sampler import FoldSampler
 from partition._sources.tables import Table
 from partition._store.packed_list import PackedList
 
@@ -20,3 +21,5 @@ __all__ = [
     "partition",
     "value_counts",
 ]
+
+_compat.install()

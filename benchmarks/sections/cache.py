@@ -22,7 +22,7 @@ from benchmarks.report import AT_LEAST, AT_MOST, Findings, Setting
 from benchmarks.workloads import Workload
 from partition import FoldLoader, PreloadedDataset, partition
 from partition._cli.main import main
-from partition._store.budget import Budget
+from partition._preload.budget import Budget
 
 _PAGE_WORDS = 1 << 13
 

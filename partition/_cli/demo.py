@@ -19,10 +19,10 @@ from torch import nn
 from torch.multiprocessing.spawn import start_processes
 from torch.utils.data import DataLoader, DistributedSampler
 
-from partition._folds.fold import partition
-from partition._loading.dataset import PreloadedDataset
-from partition._loading.loader import FoldLoader
-from partition._ranks.answers import gather
+from partition._comm.answers import gather
+from partition._order.fold import partition
+from partition._serve.dataset import PreloadedDataset
+from partition._serve.loader import FoldLoader
 from partition._sources.tables import Table
 
 DIGITS = Path(__file__).with_name("digits.csv.gz")

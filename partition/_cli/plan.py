@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from partition._folds.fold import partition
-from partition._loading.dataset import PreloadedDataset
-from partition._sources.tables import Table
-from partition._store.budget import parse_size, readable
-from partition._store.limits import rooms
+from partition._order.fold import partition
+from partition._preload.budget import parse_size, readable
+from partition._preload.resources import rooms
+from partition._serve.dataset import PreloadedDataset
+from partition._sources.tables import Table, reader_of
 
 _MODES = {"full": "full preload", "folds": "folds", "shared": "shared copy"}
 
@@ -41,10 +41,10 @@ def estimate(options: argparse.Namespace) -> dict[str, Any]:
     sizes = {"full": (total, total * local), "folds": (per_rank, per_rank * local)}
     sizes["shared"] = math.ceil(total / local), total
     return {
-        "file": table._reader.label,
+        "file": reader_of(table).label,
         "rows": total,
-        "columns": {f.name: _type_name(f.type) for f in table._reader.schema(table.columns)},
-        "dialect": table._reader.decisions(),
+        "columns": {f.name: _type_name(f.type) for f in reader_of(table).schema(table.columns)},
+        "dialect": reader_of(table).decisions(),
         "world_size": world,
         "ranks_per_node": local,
         "rows_per_rank": per_rank,

@@ -1,1 +1,1 @@
-"""Samples in memory: segments, packing, the cache and the memory budget."""
+"""Samples as columns (Block), and in mapped memory (Store). Only this package knows the layout."""

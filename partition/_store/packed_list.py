@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, SupportsIndex, TypeVar, overload
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from partition._store.leaves import flatten
-from partition._store.segment import Segment
-from partition._store.writer import Writer
+from partition._order import guards
+from partition._store.encoding import BLOCK_BYTES, encode
+from partition._store.writer import store_of
 
 T = TypeVar("T")
 
@@ -33,40 +33,35 @@ class PackedList(Sequence[T]):
     (4, ('clip 3', array([0, 1, 2])))
     """
 
-    # Frameworks ask a dataset for its length when they split it; the guards listen here.
-    _on_len: ClassVar[Callable[[Any], None]] = lambda self: None
-
     def __init__(self, items: Iterable[T]) -> None:
-        writer = Writer(Segment.create())
-        try:
-            for item in items:
-                writer.add(flatten(item))
-            self._records = writer.finish()
-        except BaseException:
-            writer.segment.close()  # the traceback would keep the memory alive
-            raise
+        self._store = store_of(encode(items))
 
     @property
     def nbytes(self) -> int:
         """The size of the packed items and their index."""
-        return self._records.nbytes
+        return self._store.nbytes
 
     def __len__(self) -> int:
-        self._on_len()
-        return len(self._records)
+        guards.check_owner(length := len(self._store))
+        return length
 
     @overload
     def __getitem__(self, index: SupportsIndex) -> T: ...
     @overload
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
-        length = self._records.layout.length
+        rows = self._store.rows
         if isinstance(index, slice):
-            return self._records.samples(np.arange(*index.indices(length)))
-        return self._records.sample(position_in(length, index))
+            return rows.take(np.arange(*index.indices(len(rows)))).samples()
+        return rows.sample(position_in(len(rows), index))
 
     def __iter__(self) -> Iterator[T]:
-        return map(self._records.sample, range(len(self._records)))
+        return (item for block in self._store.scan(BLOCK_BYTES) for item in block.samples())
 
     def __repr__(self) -> str:
-        return f"PackedList({len(self._records)} items, {self.nbytes} bytes)"
+        return f"PackedList({len(self._store)} items, {self.nbytes} bytes)"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_store" not in state:  # pickled with records of format 1, which open as a store
+            self._store = vars(self).pop("_records")

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 HUGE = 2 << 20
-SMALL = 4 * HUGE  # a file's first bytes keep small pages, so that a small file stays small
+SMALL = 4 * HUGE  # no huge pages below this, so that a small file stays small
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 
 
@@ -40,13 +40,12 @@ def has_huge_pages() -> bool:
     return False
 
 
-def map_aligned(descriptor: int, offset: int, size: int, writable: bool) -> tuple[mmap.mmap, int]:
+def map_aligned(descriptor: int, offset: int, size: int) -> tuple[mmap.mmap, int]:
     """Return a mapping, and the place in it at which `size` bytes of the file appear."""
-    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    room = mmap.mmap(-1, size + HUGE, mmap.MAP_PRIVATE, protection)
+    room = mmap.mmap(-1, size + HUGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
     address = np.frombuffer(room, np.uint8).ctypes.data
     start, flags = address + -address % HUGE, mmap.MAP_SHARED | _MAP_FIXED
-    if _libc().mmap(start, size, protection, flags, descriptor, offset) != start:
+    if _libc().mmap(start, size, mmap.PROT_READ, flags, descriptor, offset) != start:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return room, start - address
 
@@ -55,7 +54,7 @@ def make_huge(descriptor: int, offset: int) -> bool:
     """Back the file with one huge page at `offset`, keeping its content. Say if that worked."""
     try:
         os.posix_fallocate(descriptor, offset + HUGE - 1, 1)
-        room, start = map_aligned(descriptor, offset, HUGE, False)
+        room, start = map_aligned(descriptor, offset, HUGE)
         with room:
             room.madvise(_MADV_COLLAPSE, start, HUGE)
     except OSError:  # Linux before 6.1, or none is free

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import io
-import math
 import mmap
 import os
 import sys
@@ -13,7 +12,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from multiprocessing import reduction
-from typing import Any
+from typing import IO, Any
 
 from partition._store import pages
 
@@ -74,29 +73,28 @@ class Segment:
         status = os.fstat(self.fileno())
         return status.st_dev, status.st_ino
 
-    def write(self, offset: int, data: Any, record_size: float = math.inf) -> None:
-        """Write `data`. If it holds records, their mean size decides the size of the pages."""
-        view = memoryview(data)
-        if not view.nbytes:
-            return
-        view = view.cast("B")
-        first = max(pages.SMALL, offset + -offset % pages.HUGE)
-        for start in range(first, offset + len(view), pages.HUGE) if record_size < PAGE else ():
-            # After one refusal, asking again would only wait for the kernel to search again.
-            self._wants_huge = self._wants_huge and pages.make_huge(self.fileno(), start)
-        with writing_to(self.folder):
-            self._file.seek(offset)
-            while view:
-                view = view[self._file.write(view) or 0 :]
+    def open(self, mode: str, offset: int) -> IO[bytes]:
+        self._file.seek(offset)
+        return open(self.fileno(), mode, closefd=False)
 
-    def map(self, size: int, *, writable: bool = False) -> memoryview:
-        """Map the first `size` bytes. Write only to bytes that write() has filled."""
-        is_large = pages.SMALL < size <= os.fstat(self.fileno()).st_size
-        if is_large and self.folder is None and pages.has_huge_pages():
-            room, start = pages.map_aligned(self.fileno(), 0, size, writable)
-            return memoryview(room)[start : start + size]
-        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        return memoryview(mmap.mmap(self.fileno(), size, access=access))
+    def write(self, offset: int, data: Any) -> None:
+        with writing_to(self.folder), self.open("wb", offset) as file:
+            file.write(data)
+
+    def prefer_huge(self, start: int, stop: int) -> None:
+        """Ask for the huge pages that begin from `start` to `stop`."""
+        for offset in range(start + -start % pages.HUGE, stop, pages.HUGE):
+            # After one refusal, asking again would only wait for the kernel to search again.
+            self._wants_huge = self._wants_huge and pages.make_huge(self.fileno(), offset)
+
+    def map(self, size: int) -> memoryview:
+        """Map the first `size` bytes for reading. Those that were never written are zeros."""
+        if os.fstat(self.fileno()).st_size < size:
+            self.write(size - 1, b"\0")
+        if size > pages.SMALL and self.folder is None and pages.has_huge_pages():
+            room, start = pages.map_aligned(self.fileno(), 0, size)
+            return memoryview(room)[start : start + size].toreadonly()
+        return memoryview(mmap.mmap(self.fileno(), size, access=mmap.ACCESS_READ))
 
     def release(self, start: int, stop: int) -> None:
         """Give back the whole pages from `start` to `stop`, where the system can."""
@@ -108,11 +106,6 @@ class Segment:
                 mmap.mmap(self.fileno(), stop - start, offset=start) as mapping,
             ):
                 mapping.madvise(mmap.MADV_REMOVE)
-
-    def finish(self, end: int) -> None:
-        """Give back the unused part of the last huge page."""
-        if self.folder is None and end > pages.SMALL:
-            self.release(end, end + -end % pages.HUGE)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if sys.platform == "win32":

@@ -1,4 +1,4 @@
-"""Copy many runs of bytes out of one buffer in a single call."""
+"""Copy many runs of values out of one array in a single call."""
 
 from __future__ import annotations
 
@@ -12,34 +12,55 @@ from numpy.typing import NDArray
 Index = NDArray[np.integer[Any]]
 
 
-def windows(memory: memoryview, offset: int, width: int) -> NDArray[np.void]:
-    """Return an array whose i-th element is the `width` bytes at `offset + i`.
-
-    Indexing it with the starts of records copies one field of each, wherever they lie.
-    Use `[]` on it: numpy.take would first make the whole array contiguous.
-    """
-    count = len(memory) - offset - width + 1
-    return np.ndarray((count,), np.dtype((np.void, width)), memory, offset, (1,))
+def edges_of(lengths: Index) -> NDArray[np.int64]:
+    """Return where runs of these lengths start when laid end to end, and where the last ends."""
+    edges = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=edges[1:], dtype=np.int64)
+    return edges
 
 
-def spans(memory: memoryview, starts: Index, sizes: Index, kind: pa.DataType) -> pa.Array:
-    """Return an Arrow array of type `kind` that holds a copy of each span."""
+def as_slice(rows: Index) -> Index | slice:
+    """Return consecutive rows as a slice, which takes them without a copy."""
+    first = int(rows[0]) if len(rows) else 0
+    is_run = not len(rows) or (rows[-1] == first + len(rows) - 1 and (np.diff(rows) == 1).all())
+    return slice(first, first + len(rows)) if is_run else rows
+
+
+def ranges(starts: Index, lengths: Index) -> Index | slice:
+    """Return the positions of all the runs, in turn."""
+    edges = edges_of(lengths)
+    return as_slice(np.repeat(starts - edges[:-1], lengths) + np.arange(edges[-1]))
+
+
+def _spans(data: NDArray[Any], starts: Index, counts: Index, kind: pa.DataType) -> pa.Array:
     # Seen as Arrow offsets, these make every even element a span. take() reads no others.
     edges = np.empty(2 * len(starts) + 1, np.int64)
-    edges[:-1:2], edges[-1] = starts, len(memory)
-    edges[1::2] = edges[:-1:2] + sizes
-    buffers = [None, pa.py_buffer(edges), pa.py_buffer(memory)]
+    edges[:-1:2], edges[-1] = starts, len(data)
+    edges[1::2] = edges[:-1:2] + counts
+    edges *= data.itemsize
+    buffers = [None, pa.py_buffer(edges), pa.py_buffer(data.view(np.uint8))]
     both = pa.Array.from_buffers(kind, 2 * len(starts), buffers)
     evens = pa.py_buffer(np.arange(0, 2 * len(starts), 2, dtype=np.int64))
     picks = pa.Array.from_buffers(pa.int64(), len(starts), [None, evens])
     return pc.call_function("take", [both, picks], memory_pool=pa.system_memory_pool())
 
 
-def joined(memory: memoryview, starts: Index, sizes: Index) -> NDArray[np.uint8]:
-    """Return the spans back to back."""
-    if not sizes.any():
-        return np.empty(0, np.uint8)
-    if sizes.min() == sizes.max() < 2**31:
-        return windows(memory, 0, int(sizes[0]))[starts].view(np.uint8)
-    data = spans(memory, starts, sizes, pa.large_binary()).buffers()[2]
-    return np.frombuffer(data, np.uint8, int(sizes.sum()))
+def joined(data: NDArray[Any], starts: Index, counts: Index) -> NDArray[Any]:
+    """Return the runs back to back: a view, if they lie so already."""
+    first, total = int(starts[0]) if len(starts) else 0, int(counts.sum())
+    if not total or (starts[1:] == starts[:-1] + counts[:-1]).all():
+        return data[first : first + total]
+    return np.frombuffer(
+        _spans(data, starts, counts, pa.large_binary()).buffers()[2], data.dtype, total
+    )
+
+
+def texts(data: NDArray[Any], starts: Index, counts: Index, kind: str) -> list[Any] | None:
+    """Return the runs as str or bytes, or None for a lone surrogate, which Arrow refuses."""
+    values = _spans(
+        data, starts, counts, pa.large_string() if kind == "text" else pa.large_binary()
+    )
+    try:
+        return values.to_numpy(False).tolist()  # type: ignore[no-any-return]
+    except (pa.ArrowException, UnicodeError):
+        return None

@@ -1,121 +1,107 @@
-"""Writer: append records to a segment as they come, holding only a small buffer."""
+"""Writer: take blocks in any order, and lay them out as a Store once their schema is known.
+
+Blocks wait in a scratch segment, sorted into buckets of consecutive positions. Each bucket is
+freed as it is copied to its place, so the samples are never held twice.
+"""
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Iterable
-from typing import Any
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from partition._store.leaves import PICKLE, RAGGED, Flat, Leaf, Tree, dumps
-from partition._store.records import HEADER, Layout, Records
-from partition._store.segment import Segment
+from partition._order.shuffles import inverse
+from partition._store.block import Block
+from partition._store.schema import Schema, concatenate, length_of, merged, schema_of
+from partition._store.segment import PAGE, Segment, writing_to
 from partition._store.spans import Index
-from partition._store.template import Template
+from partition._store.store import HEADER, Store, filler, size_of
 
-_BUFFER = 1 << 20
-# Samples whose structure never repeats, such as bags of words, would need one each.
-_MOST_TEMPLATES = 256
+_BUCKET_BYTES, _MOST_BUCKETS = 4 << 20, 64
 
 
 class Writer:
-    def __init__(self, segment: Segment, start: int = HEADER) -> None:
-        self.segment, self.start = segment, start
-        self.sizes = array("q")
-        self.nbytes = 0
-        self._kinds = array("I")
-        self._written = start
-        self._pending: list[bytes] = []
-        self._templates: list[Template] = []
-        self._numbers: dict[tuple[Tree, tuple[Leaf, ...]], int] = {}
-        self._first_leaves: dict[Any, tuple[Leaf, ...]] = {}
+    def __init__(self, scratch: Segment, length: int = 0) -> None:
+        """`length` is the number of samples to come, if they come with positions."""
+        self.schema: Schema = {}
+        self._scratch, self._length = scratch, length
+        self._buckets: dict[int, list[range]] = defaultdict(list)
+        self._width = self._end = 0
 
-    def register(self, key: tuple[Tree, tuple[Leaf, ...]]) -> int:
-        """Return the number of the template with this key."""
-        if key not in self._numbers:
-            self._numbers[key] = len(self._templates)
-            self._templates.append(Template(*key))
-        return self._numbers[key]
+    def __len__(self) -> int:
+        return length_of(self.schema)
 
-    def renumber(self, keys: Iterable[Any]) -> Index:
-        """Return this writer's numbers for another's templates."""
-        return np.array([self.register(Template.from_key(key).key) for key in keys], np.int64)
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._scratch.close()  # a traceback would keep the memory alive
 
     @property
-    def keys(self) -> list[Any]:
-        return [template.key for template in self._templates]
+    def nbytes(self) -> int:
+        return size_of(self.schema)
 
-    def add(self, flat: Flat) -> None:
-        """Append one sample."""
-        kind = self._numbers.get((flat.tree, flat.leaves))
-        if kind is None:
-            kind, flat = self._classify(flat)
-        pieces = self._templates[kind].encode(flat)
-        size = sum(map(len, pieces))
-        self._pending += pieces
-        self._kinds.append(kind)
-        self.sizes.append(size)
-        self.nbytes += size
-        if self.start + self.nbytes - self._written > _BUFFER or len(self._pending) > 8192:
-            self.flush()
+    def append(self, block: Block, positions: Index | None = None) -> None:
+        """Add samples: at these positions, or behind the others. A writer takes one way only."""
+        if positions is None:
+            self._spool(0, block.pack(), None)
+        elif len(block):
+            if not self._width:
+                fitting = int(_BUCKET_BYTES / (block.sizes().mean() + 24))
+                self._width = max(1, fitting, -(-self._length // _MOST_BUCKETS))
+            buckets, places = np.divmod(positions, self._width)
+            places = places.astype(np.min_scalar_type(self._width))
+            order = np.argsort(buckets.astype(np.uint8), kind="stable")
+            for rows in np.split(order, np.cumsum(np.bincount(buckets))[:-1]):
+                if len(rows):
+                    self._spool(buckets.item(rows[0]), block.take(rows).pack(), places[rows])
 
-    def _classify(self, flat: Flat) -> tuple[int, Flat]:
-        """Find a template for a new structure, or for a known one with other shapes."""
-        tree, leaves, _ = flat
-        family = tree, tuple([(leaf.kind, leaf.dtype, len(leaf.shape)) for leaf in leaves])
-        first = self._first_leaves.get(family, leaves)
-        loose = tuple(
-            leaf if leaf.shape == usual.shape else leaf._replace(shape=(RAGGED,) * len(leaf.shape))
-            for leaf, usual in zip(leaves, first, strict=True)
-        )
-        if (tree, loose) in self._numbers:
-            return self._numbers[tree, loose], flat
-        if len(self._templates) < _MOST_TEMPLATES:
-            self._first_leaves[family] = first
-            return self.register((tree, loose)), flat
-        own = Template(tree, leaves)
-        sample = own.decode(memoryview(b"".join(own.encode(flat))), 0)
-        return self.register((None, (PICKLE,))), Flat(None, (PICKLE,), [dumps(sample)])
+    def _spool(self, bucket: int, block: Block, places: Index | None) -> None:
+        self.schema = merged(self.schema, schema_of(block))
+        with writing_to(self._scratch.folder), self._scratch.open("wb", self._end) as file:
+            pickle.dump((block, places), file, 5)
+            self._buckets[bucket].append(range(self._end, file.tell()))
+        stop = self._buckets[bucket][-1].stop
+        self._end = stop + -stop % PAGE  # so that it can be freed on its own
 
-    def add_records(self, data: Any, sizes: Index, kinds: Index | int) -> None:
-        """Append records that are already encoded and lie back to back in `data`."""
-        self.flush()
-        size = int(sizes.sum())
-        self.segment.write(self._written, data, size / max(1, len(sizes)))
-        self.sizes.frombytes(sizes.astype(np.int64).tobytes())
-        self._kinds.frombytes(np.broadcast_to(kinds, len(sizes)).astype(np.uint32).tobytes())
-        self.nbytes += size
-        self._written = self.start + self.nbytes
+    def _unspool(self, bucket: int) -> Iterator[tuple[Block, Index | None]]:
+        for span in self._buckets.pop(bucket):
+            with self._scratch.open("rb", span.start) as file:
+                piece = pickle.load(file)
+            self._scratch.release(span.start, span.stop + -span.stop % PAGE)
+            yield piece
 
-    def flush(self) -> None:
-        waiting = self.start + self.nbytes - self._written
-        # Joining saves system calls, but would copy a large sample once more.
-        for data in self._pending if waiting > 4 * _BUFFER else [b"".join(self._pending)]:
-            self.segment.write(self._written, data, self.nbytes / max(1, len(self.sizes)))
-            self._written += len(data)
-        self._pending.clear()
+    def blocks(self) -> Iterator[Block]:
+        """Yield the samples in the order of their positions, once."""
+        for bucket in sorted(self._buckets):
+            if not self._width:
+                yield from (block for block, _ in self._unspool(bucket))
+                continue
+            blocks, parts = zip(*self._unspool(bucket), strict=True)
+            places, whole = np.concatenate(parts), concatenate(blocks)
+            del blocks
+            expected = min(self._width, self._length - bucket * self._width)
+            if len(places) != expected or not np.bincount(places, minlength=expected).all():
+                raise RuntimeError(f"The {len(self)} samples do not fill {self._length} positions.")
+            yield whole.take(inverse(places)).pack()
 
-    def starts(self) -> Index:
-        """Return where each record begins, in the order of arrival."""
-        sizes = np.frombuffer(self.sizes, np.int64)
-        starts = np.cumsum(sizes)
-        starts -= sizes
-        starts += self.start
-        return starts
+    def copy_to(self, segment: Segment, start: int, schema: Schema, earlier: Schema) -> None:
+        """Write the samples as the part of a store of `schema` that follows `earlier`."""
+        target = filler(segment, start, schema, earlier)
+        for block in self.blocks():
+            target.append(block)
 
-    def finish(self, arrivals: Index | None = None) -> Records:
-        """Return the records, position p being the `arrivals[p]`-th that was added."""
-        self.flush()
-        sizes, kinds = np.frombuffer(self.sizes, np.int64), np.frombuffer(self._kinds, np.uint32)
-        length = len(sizes if arrivals is None else arrivals)
-        extremes = (int(sizes.min()), int(sizes.max())) if len(sizes) else (0, 0)
-        layout = Layout.plan(length, self.start, self._written, self.keys, extremes)
-        every: list[Index] = [self.starts(), sizes, kinds]
-        lanes = [
-            values[arrivals] if lane.dtype and arrivals is not None else values
-            for lane, values in zip(layout.lanes, every, strict=True)
-        ]
-        layout.write_lanes(self.segment, 0, *lanes)
-        self.segment.finish(layout.end)
-        return Records(self.segment, layout)
+    def finish(self, segment: Segment, start: int = HEADER) -> Store:
+        with self:
+            self.copy_to(segment, start, self.schema, {})
+        return Store(segment, start, self.schema)
+
+
+def store_of(blocks: Iterable[Block], segment: Segment | None = None) -> Store:
+    """Return these samples as a store, in memory unless a segment is given."""
+    with Writer(Segment.create(segment.folder if segment else None)) as writer:
+        for block in blocks:
+            writer.append(block)
+        return writer.finish(segment or Segment.create())

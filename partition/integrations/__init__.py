@@ -1,1 +1,1 @@
-"""One module a framework. `import partition` imports none of them."""
+"""All that knows Lightning, Accelerate or Trainer. The private modules import none of them."""

@@ -10,13 +10,21 @@ import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
 
-from partition._loading.delivery import WORKER_OPTIONS
-from partition._loading.loader import FoldLoader
-from partition._loading.sampler import FoldSampler
+from partition._serve import workers
+from partition._serve.loader import FoldLoader
+from partition._serve.sampler import FoldSampler, cursor_of
 
 __all__ = ["prepare_loader"]
 
-_OPTIONS = ("num_workers", "collate_fn", "pin_memory", "drop_last", "generator", *WORKER_OPTIONS)
+_OPTIONS = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "drop_last",
+    "generator",
+    "worker_init_fn",
+    *workers.OPTIONS,
+)
 
 
 def prepare_loader(loader: DataLoader[Any], accelerator: Any) -> DataLoader[Any]:
@@ -54,7 +62,7 @@ class _Prepared(DataLoader[Any]):
     remainder = 0
 
     def __init__(self, loader: FoldLoader, accelerator: Any) -> None:
-        self.base_dataloader = loader
+        self.base_dataloader, self.cursor = loader, cursor_of(loader.sampler)  # type: ignore[arg-type]
         self.gradient_state = accelerator.gradient_state
         self.device = accelerator.device if accelerator.device_placement else None
         self._non_blocking = accelerator.non_blocking
@@ -71,7 +79,7 @@ class _Prepared(DataLoader[Any]):
 
     @property
     def total_batch_size(self) -> int:
-        return (self.batch_size or 1) * self.base_dataloader._order.num_replicas
+        return (self.batch_size or 1) * self.cursor.world.size
 
     def set_epoch(self, epoch: int) -> None:
         self._has_ended = False
@@ -83,16 +91,18 @@ class _Prepared(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         loader, size = self.base_dataloader, self.batch_size or 1
-        if self._has_ended and (loader._order.shuffle or loader._order._exchange):
-            self.set_epoch(loader._order.epoch + 1)
+        if self._has_ended and (self.cursor.shuffle or self.cursor.exchange):
+            self.set_epoch(self.cursor.epoch + 1)
         self.end_of_dataloader = False
         self.gradient_state._add_dataloader(self)
         try:
             for batch in loader:
-                visit = loader._progress.visit
-                assert visit is not None
-                self._span = range(visit.received - size, min(visit.received, len(visit.indices)))
-                left = len(visit.indices) - visit.received
+                current = self.cursor.current
+                assert current is not None
+                self._span = range(
+                    current.received - size, min(current.received, len(current.order.indices))
+                )
+                left = len(current.order.indices) - current.received
                 self._has_ended = self.end_of_dataloader = left < (size if self.drop_last else 1)
                 if self.device is not None:
                     batch = send_to_device(batch, self.device, non_blocking=self._non_blocking)
@@ -108,10 +118,10 @@ def _gather_for_metrics(
     gathered, loader = stock(*args, **options), accelerator.gradient_state.active_dataloader
     if not isinstance(loader, _Prepared):
         return gathered
-    plan, visit = loader._order._fold._plan, loader._progress.visit
-    if plan.dealt <= plan.count:
+    sharding, current = loader.cursor.schedule.sharding, loader.cursor.current
+    if current is None or sharding.dealt <= sharding.count:
         return gathered
-    flags = [int(position != visit.padding) for position in loader._span]
+    flags = [int(position != current.order.padding) for position in loader._span]
     is_real = accelerator.gather(torch.tensor(flags, device=accelerator.device)).bool()
     return gathered if is_real.all() else _only(gathered, is_real)
 

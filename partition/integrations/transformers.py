@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -16,11 +15,10 @@ from torch.utils.data import DataLoader
 from transformers import EvalPrediction, Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, seed_worker
 
-from partition._folds.fold import Fold
-from partition._folds.passes import Leg
-from partition._loading import guards
-from partition._loading.loader import FoldLoader
-from partition._loading.sampler import FoldSampler
+from partition._order import guards
+from partition._order.fold import Fold, origin_of
+from partition._serve.loader import FoldLoader
+from partition._serve.sampler import FoldSampler
 from partition.integrations.accelerate import prepare_loader
 
 __all__ = ["FoldTrainer"]
@@ -100,11 +98,12 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if dataloader is not self._fold_loader:
             return super().get_resumed_dataloader(dataloader, num_batches)
-        order = dataloader._order
-        if order._resume is None:  # a stock Trainer saved the checkpoint
+        cursor = dataloader.cursor
+        if cursor.resume is None:  # a stock Trainer saved the checkpoint
             dataloader.set_epoch(int(self.state.epoch))
-            done = Leg(order.num_replicas, num_batches * dataloader.batch_size)
-            order._load(replace(order._fresh(), legs=(done,)))
+            cursor.load(
+                cursor.fresh().after(cursor.world.size, num_batches * dataloader.batch_size)
+            )
         return dataloader
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
@@ -143,10 +142,10 @@ class _Steps:
 
     def __init__(self, dataset: Any, size: int, accelerator: Any) -> None:
         fold, self.accelerator = dataset.fold, accelerator
-        guards.check_seat(fold)
-        plan, world = fold._plan, fold.world_size
-        count = min(plan.count, plan.dealt)
-        if world != accelerator.num_processes or not plan.length(world - 1):
+        (sharding, own, history), world = origin_of(fold), fold.world_size
+        guards.check_world(own)
+        count = min(sharding.count, sharding.dealt)
+        if world != accelerator.num_processes or not sharding.length(world - 1):
             raise ValueError(
                 f"To evaluate, each of the {accelerator.num_processes} processes needs a fold "
                 f"with a row in it, and this is {fold}. Use partition()'s default ranks and "
@@ -161,7 +160,7 @@ class _Steps:
             (np.array(span) * world + np.arange(world)[:, None]).ravel()[:kept]
             for span, kept in zip(self.spans, self.kept, strict=True)
         ]
-        rows = plan.row_numbers(plan.deal(fold._route).order[np.concatenate(places)])
+        rows = sharding.row_numbers(sharding.assign(history).order[np.concatenate(places)])
         self.order = np.argsort(rows, kind="stable")
 
     def __len__(self) -> int:

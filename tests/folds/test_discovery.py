@@ -2,7 +2,7 @@ import pytest
 import torch.distributed as dist
 
 from partition import partition
-from partition._folds.discovery import local_size
+from partition._order.world import local_size
 from support.ranks import failure, on_ranks
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2"}

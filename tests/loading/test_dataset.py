@@ -12,9 +12,9 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from partition import PreloadedDataset, Table, partition
-from partition._loading import table_sources
+from partition._sources import tabular
 from partition._sources.tables import limits
-from partition._store import records
+from partition._store import writer
 from support.data import assert_same, frame, ragged, sampler_rows, segments
 
 FOLD = partition(50, rank=1, world_size=4)
@@ -56,7 +56,11 @@ def test_a_list_of_columns_becomes_one_vector(source):
 @pytest.mark.parametrize("width", [3, 40])
 @pytest.mark.parametrize("load", [None, dict])
 def test_tables_of_any_width_stream_in_small_pieces(tmp_path, monkeypatch, width, load):
-    for module, name in ((limits, "BATCH_BYTES"), (records, "STRETCH"), (table_sources, "STRETCH")):
+    for module, name in (
+        (limits, "BATCH_BYTES"),
+        (writer, "_BUCKET_BYTES"),
+        (tabular, "_HELD_BYTES"),
+    ):
         monkeypatch.setattr(module, name, 5000)
     values = np.random.default_rng(0).random((3000, width), np.float32)
     data = (
@@ -196,7 +200,7 @@ def test_a_failed_load_names_rank_and_row_stops_and_frees(linux, threads, error)
     assert caught.value.__cause__ is error
     assert len(calls) < 2000
     assert segments() == before
-    assert not [thread for thread in threading.enumerate() if thread.name == "partition-load"]
+    assert not [thread for thread in threading.enumerate() if "partition-load" in thread.name]
 
 
 def test_bad_arguments_are_named(write):

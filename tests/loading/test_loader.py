@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
-from partition._store.template import Template
+from partition._store.block import Struct
 from support.data import Own, assert_same, frame, ids, ragged, sampler_rows
 
 FOLD = partition(45, rank=1, world_size=2)
@@ -96,7 +96,8 @@ def test_pin_memory_gives_the_same_batches():
 
 def test_plain_batches_are_gathered_without_making_samples(monkeypatch):
     dataset = PreloadedDataset(frame(45), fold=FOLD)
-    monkeypatch.setattr(Template, "decode", None)
+    for name in ("sample", "samples"):
+        monkeypatch.setattr(Struct, name, None)
     assert ids(FoldLoader(dataset, 8)) == sampler_rows(45, 1, 2)
 
 

@@ -35,8 +35,9 @@ PROPERTIES = {
     "PackedList": {"nbytes"},
     "PreloadedDataset": {"fold", "nbytes"},
 }
-LEVELS = {"_folds": 0, "_sources": 0, "_store": 0, "_ranks": 1, "_loading": 2}
-LEVELS |= {"integrations": 3, "_cli": 4}
+# integrations._* know the frameworks without importing them, and lie below everything.
+LAYERS = "integrations._ _order _store _comm _cache _sources _preload _serve integrations _cli"
+LEVELS = {name: level for level, name in enumerate(LAYERS.split())}
 
 
 def signature(function):
@@ -81,17 +82,22 @@ def test_the_reference_shows_the_real_signatures():
         )
 
 
+def layer(module):
+    parts = module.split(".")
+    return "integrations._" if parts[1] == "integrations" and parts[2][0] == "_" else parts[1]
+
+
 def test_a_package_imports_only_from_those_above_it():
-    files = list(ROOT.glob("partition/*/**/*.py"))
-    assert {file.relative_to(ROOT).parts[1] for file in files} == set(LEVELS)
-    for file in files:
-        own = file.relative_to(ROOT).parts[1]
+    files = {".".join(f.relative_to(ROOT).parts): f for f in ROOT.glob("partition/*/**/*.py")}
+    assert set(map(layer, files)) == set(LEVELS)
+    for module, file in files.items():
+        own = layer(module)
         for node in ast.walk(ast.parse(file.read_text())):
             modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             if isinstance(node, ast.ImportFrom):
                 assert not node.level, file
                 modules = [f"{node.module}.{alias.name}" for alias in node.names]
-            for other in (m.split(".")[1] for m in modules if m.startswith("partition.")):
+            for other in (layer(m) for m in modules if m.startswith("partition.")):
                 assert other == own or LEVELS[other] < LEVELS[own], f"{file} imports {other}"
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from partition import describe, gather, partition, value_counts
-from partition._ranks.channel import Channel
+from partition._comm.channel import Channel
 from support.data import assert_same, frame
 from support.ranks import failure, on_ranks
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
-from partition._ranks import moving
+from partition._comm import moving
 from support.data import assert_same, ids, ragged, sampler_rows, segments
 from support.ranks import on_ranks
 
@@ -151,8 +151,8 @@ def test_an_iterator_from_the_old_epoch_raises_and_never_yields_wrong_rows():
 
 def held_while_exchanging(rank):
     dataset = PreloadedDataset(range(4000), lambda n: np.full(2500, n))
-    held, add = [], moving.Writer.add_records
-    moving.Writer.add_records = lambda *args: add(*args) or held.append(sum(segments().values()))
+    held, add = [], moving.Writer.append
+    moving.Writer.append = lambda *args: add(*args) or held.append(sum(segments().values()))
     for epoch in range(1, 5):
         dataset.exchange(epoch)
     return max(held) / dataset.nbytes, sum(segments().values()) / dataset.nbytes

@@ -24,7 +24,7 @@ def share(rank, count, offset=0, has_proc=True):
     assert (dataset.column("id") - offset).tolist() == list(dataset.fold)
     loader = FoldLoader(dataset, 1, shuffle=True)
     epochs = [loader.set_epoch(epoch) or ids(loader) for epoch in range(3)]
-    return loads, epochs, dataset._shelf.current().segment.identity()
+    return loads, epochs, dataset._placement.store.segment.identity()
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ loaders = FoldLoader(shared, 4, shuffle=True), FoldLoader(folds, 4, exchange=1.0
 result = {
     "epochs": [[loader.set_epoch(e) or ids(loader) for e in range(3)] for loader in loaders],
     "loads": loads,
-    "file": shared._shelf.current().segment.identity(),
+    "file": shared._placement.store.segment.identity(),
     "gathered": gather(folds.column("id"), folds.fold).tolist(),
 }
 pathlib.Path(f"{dist.get_rank()}.json").write_text(json.dumps(result))

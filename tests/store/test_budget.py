@@ -3,7 +3,7 @@ import pytest
 import torch.distributed as dist
 
 from partition import PreloadedDataset, partition
-from partition._store import limits
+from partition._preload import resources
 from support.ranks import failure, on_ranks
 
 MB = 10**6
@@ -56,8 +56,7 @@ def test_a_file_sorted_from_large_to_small_is_not_refused():
 
 
 @pytest.mark.parametrize("load", [None, dict])
-def test_a_table_sorted_from_long_to_short_is_not_refused(write, monkeypatch, load):
-    monkeypatch.setattr("partition._loading.table_sources.STRETCH", MB)
+def test_a_table_sorted_from_long_to_short_is_not_refused(write, load):
     path = write(("x" * 10_000 + "\n") * 1000 + "x\n" * 19_000, "a.txt")
     assert len(PreloadedDataset(path, load, max_memory="15MB")) == 20_000
 
@@ -109,8 +108,8 @@ def test_a_parent_cgroups_limit_is_shared_by_the_machines_ranks(
     tmp_path, monkeypatch, layout, files
 ):
     fake_proc(tmp_path, *layout, files)
-    monkeypatch.setattr(limits, "PROC", tmp_path)
-    assert [room.available for room in limits.rooms()[1:]] == [100 * MB]
+    monkeypatch.setattr(resources, "PROC", tmp_path)
+    assert [room.available for room in resources.rooms()[1:]] == [100 * MB]
     load = Counted(lambda row: 10_000)
     assert len(PreloadedDataset(range(2000), load)) == 2000
     for name, value in {"RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "8"}.items():
@@ -121,14 +120,14 @@ def test_a_parent_cgroups_limit_is_shared_by_the_machines_ranks(
 
 def test_threads_respect_a_cpu_quota(tmp_path, monkeypatch):
     fake_proc(tmp_path, *V2, {"job/cpu.max": "400000 100000"})
-    monkeypatch.setattr(limits, "PROC", tmp_path)
+    monkeypatch.setattr(resources, "PROC", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64), raising=False)
-    assert [limits.share_of_cores(ranks) for ranks in (1, 2, 8)] == [4, 2, 1]
+    assert [resources.share_of_cores(ranks) for ranks in (1, 2, 8)] == [4, 2, 1]
 
 
 def load_in_turn(rank):
     # 50 MB in all. The second rank finds 30 left, and must see that its neighbour is done.
-    limits.rooms = lambda: [limits.Room((50 - 20 * rank) * MB, "a test")]
+    resources.rooms = lambda: [resources.Room((50 - 20 * rank) * MB, "a test")]
     kept = []
     if rank == 1:
         dist.barrier()

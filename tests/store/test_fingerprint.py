@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from partition._store.fingerprint import Opaque, fingerprint
+from partition._cache.fingerprint import Opaque, fingerprint
 from support.programs import run
 
 MODULE = """
@@ -100,7 +100,7 @@ def test_what_cannot_be_looked_into_is_not_guessed():
 
 def test_it_is_the_same_in_every_process(write):
     code = (
-        "import torch\nfrom partition._store.fingerprint import fingerprint\ntorch.manual_seed(0)\n"
+        "import torch\nfrom partition._cache.fingerprint import fingerprint\ntorch.manual_seed(0)\n"
     )
     path = write(MODULE + code + "print(fingerprint([load, torch.nn.Linear(2, 2)]))", "a.py")
     assert run(path, PYTHONHASHSEED="1") == run(path, PYTHONHASHSEED="2")

@@ -135,6 +135,6 @@ def test_workers_map_the_same_file(linux, monkeypatch, method, has_memfd):
     )
     ((batch, inodes),) = loader
     assert_same(batch, list(map(ragged, range(50))))
-    segment = packed._records.segment
+    segment = packed._store.segment
     assert segment.identity()[1] in inodes
     assert ("memfd" in os.readlink(f"/proc/self/fd/{segment.fileno()}")) == has_memfd

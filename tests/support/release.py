@@ -131,7 +131,7 @@ def write(folder):
             PreloadedDataset(source, load, cache=folder / name, **options)
     os.chdir(folder)
     # Without a working directory, the pickled Table holds a relative path.
-    with on_one_machine(folder), mock.patch("os.getcwd", lambda: ""):
+    with on_one_machine(folder), mock.patch("os.getcwd", return_value=""):
         Path("objects.pickle").write_bytes(pickle.dumps(pickled("meta.csv")))
     states = []
     for mode in MODES:

@@ -113,12 +113,24 @@ class Table:
         """Return a Fold's rows, or these row numbers, in their order and with their repeats."""
         return frame(self._reader, _row_numbers(rows, len(self), self._reader.label))
 
+    def __getattr__(self, name: str) -> Any:
+        # One pickled by the first release opens its files on first use: they may not be here.
+        if name != "_reader" or "_rows" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        Table.__init__(self, **vars(self)["_rows"].arguments())
+        del vars(self)["_rows"]
+        return self._reader
+
     def __repr__(self) -> str:
         try:
             decided = "".join(f", {k}={v!r}" for k, v in self._reader.decisions().items())
             return f"Table({self._reader.label!r}{decided}, columns=[{brief(self._reader.names)}])"
         except (ValueError, OSError, RuntimeError) as error:
             return f"Table({self._reader.label!r}, unreadable: {error})"
+
+
+def reader_of(table: Table) -> TableReader:
+    return table._reader
 
 
 def _texts(keyword: str, values: Any) -> tuple[str, ...] | None:

@@ -1,0 +1,1 @@
+"""Stores that outlive their process: entries, and the keys that find them."""

@@ -1,0 +1,1 @@
+"""What ranks tell each other: rows, a shared copy, and statistics."""

@@ -1,0 +1,182 @@
+"""Collective: ranks in a common task, where one's failure is everyone's error and never a hang.
+
+While a task lasts, a thread on each rank joins rounds in which all say whether they are busy,
+ready to swap bytes, done, or have failed. A busy rank keeps answering, so however long it takes,
+no round waits long enough to time out; a dead one stops answering, and gloo reports it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import queue
+import threading
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from partition._comm.channel import Bytes, Channel, channel_for
+from partition._order.world import World
+from partition._store.forms import dumps
+
+_BUSY, _READY, _DONE, _FAILED = range(4)
+_HEARTBEAT = 0.25
+_KINDS = (MemoryError, FileNotFoundError, PermissionError, ValueError, TypeError, RuntimeError)
+
+
+class _Request(NamedTuple):
+    status: int
+    data: Bytes
+    counts: list[int]
+
+
+class Collective:
+    def __init__(self, channel: Channel | None, purpose: str) -> None:
+        self.rank, self.size = (channel.rank, channel.size) if channel else (0, 1)
+        self._channel, self._purpose = channel, purpose
+        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[tuple[Bytes, list[int]] | None] = queue.SimpleQueue()
+        self._failure: Exception | None = None
+
+    def check(self) -> None:
+        """Raise if another rank has failed. Long local work calls this now and then."""
+        if self._failure is not None:
+            raise self._failure
+
+    def all_to_all(self, values: Sequence[Any]) -> list[Any]:
+        """Send each rank its value, and return what they sent here."""
+        if self._channel is None:
+            return list(values)
+        parts = [b"" if r == self.rank else pickle.dumps(v, 5) for r, v in enumerate(values)]
+        data = np.frombuffer(bytearray().join(parts), np.uint8)
+        received = _values(*self._ask(_Request(_READY, data, list(map(len, parts)))))
+        received[self.rank] = values[self.rank]
+        return received
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Return every rank's value."""
+        if self._channel is None:
+            return [value]
+        return _values(*self._ask(self._to_all(_READY, value)))
+
+    def require_equal(self, facts: Mapping[str, Any]) -> None:
+        """Raise on every rank unless all have the same facts, and say who differs."""
+        pooled = self.all_gather(dict(facts))
+        for name in facts:
+            values = [theirs.get(name) for theirs in pooled]
+            usual = max(values, key=values.count)
+            odd = [f"rank {r} has {value!r}" for r, value in enumerate(values) if value != usual]
+            if odd:
+                self._ask(self._to_all(_DONE, None))
+                self._failure = ValueError(
+                    f"{self._purpose} needs the ranks to agree on the {name}, but "
+                    f"{', '.join(odd[:8])} where rank {values.index(usual)} has {usual!r}. "
+                    "Give every rank the same data and arguments."
+                )
+                self.check()
+
+    @contextlib.contextmanager
+    def running(self, channel: Channel) -> Iterator[Collective]:
+        server = threading.Thread(
+            target=self._serve, args=[channel], name="partition-collective", daemon=True
+        )
+        server.start()
+        try:
+            yield self
+            self._ask(self._to_all(_DONE, None))
+            server.join()
+        except BaseException as error:
+            if error is self._failure:
+                raise
+            self._report(error)
+            server.join(None if isinstance(error, Exception) else 1)  # Ctrl-C does not wait
+            if server.is_alive():
+                channel.abandon()
+            if self._failure is None or not isinstance(error, Exception):
+                raise
+            raise self._failure from error
+
+    def _to_all(self, status: int, value: Any) -> _Request:
+        data = np.frombuffer(dumps(value), np.uint8)
+        return _Request(status, np.tile(data, self.size), [len(data)] * self.size)
+
+    def _ask(self, request: _Request) -> tuple[Bytes, list[int]]:
+        self.check()
+        self._requests.put(request)
+        reply = self._replies.get()
+        self.check()
+        assert reply is not None
+        return reply
+
+    def _serve(self, channel: Channel) -> None:
+        try:
+            self._failure = self._rounds(channel)
+        except Exception as error:
+            channel.abandon()
+            self._failure = RuntimeError(
+                f"{self._purpose} lost contact between rank {self.rank} and another: one was "
+                f"killed, or did not make the same call in time. ({str(error)[:300]})"
+            )
+        if self._failure is not None:
+            self._replies.put(None)
+
+    def _rounds(self, channel: Channel) -> Exception | None:
+        idle = _Request(_BUSY, np.empty(0, np.uint8), [0] * self.size)
+        task, request = zlib.crc32(self._purpose.encode()), idle
+
+        def tell(status: int, counts: list[int]) -> Any:
+            words = np.array([(status, task, count) for count in counts], "<i8")
+            heard = channel.all_to_all(words.view(np.uint8).ravel(), *[[24] * self.size] * 2)
+            return heard.view("<i8").reshape(-1, 3).T.tolist()
+
+        while True:
+            # A failure can follow a request that is still waiting, and then replaces it.
+            with contextlib.suppress(queue.Empty):
+                request = self._requests.get(request is idle, _HEARTBEAT)
+            statuses, tasks, counts = tell(request.status, request.counts)
+            if _FAILED in statuses:
+                ours = request if request.status == _FAILED else idle
+                counts = [n * (s == _FAILED) for n, s in zip(counts, statuses, strict=True)]
+                told = _values(channel.all_to_all(ours.data, ours.counts, counts), counts)
+                kind, message = told[self.rank] or next(filter(None, told))
+                return kind(message)  # type: ignore[no-any-return]
+            if len(set(tasks)) > 1 or {_READY, _DONE} <= set(statuses):
+                calls = list(zip(tasks, statuses, strict=True))
+                other = next(rank for rank, call in enumerate(calls) if call != calls[self.rank])
+                return RuntimeError(
+                    f"{self._purpose} is collective, but rank {other} made another call than "
+                    f"rank {self.rank}. Make the same calls, in the same order, on every rank."
+                )
+            if _BUSY not in statuses:
+                self._replies.put(
+                    (channel.all_to_all(request.data, request.counts, counts), counts)
+                )
+                if request.status == _DONE:
+                    return None
+                request = idle
+
+    def _report(self, error: BaseException) -> None:
+        kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
+        message = str(error)
+        if not message.startswith(f"Rank {self.rank} "):
+            message = f"Rank {self.rank} failed in {self._purpose}: {type(error).__name__}: {error}"
+        self._requests.put(self._to_all(_FAILED, (kind, message)))
+
+
+def _values(data: Bytes, counts: list[int]) -> list[Any]:
+    parts = np.split(data, np.cumsum(counts)[:-1])
+    return [pickle.loads(part.data) if len(part) else None for part in parts]
+
+
+def alone() -> Collective:
+    return Collective(None, "")
+
+
+def together(world: World, purpose: str) -> contextlib.AbstractContextManager[Collective]:
+    """Run a task with the world's other ranks. All leave it normally, or all raise."""
+    if world.size == 1:
+        return contextlib.nullcontext(alone())
+    channel = channel_for(world, purpose)
+    return Collective(channel, purpose).running(channel)

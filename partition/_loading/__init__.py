@@ -1,1 +1,0 @@
-"""Dataset, sampler, loader, and the guards against training on the wrong rows."""

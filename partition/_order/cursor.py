@@ -1,0 +1,166 @@
+"""Cursor: the one owner of a loader's epoch, and of how far that has come."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from partition._order import guards
+from partition._order.checks import whole_number
+from partition._order.fold import Fold, origin_of
+from partition._order.schedule import Order, Schedule
+from partition._order.sharding import Assignment, History
+from partition._order.state import LoaderState
+from partition.integrations import _lightning
+
+
+class Holder:
+    """The rows that a cursor runs over. As it is, this is a fold that stays where it is."""
+
+    is_whole = False  # whether an index is a row of the data, and not a position in the fold
+    source: str | None = None  # a digest of the data
+    known: tuple[History, Assignment] | None = None  # saves replaying the trades
+    generation: Any = None  # changes with the rows, if they can change
+
+    def __init__(self, fold: Fold) -> None:
+        sharding, self.world, _ = origin_of(fold)
+        self.length = sharding.count if self.is_whole else sharding.length(self.world.rank)
+        self._fold = fold
+
+    @property
+    def fold(self) -> Fold:
+        return self._fold
+
+    def follow(self, history: History) -> None:
+        """Become the fold at the end of `history`."""
+        raise NotImplementedError
+
+    def expect(self, generation: Any) -> None:
+        """Raise unless the rows are still those of `generation`."""
+
+
+@dataclass(eq=False)
+class Pass:
+    """One run through an epoch's order, and how much of it the caller has received."""
+
+    start: LoaderState
+    order: Order
+    generation: Any
+    received: int = 0
+    is_counted: bool = False  # a sampler cannot know what has left its loader
+    is_ordered: bool = True
+
+    @property
+    def left(self) -> int:
+        return max(0, self.order.longest - self.received)
+
+
+class Cursor:
+    def __init__(self, holder: Holder, shuffle: bool) -> None:
+        self.holder, self.shuffle, self.exchange = holder, shuffle, 0.0
+        self.epoch, self.world = holder.fold.epoch, holder.world
+        self.resume: LoaderState | None = None  # loaded, and not begun yet
+        self.current: Pass | None = None
+        self._passes = 0  # since set_epoch
+        self._offset = 0
+        self._has_warned = False
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(origin_of(self.holder.fold).sharding, self.world.rank, self.holder.is_whole)
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = whole_number("epoch", epoch)
+        guards.check_split(self.world)
+        if _lightning.is_fabric_counting():
+            self._offset = self._offset if self.resume is None else self.resume.epoch - epoch
+            epoch += self._offset
+        last, self.current = self.current, None
+        self.epoch, self._passes = epoch, 0
+        if last is not None and last.left and last.start.split(self.world.size)[0]:
+            guards.warn_cut_short(last.start.epoch, last.left)
+        if not self._is_over():
+            self._settle()
+
+    def _is_over(self) -> bool:
+        """Whether this is the epoch at whose end the loaded state was saved."""
+        resume = self.resume
+        return resume is not None and resume.follows_end and self.epoch == resume.epoch - 1
+
+    def _settle(self) -> None:
+        """Bring the holder to the rows of this epoch."""
+        if self.exchange:
+            guards.check_world(self.world)
+            sharding, _, history = origin_of(self.holder.fold)
+            history = history if self.resume is None else self._here(self.resume).history
+            self.holder.follow(sharding.advance(history, self.epoch, self.exchange))
+        if self.resume is not None and self.resume.epoch != self.epoch:
+            self.resume = None
+
+    def _here(self, state: LoaderState) -> LoaderState:
+        """Return a state for this world, which deals anew unless trades must be replayed."""
+        fresh = self.schedule.sharding.start(state.history[0].epoch)
+        return replace(state, history=fresh) if len(state.history) == 1 else state
+
+    def fresh(self) -> LoaderState:
+        """Return the start of this epoch."""
+        sharding, _, history = origin_of(self.holder.fold)
+        is_other = self.shuffle and self.epoch != history[-1].epoch
+        if is_other and self.holder.is_whole:
+            return LoaderState(self.epoch, sharding.start(self.epoch))
+        return LoaderState(self.epoch, history, mixed=is_other)
+
+    def begin(self) -> Pass:
+        """Start a pass: from the loaded state if there is one, else from the epoch's start."""
+        guards.check_world(self.world)
+        self._passes += 1
+        if self._passes == 2 and (self.shuffle or self.exchange) and not self._has_warned:
+            self._has_warned = True
+            guards.warn_repeated_order(self.epoch)
+        if self.resume is not None and self._is_over():
+            return Pass(self.resume, Order(self.holder.fold.indices[:0], 0), None)
+        self._settle()
+        start, resume, self.resume = self.fresh(), self.resume, None
+        if resume is not None and resume.consumed:
+            if self._here(resume).history != start.history and not self.holder.is_whole:
+                raise ValueError(
+                    f"The state was saved on the fold of epoch {resume.history[-1].epoch}, but "
+                    f"this dataset holds another, of epoch {start.history[-1].epoch}. Build it "
+                    "and exchange its rows as in the run that saved the state."
+                )
+            guards.check_skip()
+            start = self._here(resume)
+        order = self.schedule.at(start, self.holder.known)
+        self.current = Pass(start, order, self.holder.generation)
+        return self.current
+
+    def reached(self, current: Pass) -> LoaderState:
+        return current.start.after(self.world.size, min(current.received, current.order.longest))
+
+    def identity(self) -> dict[str, Any]:
+        return {**self.schedule.identity(), "source": self.holder.source}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state().to_json(self.identity())
+
+    def _state(self) -> LoaderState:
+        current = self.current
+        if self.resume is not None or current is None:
+            return self.resume or self.fresh()
+        if not current.is_counted:
+            raise RuntimeError(
+                "The loader has not counted these batches: they came from a batch_sampler=, or "
+                "from another loader over its sampler. Pass batch_size=, and iterate this loader."
+            )
+        if not current.left:
+            return LoaderState(current.start.epoch + 1, current.start.history, follows_end=True)
+        if not current.is_ordered:
+            raise RuntimeError("With in_order=False a state can be saved only between epochs.")
+        return self.reached(current)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.load(LoaderState.from_json(state, self.identity()))
+
+    def load(self, state: LoaderState) -> None:
+        self.resume, self.epoch, self._passes, self.current = state, state.epoch, 0, None

@@ -1,0 +1,96 @@
+"""LoaderState: how far an epoch has come, in a form that any rank of any world can go on from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from partition._order.sharding import Exchange, History
+
+VERSION = 1
+
+
+class Consumed(NamedTuple):
+    """A stretch of an epoch: each of `world_size` ranks consumed `samples` samples."""
+
+    world_size: int
+    samples: int
+
+
+@dataclass(frozen=True)
+class LoaderState:
+    epoch: int  # the one to run next
+    history: History
+    consumed: tuple[Consumed, ...] = ()
+    mixed: bool = False
+    follows_end: bool = False  # saved after the last batch of the epoch before
+
+    def after(self, world_size: int, samples: int) -> LoaderState:
+        """Return the state once each rank has consumed that many more."""
+        earlier, done = self.split(world_size)
+        consumed = *earlier, Consumed(world_size, done + samples)
+        return replace(self, consumed=consumed, follows_end=False) if samples else self
+
+    def split(self, world_size: int) -> tuple[tuple[Consumed, ...], int]:
+        """Return the stretches before this world took over, and the samples since."""
+        if self.consumed and self.consumed[-1].world_size == world_size:
+            return self.consumed[:-1], self.consumed[-1].samples
+        return self.consumed, 0
+
+    def to_json(self, identity: Mapping[str, Any]) -> dict[str, Any]:
+        """Return plain JSON values. Trades in consecutive epochs are written as one run."""
+        runs: list[list[Any]] = []
+        for epoch, fraction, world_size in self.history:
+            if runs and runs[-1][1:] == [epoch - 1, fraction, world_size]:
+                runs[-1][1] = epoch
+            else:
+                runs.append([epoch, epoch, fraction, world_size])
+        return {
+            "version": VERSION,
+            "epoch": self.epoch,
+            "follows_end": self.follows_end,
+            "legs": [list(leg) for leg in self.consumed],
+            "mixed": self.mixed,
+            "route": runs,
+            "data": dict(identity),
+        }
+
+    @classmethod
+    def from_json(cls, state: Mapping[str, Any], identity: Mapping[str, Any]) -> LoaderState:
+        """Read a state, refusing one that was saved for other rows."""
+        try:
+            if state["version"] != VERSION:
+                raise ValueError(
+                    f"The loader state has version {state['version']!r}, and this release reads "
+                    f"version {VERSION}. Upgrade torch-partition."
+                )
+            _require_same(state["data"], identity)
+            history = tuple(
+                Exchange(epoch, fraction, world_size)
+                for first, last, fraction, world_size in state["route"]
+                for epoch in range(first, last + 1)
+            )
+            legs = tuple(Consumed(*leg) for leg in state["legs"])
+            found = cls(state["epoch"], history, legs, state["mixed"], state["follows_end"])
+            if not history or any(leg.world_size < 1 or leg.samples < 0 for leg in legs):
+                raise TypeError("impossible counts")
+        except (KeyError, TypeError) as error:
+            raise ValueError(
+                f"This is not a loader state ({error!r}). Pass what state_dict() returned."
+            ) from None
+        return found
+
+
+def _require_same(saved: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    # A state holds only the facts that were known to the release that saved it.
+    for name in ["row count", *(name for name in identity if name in saved)]:
+        ours = identity[name]
+        is_unknown = name == "source" and None in (saved[name], ours)
+        if saved[name] != ours and not is_unknown:
+            escape = " If only the file's form changed, set state['data']['source'] = None."
+            raise ValueError(
+                f"The loader state was saved with {name} {saved[name]!r}, but this dataset has "
+                f"{ours!r}. Build it as before, or start without the state."
+                + (escape if name == "source" else "")
+            )

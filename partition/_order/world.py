@@ -1,0 +1,157 @@
+"""Find out which rank this process is, and how many ranks share its machine."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from partition._order.checks import whole_number
+
+# torchrun inside one MPI or SLURM task inherits "rank 0 of 1", so RANK comes first.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+
+ARGUMENTS = "the arguments"
+SUBGROUP = "process_group="
+DEFAULT_GROUP = "the process group"
+NO_LAUNCHER = "no launcher"
+
+
+@dataclass(frozen=True)
+class World:
+    """A rank in a world, and the source that said so."""
+
+    rank: int
+    size: int
+    source: str
+    group: Any = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.size:
+            raise ValueError(
+                f"Rank {self.rank} is outside a world of size {self.size} (from "
+                f"{self.source}). Ranks run from 0 to world_size - 1."
+            )
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether the user named it, so that it need not be the whole job."""
+        return self.source in (ARGUMENTS, SUBGROUP)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A process group cannot leave its process, and workers have no use for it.
+        return World, (self.rank, self.size, self.source)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> World:
+        return self
+
+
+def group_is_up() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def find_world(rank: Any = None, world_size: Any = None, group: Any = None) -> World:
+    """Return the rank and world size from the first source that answers."""
+    if isinstance(group, int):  # what new_group() gives the ranks that it leaves out
+        raise ValueError("This rank is not a member of process_group=. Pass the group it is in.")
+    if (rank is None) != (world_size is None):
+        raise ValueError(
+            f"Got rank={rank} and world_size={world_size}. Pass both, or neither to have "
+            "them discovered."
+        )
+    if rank is not None:
+        size = whole_number("world_size", world_size, least=1)
+        return World(whole_number("rank", rank), size, ARGUMENTS, group)
+    if group is not None:
+        return World(dist.get_rank(group), dist.get_world_size(group), SUBGROUP, group)
+    if group_is_up():
+        return World(dist.get_rank(), dist.get_world_size(), DEFAULT_GROUP)
+    return _from_environment()
+
+
+def _from_environment() -> World:
+    for names in _LAUNCHERS:
+        missing = [name for name in names if name not in os.environ]
+        if not missing:
+            return World(_variable(names[0]), _variable(names[1]), " and ".join(names))
+        # sbatch without srun sets SLURM_PROCID for its one process, and starts no step.
+        if len(missing) == 1 and missing != ["SLURM_STEP_NUM_TASKS"]:
+            (present,) = set(names) - set(missing)
+            raise ValueError(
+                f"{present}={os.environ[present]} is set but {missing[0]} is not, so the rank is "
+                "unknown. Set both, pass rank= and world_size=, or build the dataset once the "
+                "process group is up (in Lightning, in setup())."
+            )
+    return World(0, 1, NO_LAUNCHER)
+
+
+def _variable(name: str) -> int:
+    text = os.environ[name]
+    if not re.fullmatch(r"\s*-?[0-9]+\s*", text):
+        raise ValueError(f"{name}={text!r} is not an integer. Correct it or unset it.")
+    return int(text)
+
+
+def job_world() -> World:
+    """Return this process's place in the whole job, or 0 of 1 where that is unclear."""
+    try:
+        return find_world()
+    except ValueError:
+        return World(0, 1, NO_LAUNCHER)
+
+
+def local_size() -> int:
+    """Return how many ranks run on this machine, as far as is known without asking them."""
+    for name in _LOCAL_SIZES:
+        if name in os.environ:
+            return max(1, _variable(name))
+    world = job_world().size
+    if world == 1:
+        return 1
+    if tasks := _slurm_tasks_here():
+        return tasks
+    if os.environ.get("MASTER_ADDR", "").startswith(("127.", "localhost", "::1")):
+        return world
+    if (parent := multiprocessing.parent_process()) is not None:
+        return min(world, _spawned_by(parent.pid))
+    return min(world, max(1, torch.cuda.device_count()))
+
+
+def local_rank() -> int:
+    """Return this rank's number on its machine."""
+    for name in _LOCAL_RANKS:
+        if name in os.environ:
+            return _variable(name)
+    return job_world().rank % local_size()
+
+
+def _slurm_tasks_here() -> int:
+    """Read this node's entry from a list such as "8(x2),4"."""
+    node = int(os.environ.get("SLURM_NODEID", "0"))
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed):
+        node -= int(nodes or 1)
+        if node < 0:
+            return int(tasks)
+    return 0
+
+
+def _spawned_by(pid: int | None) -> int:
+    try:
+        commands = [" ".join(child.cmdline()) for child in psutil.Process(pid).children()]
+    except psutil.Error:
+        return 1
+    return max(1, sum("resource_tracker" not in command for command in commands))

@@ -1,1 +1,0 @@
-"""What ranks tell each other: exchanged rows, one shared copy, and statistics."""

@@ -1,0 +1,108 @@
+"""Arrow columns as Blocks, with no Python for each row of numbers, text or bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
+
+from partition._sources.source import Fields
+from partition._sources.tables import cells
+from partition._sources.tables.arrow_types import has_no_nan, is_plain
+from partition._store.block import Block
+from partition._store.encoding import (
+    encode,
+    of_bytes,
+    of_numbers,
+    of_runs,
+    record,
+    stacked,
+    with_nones,
+)
+from partition._store.schema import concatenate
+
+_TILE = 1 << 17
+
+
+def vector_dtype(key: Any, members: Sequence[pa.Field]) -> np.dtype[Any]:
+    """Return the type that holds all of a vector's columns, with NaN for missing values."""
+    for member in members:
+        if not is_plain(member.type):
+            raise ValueError(
+                f"Column {member.name!r} holds {member.type}, so it cannot be part of the vector "
+                f"{key!r}. Give it a field of its own, or a numeric type with Table(dtype=...)."
+            )
+    holed = any(member.nullable and has_no_nan(member.type) for member in members)
+    kinds = {member.type for member in members}
+    return np.result_type(*(kind.to_pandas_dtype() for kind in kinds), *[np.float64] * holed)
+
+
+def to_block(columns: Mapping[Any, pa.Array], fields: Fields, vectors: Mapping[Any, Any]) -> Block:
+    """Return a dict of `fields` for each row. `vectors` has the dtype of those that are lists."""
+    members = [
+        _vector([columns[name] for name in held], vectors[key])
+        if key in vectors
+        else _column(columns[held])
+        for key, held in fields.items()
+    ]
+    return record(tuple(fields), members)
+
+
+def _numbers(column: pa.Array) -> NDArray[Any]:
+    """Return a numeric column's values, with NaN where one is missing."""
+    if column.null_count and types.is_boolean(column.type):
+        column = column.cast(pa.float64())
+    return column.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+
+
+def _vector(columns: list[pa.Array], dtype: Any) -> Block:
+    members, vectors = (
+        list(map(_numbers, columns)),
+        np.empty((len(columns[0]), len(columns)), dtype),
+    )
+    # Turning columns into rows a tile at a time keeps the rows in the processor's cache.
+    step = max(1024, _TILE // vectors[:1].nbytes)
+    for first in range(0, len(vectors), step):
+        for target, values in zip(vectors[first : first + step].T, members, strict=True):
+            target[:] = values[first : first + step]
+    return stacked(vectors)
+
+
+def _column(column: pa.Array) -> Block:
+    if column.null_count and not types.is_floating(column.type):
+        present = _raw(column.drop_null())
+        block = None if present is None else with_nones(present, _numbers(column.is_valid()))
+    else:
+        block = _raw(column)
+    return concatenate(list(encode(cells(column)))) if block is None else block
+
+
+def _raw(column: pa.Array) -> Block | None:
+    kind, flat, shape = column.type, column, [len(column)]
+    if is_plain(kind):
+        return of_numbers(_numbers(column))
+    if not len(column):
+        return None
+    if types.is_large_string(kind) or types.is_large_binary(kind):
+        _, offsets, data = column.buffers()
+        edges = np.frombuffer(offsets, np.int64)[column.offset :][: len(column) + 1]
+        data = np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
+        return of_bytes(data, np.diff(edges), is_text=types.is_large_string(kind))
+    if types.is_large_list(kind):
+        flat = column.flatten()
+    while (
+        types.is_fixed_size_list(kind)
+        and types.is_fixed_size_list(flat.type)
+        and not flat.null_count
+    ):
+        shape.append(flat.type.list_size)
+        flat = flat.flatten()
+    if not is_plain(flat.type) or (flat.null_count and has_no_nan(flat.type)):
+        return None
+    if types.is_large_list(kind):
+        return of_runs(_numbers(flat), _numbers(column.value_lengths()))
+    return stacked(_numbers(flat).reshape(shape))

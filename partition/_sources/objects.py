@@ -1,0 +1,63 @@
+"""Sources that are reached by number: sequences, arrays and map-style Datasets."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from partition._cache.fingerprint import Opaque, fingerprint
+from partition._order.shuffles import Index
+from partition._sources.sampling import sampled_digest
+from partition._sources.source import Blocks, Fields, Source, Unread, columns_of, select
+from partition._store.encoding import stacked
+
+
+class Indexed(Source):
+    def __init__(self, data: Any, fields: Fields | None) -> None:
+        self._data: Any = np.asarray(data) if type(data) is np.memmap else data
+        self._fields = fields
+        is_array = isinstance(data, np.ndarray | torch.Tensor)
+        self._is_plain = is_array or type(data) in (list, tuple, range)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def _fetch(self, row: int) -> Any:
+        return select(self._data[row], self._fields)
+
+    def read(self, rows: Index) -> Blocks:
+        fetch = self._data.__getitem__ if self._fields is None else self._fetch
+        for first in range(0, len(rows), 4096):
+            yield Unread(fetch, rows[first : first + 4096])
+
+    def sampled_identity(self) -> str | None:
+        return sampled_digest(len(self), self._data.__getitem__) if self._is_plain else None
+
+    def identity(self) -> Any:
+        if not self._is_plain:
+            raise Opaque(f"a {type(self._data).__name__}, whose rows may come from anywhere")
+        return fingerprint(self._data)
+
+
+class Array(Indexed):
+    """An array or tensor of numbers, whose rows are stored as they are."""
+
+    def read(self, rows: Index) -> Blocks:
+        step = max(1, (2 << 20) // max(self._data[:1].nbytes, 16))
+        for first in range(0, len(rows), step):
+            yield stacked(self._data[rows[first : first + step].astype(np.int64)])
+
+
+class HuggingFace(Indexed):
+    """A `datasets.Dataset`, which decodes every column of a row unless told otherwise."""
+
+    def __init__(self, data: Any, fields: Fields | None) -> None:
+        # A transform may need any of the columns, and may make others.
+        if fields is not None and data.format["type"] != "custom":
+            data = data.select_columns(columns_of(fields))
+        super().__init__(data, fields)
+
+    def identity(self) -> Any:
+        return self._data._fingerprint

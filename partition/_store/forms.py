@@ -1,0 +1,124 @@
+"""Form: the Python type that a column's values had, and the way back to it."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import struct
+import zlib
+from collections import OrderedDict, UserDict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Form(NamedTuple):
+    """One kind of value. Forms are stored as plain tuples, so their words never change.
+
+    Numbers: int, float, bool and scalar (NumPy's). With axes: array, tensor and numbers (a list).
+    As bytes: the keys of DECODERS. Containers: none, list, tuple, dict, ordered, namedtuple,
+    dataclass and mapping.
+    """
+
+    kind: str
+    # The values' NumPy dtype, a container's keys, or the kind of a list's numbers.
+    detail: Any = None
+    ndim: int = 0
+    # A container's class, or the name of a torch dtype that NumPy lacks and holds as integers.
+    type: Any = None
+
+
+NONE, PICKLE = Form("none"), Form("pickle")
+NUMBERS = {"int": "<i8", "float": "<f8", "bool": "|b1"}
+
+
+def to_tensor(form: Form) -> Callable[[Any], torch.Tensor]:
+    if form.type is None:
+        return torch.from_numpy
+    return lambda array: torch.from_numpy(array).view(getattr(torch, form.type))
+
+
+def rebuild(form: Form, rows: Iterable[Any]) -> Iterator[Any]:
+    """Return a container of this form for each tuple of members."""
+    if form.kind in ("dict", "ordered"):
+        return map(
+            dict if form.kind == "dict" else OrderedDict, map(zip, repeat(form.detail), rows)
+        )
+    if form.kind in ("tuple", "namedtuple"):
+        return map(tuple.__new__, repeat(form.type or tuple), rows)
+    if form.kind == "none":
+        return (None for _ in rows)
+    return map(partial(_dataclass if form.kind == "dataclass" else _mapping, form), rows)
+
+
+def _dataclass(form: Form, members: Any) -> Any:
+    value = object.__new__(form.type)  # as pickle does: __init__ may convert or check its arguments
+    for name, member in zip(form.detail, members, strict=True):
+        object.__setattr__(value, name, member)
+    return value
+
+
+def _mapping(form: Form, members: Any) -> Any:
+    """The last member is the mapping without its items, which keeps its other attributes."""
+    shell = members[-1]
+    items = shell.data if isinstance(shell, UserDict) else shell
+    for key, member in zip(form.detail, members[:-1], strict=True):
+        items[key] = member
+    return shell
+
+
+def encode_image(image: Any) -> bytes:
+    pixels, palette = image.tobytes(), None
+    if image.mode in ("P", "PA") and image.palette is not None:
+        palette = image.getpalette(image.palette.mode), image.palette.mode
+    about = dumps((image.mode, image.size, palette, image.info))
+    return b"".join([struct.pack("<q", len(about)), about, pixels])
+
+
+def _decode_image(payload: memoryview) -> Any:
+    from PIL import Image
+
+    end = 8 + struct.unpack_from("<q", payload)[0]
+    mode, size, palette, info = pickle.loads(payload[8:end])
+    image = Image.frombytes(mode, size, bytes(payload[end:]))
+    if palette is not None:
+        image.putpalette(*palette)
+    image.info = info
+    return image
+
+
+DECODERS: dict[str, Callable[[memoryview], Any]] = {
+    "text": lambda payload: str(payload, "utf-8", "surrogatepass"),
+    "bytes": bytes,
+    "image": _decode_image,
+    "pickle": pickle.loads,
+    "shell": lambda payload: pickle.loads(zlib.decompress(payload)),
+}
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # Pickling a view of a tensor would write the whole storage behind it.
+        is_tensor = isinstance(value, torch.Tensor) and is_dense(value)
+        if is_tensor and value.untyped_storage().nbytes() > value.nbytes:
+            return value.detach().clone().__reduce_ex__(4)
+        return NotImplemented
+
+
+def dumps(value: Any) -> bytes:
+    stream = io.BytesIO()
+    try:
+        _Pickler(stream, protocol=4).dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise TypeError(
+            f"A {type(value).__name__} cannot be stored, because it cannot be pickled ({error}). "
+            "Store arrays, tensors, images, numbers, text or bytes, in tuples or dicts."
+        ) from error
+    return stream.getvalue()

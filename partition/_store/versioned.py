@@ -1,0 +1,94 @@
+"""VersionedStore: a store that its owner can replace while workers hold it."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import struct
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+from partition._store.segment import Segment
+from partition._store.store import Store
+from partition._store.writer import Writer
+
+_TORN = -1
+_START = 1 << 16  # a multiple of every page size in use, so that the header is never freed
+
+
+class VersionedStore:
+    """Holds `store` at generation 0, and each later generation in the segment `home`.
+
+    Workers map the same `home`. Its header has the generation, which tells them when to look
+    again, and the place and size of that generation's description.
+    """
+
+    def __init__(self, store: Store, folder: str | None = None) -> None:
+        self._store, self._home, self._owner = store, Segment.create(folder), os.getpid()
+        self._generation, self._note = 0, None
+        self._header = self._home.map(24).cast("q")
+
+    @property
+    def generation(self) -> int:
+        return self._header[0]
+
+    def current(self) -> Store:
+        """Return the newest store."""
+        if self._header[0] != self._generation:
+            generation, offset, size = self._header
+            self.expect(generation)
+            text = bytes(self._home.map(offset + size)[offset:])
+            self.expect(generation)
+            schema, self._note = pickle.loads(text)
+            self._store, self._generation = Store(self._home, _START, schema), generation
+        return self._store
+
+    def note(self) -> Any:
+        """Return what the owner published along with the newest store."""
+        self.current()
+        return self._note
+
+    def expect(self, generation: int) -> None:
+        """Raise unless this still holds `generation`, whole."""
+        if self._header[0] == _TORN:
+            raise RuntimeError(
+                "This dataset cannot be read: an exchange is under way, or one failed after rows "
+                "had left this rank. After a failure, build the dataset again."
+            )
+        if self._header[0] != generation:
+            raise RuntimeError(
+                "The dataset's rows were exchanged after this iterator started, so the rest of "
+                "its epoch is gone. Call set_epoch() or exchange() before iterating."
+            )
+
+    def writer(self, length: int) -> Writer:
+        return Writer(Segment.create(self._home.folder), length)
+
+    def withdraw(self) -> None:
+        """Make the store unreadable until `publish`, so that it can be taken apart."""
+        if os.getpid() != self._owner:
+            raise RuntimeError("Only the process that built a dataset can exchange its rows.")
+        self._home.write(0, struct.pack("=q", _TORN))
+
+    def publish(self, writer: Writer, note: Any) -> None:
+        self._home.release(_START, self._store.end + -self._store.end % _START)
+        self._store, self._note = writer.finish(self._home, _START), note
+        text = pickle.dumps((self._store.schema, note))
+        self._home.write(self._store.end, text)
+        self._generation += 1
+        self._home.write(8, struct.pack("=qq", self._store.end, len(text)))
+        self._home.write(0, struct.pack("=q", self._generation))
+
+    @property
+    def pickled_generation(self) -> int:
+        """A worker goes on from this one, and a copy starts anew."""
+        return 0 if get_spawning_popen() is None else self.generation
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        store = self.current()
+        if get_spawning_popen() is None:
+            return VersionedStore, (store,)
+        return object.__new__, (VersionedStore,), vars(self) | {"_header": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _header=state["_home"].map(24).cast("q"))
