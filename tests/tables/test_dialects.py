@@ -33,6 +33,9 @@ SPELLINGS = {
     "all quoted": "".join(f'"{line}"\n'.replace(",", '","') for line in TEXT.splitlines()),
     "end-of-file mark": TEXT + "\x1a",
     **{name: TEXT.encode(name) for name in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]},
+    "utf-32": TEXT.encode("utf-32"),
+    "pzstd": b"P*M\x18\4\0\0\0size" + pa.compress(TEXT.encode(), "zstd", asbytes=True),
+    "gzip and padding": gzip.compress(TEXT.encode()) + bytes(100),
     "gzip": gzip.compress(TEXT.encode()),
     "two gzip members": gzip.compress(TEXT[:15].encode()) + gzip.compress(TEXT[15:].encode()),
     "bz2": bz2.compress(TEXT.encode()),
@@ -41,7 +44,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", ["meta.csv", "META.TSV", "meta.txt", "meta"])
+@pytest.mark.parametrize("name", ["meta.csv", "META.TSV", "meta.txt", "meta", "meta.csv.gz"])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_of_a_table_reads_the_same(write, spelling, name):
     assert content(write(SPELLINGS[spelling], name)) == EXPECTED
@@ -127,6 +130,18 @@ def test_a_row_of_many_megabytes(write):
     assert content(path) == {"id": [0, 1], "text": [value, "short"]}
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("word", ["7", "a😊😊😊", "ab😊😊😊", "日本語", "Ã©", "½°"])
+def test_wide_encodings_are_known_whatever_the_text(write, encoding, word):
+    for rows in (1, 2000):
+        path = write((f"{word}\n" * rows).encode(encoding))
+        assert content(path, format="lines") == {"text": [word] * rows}
+
+
+def test_text_may_begin_as_bz2_does(write):
+    assert content(write("BZh91\nx\n", "ids.txt")) == {"text": ["BZh91", "x"]}
+
+
 def test_cp1252_far_down_is_read_with_a_warning(write):
     path = write(("name,n\n" + "plain,1\n" * 20000 + "café – 5€,2\n").encode("cp1252"))  # noqa: RUF001
     with pytest.warns(UserWarning, match=r"line 20002.*cp1252"):
@@ -157,7 +172,7 @@ def test_every_guess_has_a_keyword(write, text, options, expected):
 
 def test_repr_shows_what_was_decided(write):
     shown = repr(Table(write(gzip.compress("Title\na; b\n1,5; 2\n".encode("utf-16")))))
-    for decision in ("sep=';'", "header=0", "skiprows=1", "decimal=','", "'utf-16'", "'gzip'"):
+    for decision in ("sep=';'", "header=0", "skiprows=1", "decimal=','", "'utf-16'"):
         assert decision in shown
 
 

@@ -64,6 +64,16 @@ def test_a_truncated_file_is_named(tmp_path, name, kept):
         content(path)
 
 
+@pytest.mark.parametrize("name", [name for name in WRITERS if ".csv" in name])
+def test_a_corrupt_stream_is_named(tmp_path, name):
+    path = tmp_path / name
+    WRITERS[name](path)
+    data = path.read_bytes()
+    path.write_bytes(data[:12] + b"\xff" * (len(data) - 12))
+    with pytest.raises(ValueError, match=f"{name}.*corrupt"):
+        content(path)
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_file_that_changes_between_len_and_take_is_an_error(tmp_path, name):
     path = tmp_path / name

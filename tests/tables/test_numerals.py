@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from partition._sources.tables.text.numerals import count_numerals
+from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.text.splitting import Syntax
 
 WHOLE = r"-?(0|[1-9]\d*)"

@@ -1,6 +1,7 @@
 import io
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
@@ -58,3 +59,10 @@ def test_a_missing_or_replaced_object_is_an_error(s3):
     put("b.csv", b"a,b\n3,4\n")
     with pytest.raises(RuntimeError, match="changed"):
         table.take([0])
+
+
+def test_compressed_objects(s3):
+    put, options = s3
+    for codec in ("gzip", "zstd"):
+        url = put(f"{codec}.csv", pa.compress(b"a,b\n1,2\n", codec, asbytes=True))
+        assert content(url, storage_options=options) == {"a": [1], "b": [2]}

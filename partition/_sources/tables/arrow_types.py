@@ -1,6 +1,7 @@
 """The few Arrow types that leave a reader, and the way from any other type to them."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +39,7 @@ def normalise(kind: pa.DataType) -> pa.DataType:
     'large_list<item: large_string>'
     """
     if isinstance(kind, pa.FixedShapeTensorType):
-        return tensor_type(kind.value_type, kind.shape)
+        return reduce(pa.list_, reversed(kind.shape), kind.value_type)
     if isinstance(kind, pa.BaseExtensionType):
         return normalise(kind.storage_type)
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
@@ -57,13 +58,6 @@ def normalise(kind: pa.DataType) -> pa.DataType:
     if types.is_struct(kind):
         return pa.struct([(field.name, normalise(field.type)) for field in kind])
     return kind
-
-
-def tensor_type(element: pa.DataType, shape: Sequence[int]) -> pa.DataType:
-    """Return the type of a column whose cells have this shape."""
-    for size in reversed(shape):
-        element = pa.list_(element, size)
-    return element
 
 
 def with_element(kind: pa.DataType, element: pa.DataType) -> pa.DataType:
@@ -141,22 +135,9 @@ def list_offsets(array: pa.Array) -> NDArray[np.int64]:
 
 
 def _unfold(array: pa.Array) -> pa.Array:
-    values = array.storage.flatten()
-    if array.null_count or list(array.type.permutation or []) != sorted(
-        array.type.permutation or []
-    ):
+    values, axes = array.storage.flatten(), list(array.type.permutation or [])
+    if array.null_count or axes != sorted(axes):
         raise pa.ArrowInvalid("tensor columns with nulls or permuted axes are not supported")
     for size in reversed(array.type.shape):
         values = pa.FixedSizeListArray.from_arrays(values, size)
     return values
-
-
-def pick(batch: pa.RecordBatch, rows: NDArray[np.int64]) -> pa.RecordBatch:
-    """Return some rows of a batch, in memory of their own."""
-    try:
-        return batch.take(rows)
-    except pa.ArrowNotImplementedError:
-        # View types have no `take`.
-        span = batch.slice(rows[0], rows[-1] - rows[0] + 1)
-        arrays = [conform(column, normalise(column.type)) for column in span.columns]
-        return pa.RecordBatch.from_arrays(arrays, names=batch.schema.names).take(rows - rows[0])

@@ -5,8 +5,11 @@ import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, cast
 
+import pyarrow as pa
+
+_ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
 _CHANGE_MARKS = (
     *("etag", "generation", "md5hash", "content-md5", "digest", "sha", "blob_id"),
     *("mtime", "lastmodified", "last_modified", "last-modified", "updated", "created"),
@@ -23,6 +26,8 @@ class File:
     label: str = field(compare=False)
     # Holds credentials, so it stays out of reprs and digests. None for a local file.
     storage: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    # The columns that its folders spell, such as `split=train`.
+    hive: dict[str, str | None] = field(default_factory=dict, compare=False)
 
     @classmethod
     def local(cls, path: str) -> "File":
@@ -101,6 +106,21 @@ class File:
             raise
         self.verify()
 
+    @contextmanager
+    def read_as(
+        self, kind: str, complaints: tuple[type[Exception], ...] = _ARROW_ERRORS
+    ) -> Iterator[None]:
+        """Name the file in a library's complaints about its content."""
+        try:
+            yield
+        except complaints as error:
+            if isinstance(error, (MemoryError, PermissionError)) or getattr(error, "errno", None):
+                raise
+            raise self.damaged(kind, error) from error
+
+    def empty(self) -> ValueError:
+        return ValueError(f"{self.label} is empty. Write it again, or leave it out.")
+
     def damaged(self, kind: str, cause: object) -> ValueError:
         """Return the error for content that breaks its format."""
         return ValueError(
@@ -117,8 +137,7 @@ def filesystem(url: str, storage: Mapping[str, Any]) -> tuple[Any, str]:
         raise RuntimeError(
             f"Reading {without_secrets(url)} needs fsspec. Install it, or the extra `remote`."
         ) from None
-    system, path = fsspec.core.url_to_fs(url, **storage)
-    return system, path
+    return cast(tuple[Any, str], fsspec.core.url_to_fs(url, **storage))
 
 
 def without_secrets(url: str) -> str:

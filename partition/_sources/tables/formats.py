@@ -1,18 +1,17 @@
 """Which reader a file gets: by `format=`, else by its first bytes, else by its name."""
 
-import json
 from collections.abc import Sequence
 
-from partition._sources.tables import limits
 from partition._sources.tables.binary.arrays import Npy, Pt
 from partition._sources.tables.binary.ipc import Ipc
 from partition._sources.tables.binary.parquet import Parquet
 from partition._sources.tables.file_reader import Reader
 from partition._sources.tables.files import File
+from partition._sources.tables.infer.dialect import detect
+from partition._sources.tables.infer.json_layout import json_format
+from partition._sources.tables.listing import FORMAT_OF, suffix
 from partition._sources.tables.options import Options
-from partition._sources.tables.suffixes import FORMAT_OF, suffix
 from partition._sources.tables.text.delimited import Delimited
-from partition._sources.tables.text.dialect import detect
 from partition._sources.tables.text.json_readers import JsonDocument, JsonLines
 from partition._sources.tables.text.lines import Lines
 from partition._sources.tables.text.stream import Text
@@ -61,7 +60,7 @@ def open_reader(file: File, options: Options, columns: Sequence[str] | None) -> 
 
 def _text_reader(text: Text, kind: str | None, options: Options) -> Reader:
     if options.format is None and options.sep is None and kind != "jsonl":
-        kind = _json_kind(text, kind, options) or kind
+        kind = json_format(text, kind, options) or kind
     if kind == "jsonl":
         return JsonLines(text)
     if kind == "json":
@@ -72,24 +71,3 @@ def _text_reader(text: Text, kind: str | None, options: Options) -> Reader:
         if dialect is not None:
             return Delimited(text, dialect, options)
     return Lines(text, options)
-
-
-def _json_kind(text: Text, named: str | None, options: Options) -> str | None:
-    """Tell JSON Lines from one document. Either hides behind `.json`, and behind no name."""
-    if options.orient or options.record_path:
-        return "json"
-    head = text.read(text.start, limits.HEAD_BYTES).lstrip()
-    if named != "json" and not b"".join(head[:256].split()).startswith((b'{"', b'[{"')):
-        return None
-    size = limits.HEAD_BYTES
-    while b"\n" not in head.rstrip() and len(head) > size // 2 and size < limits.BLOCK_BYTES * 4:
-        size *= 4
-        head = text.read(text.start, size).lstrip()
-    line, _, rest = head.partition(b"\n" if b"\n" in head else b"\r")
-    try:
-        value = json.loads(line.decode(errors="replace"))
-    except (ValueError, RecursionError):
-        return "json" if named in ("json", None) else None
-    if rest.strip():
-        return "jsonl"
-    return "json" if named == "json" or isinstance(value, list) else "jsonl"

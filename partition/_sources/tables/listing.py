@@ -4,15 +4,26 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 from partition._sources.tables.files import File, filesystem, without_secrets
-from partition._sources.tables.suffixes import FORMAT_OF, suffix
 
 Location = str | os.PathLike[str]
 
+FORMAT_OF = {
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "csv"),
+    **dict.fromkeys((".txt", ".text"), "lines"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
+    **dict.fromkeys((".pt", ".pth"), "pt"),
+    ".json": "json",
+    ".npy": "npy",
+}
+_WRAPPERS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".snappy")
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(::[\w+.-]+)*://")
 _WILDCARD = re.compile(r"[*?[]")
 _NOTES = re.compile(
@@ -22,27 +33,20 @@ _NOTES = re.compile(
 )
 
 
-class Entry(NamedTuple):
-    """A file, and the hive columns that its folders spell."""
-
-    file: File
-    hive: dict[str, str | None]
-
-
-def find(path: Location | Sequence[Location], storage: Mapping[str, Any] | None) -> list[Entry]:
+def find(path: Location | Sequence[Location], storage: Mapping[str, Any] | None) -> list[File]:
     """Return the files: a list in its own order, a folder or a glob sorted by path."""
     if isinstance(path, (str, os.PathLike)):
-        entries = _expand(os.fsdecode(path), storage, listed=False)
+        files = _expand(os.fsdecode(path), storage, listed=False)
     elif isinstance(path, Sequence) and all(isinstance(p, (str, os.PathLike)) for p in path):
-        entries = [e for p in path for e in _expand(os.fsdecode(p), storage, listed=True)]
+        files = [file for p in path for file in _expand(os.fsdecode(p), storage, listed=True)]
     else:
         raise ValueError(f"Table takes a path, a URL or a list of them, not {type(path).__name__}.")
-    if not entries:
+    if not files:
         raise ValueError("The list of files is empty. Pass at least one path.")
-    for entry in entries:
-        if entry.file.size == 0:
-            raise ValueError(f"{entry.file.label} is empty. Write it again, or leave it out.")
-    return entries
+    for file in files:
+        if file.size == 0:
+            raise file.empty()
+    return files
 
 
 def label_of(path: Location | Sequence[Location]) -> str:
@@ -51,6 +55,16 @@ def label_of(path: Location | Sequence[Location]) -> str:
         return label_of(path[0]) + (f" (and {len(path) - 1} more)" if len(path) > 1 else "")
     text = os.fsdecode(path)
     return without_secrets(text) if _URL.match(text) else text
+
+
+def suffix(path: str) -> str:
+    """Return the extension in lower case, looking past that of a compressor.
+
+    >>> suffix("data/META.CSV.gz")
+    '.csv'
+    """
+    stem, last = os.path.splitext(path.lower())
+    return os.path.splitext(stem)[1] if last in _WRAPPERS else last
 
 
 class _Disk:
@@ -110,7 +124,7 @@ class _Remote:
         return File.remote(prefix + path.lstrip("/"), self.storage)
 
 
-def _expand(location: str, storage: Mapping[str, Any] | None, listed: bool) -> list[Entry]:
+def _expand(location: str, storage: Mapping[str, Any] | None, listed: bool) -> list[File]:
     is_url = _URL.match(location) and not location.startswith("file://")
     place = _Remote(location, dict(storage or {})) if is_url else _Disk(location)
     label, steps = label_of(location), _steps(place.path)
@@ -121,7 +135,7 @@ def _expand(location: str, storage: Mapping[str, Any] | None, listed: bool) -> l
         steps = list(takewhile(lambda step: not _WILDCARD.search(step), steps))
     else:
         above = takewhile(lambda step: "=" in step, reversed(steps[:-1])) if listed else ()
-        return [Entry(place.file(place.path), _hive(list(above)[::-1]))]
+        return [replace(place.file(place.path), hive=_hive(list(above)[::-1]))]
     below = {path: _steps(path)[len(steps) :] for path in paths}
     if any("_delta_log" in steps for steps in below.values()):
         raise ValueError(
@@ -134,7 +148,7 @@ def _expand(location: str, storage: Mapping[str, Any] | None, listed: bool) -> l
     if not paths:
         raise FileNotFoundError(f"No data files were found at {label}. Check the path.")
     paths.sort(key=lambda path: "/".join(below[path]))
-    return [Entry(place.file(path), _hive(below[path][:-1])) for path in paths]
+    return [replace(place.file(path), hive=_hive(below[path][:-1])) for path in paths]
 
 
 def _steps(path: str) -> list[str]:

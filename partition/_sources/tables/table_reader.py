@@ -1,7 +1,5 @@
 """The files of one table, seen as one run of rows with one schema."""
 
-import hashlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -13,13 +11,16 @@ import pyarrow as pa
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import TEXT, conform, has_no_nan, unify, with_element
 from partition._sources.tables.dtypes import Wanted, wanted
-from partition._sources.tables.file_reader import Batches, Indices, Reader, by_group
+from partition._sources.tables.file_reader import Indices, Reader, RecordBatches, by_group
+from partition._sources.tables.files import File
 from partition._sources.tables.formats import open_reader
-from partition._sources.tables.hive import constant, hive_type
+from partition._sources.tables.identity import identity, signature
+from partition._sources.tables.infer.inferred_type import hive_type
 from partition._sources.tables.listing import Location, find, label_of
 from partition._sources.tables.names import brief, match
 from partition._sources.tables.options import Options
-from partition._sources.tables.sharing import Pool, share
+from partition._sources.tables.text.byte_ranges import Pool, share
+from partition._sources.tables.text.chunk_reader import ChunkReader
 
 
 class TableReader:
@@ -33,7 +34,7 @@ class TableReader:
         options: Options,
         storage: Mapping[str, Any] | None,
     ) -> None:
-        self._entries = find(path, storage)
+        self._files = find(path, storage)
         self.label = label_of(path)
         self._options = options
         self._columns = None if columns is None else list(columns)
@@ -44,21 +45,20 @@ class TableReader:
         elif dtype is not None:
             self._one_dtype = wanted(dtype)
         self._fields: dict[str, pa.Field] = {}
-        self._first = self._open(0)
+        self._first = self._open(self._files[0])
         self.columnar = self._first.columnar
         if self._columns == []:
             raise ValueError("columns= is empty. Name at least one column, or pass None for all.")
-        if len(self._entries) == 1 and not self._first.finds_names_late:
+        if len(self._files) == 1 and not self._first.finds_names_late:
             self._real([*self.names, *self._dtype])
 
-    def _open(self, number: int) -> Reader:
-        file = self._entries[number].file
+    def _open(self, file: File) -> Reader:
         with file.unchanged():
             return open_reader(file, self._options, self._columns)
 
     @cached_property
     def _readers(self) -> list[Reader]:
-        readers = [self._first, *map(self._open, range(1, len(self._entries)))]
+        readers = [self._first, *map(self._open, self._files[1:])]
         for reader in readers[1:]:
             if reader.format != self._first.format:
                 raise ValueError(
@@ -80,12 +80,13 @@ class TableReader:
                     f"{reader.file.label} has {brief(theirs)}. Pass files of one table."
                 )
         names = [name for reader in filled for name in reader.names()]
-        names = list(dict.fromkeys([*names, *(key for e in self._entries for key in e.hive)]))
+        names = list(dict.fromkeys([*names, *(key for file in self._files for key in file.hive)]))
         limits.check_width(len(names), self.label)
         return names
 
     def _real(self, asked: Sequence[str]) -> list[str]:
-        if {*self._first.first_names(), *self._entries[0].hive}.issuperset(asked):
+        known = [] if self._first.finds_names_late else self._first.names()
+        if {*known, *self._files[0].hive}.issuperset(asked):
             return list(asked)
         return match(asked, self._all_names, self.label)
 
@@ -135,7 +136,7 @@ class TableReader:
         new = [name for name in dict.fromkeys(names) if name not in self._fields]
         unsettled = [name for name in new if not self._is_settled(name)]
         for reader, held in zip(self._readers, self._held, strict=True):
-            reader.survey([name for name in unsettled if name in held])
+            reader.infer_types([name for name in unsettled if name in held])
         for name in new:
             self._fields[name] = self._field(name)
         return pa.schema([self._fields[name] for name in names])
@@ -154,12 +155,11 @@ class TableReader:
         elif holders:
             field = self._first.settle(holders, name, quiet=want.arrow is not None)
             found.append((holders[0].file.label, field.with_type(want.arrow or field.type)))
-        others = [
-            entry
-            for entry, held, size in zip(self._entries, self._held, self._sizes, strict=True)
+        values = [
+            file.hive.get(name)
+            for file, held, size in zip(self._files, self._held, self._sizes, strict=True)
             if name not in held and (size or not holders)
         ]
-        values = [entry.hive.get(name) for entry in others]
         if not holders:
             found.append((self.label, pa.field(name, want.arrow or hive_type(values), False)))
         field = unify(name, found)
@@ -174,9 +174,9 @@ class TableReader:
         schema, total = self.schema(names), self.count()
         if len(rows) and (rows[0] < 0 or rows[-1] >= total or (rows[1:] <= rows[:-1]).any()):
             raise ValueError(f"Rows of {self.label} must be sorted, distinct and below {total}.")
-        for entry in self._entries:
-            if entry.file.is_local:
-                entry.file.verify()
+        for file in self._files:
+            if file.is_local:
+                file.verify()
         try:
             for number, local in by_group(rows, self._sizes):
                 yield from self._scan_file(number, local, schema)
@@ -191,7 +191,7 @@ class TableReader:
         strict = [position for position, field in enumerate(schema) if not field.nullable]
         with reader.file.unchanged(), closing(source):
             for batch in source:
-                batch = self._conform(number, batch, schema)
+                batch = _conform(reader.file, batch, schema)
                 for position in strict:
                     if batch.column(position).null_count:
                         row = rows[done + batch.column(position).is_null().index(True).as_py()]
@@ -207,88 +207,69 @@ class TableReader:
             if done != len(rows):
                 raise reader.file.damaged(reader.format, "it has fewer rows than it declares")
 
-    def _conform(self, number: int, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-        if batch.schema.equals(schema):
-            return batch
-        file, hive = self._entries[number]
-        found = dict(zip(batch.schema.names, batch.columns, strict=True))
-        arrays = []
-        for field in schema:
-            array = found.get(field.name)
-            if array is None:
-                array = constant(hive.get(field.name), len(batch))
-            try:
-                arrays.append(conform(array, field.type))
-            except (pa.ArrowException, OverflowError) as error:
-                raise ValueError(
-                    f"{file.label}: column {field.name!r} cannot be read as {field.type}: "
-                    f"{error}. Pass a dtype that holds its values."
-                ) from None
-        return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch
-
     def cooperate(self, part: int, parts: int, pool: Pool, names: Sequence[str] | None) -> None:
         """Do the whole-file passes together, each rank reading about 1/parts of the bytes.
 
         Every rank calls this, with an all-gather as `pool`. Earlier passes are not reused, since
         other ranks may lack them.
         """
-        if not self._first.shares_passes:
+        readers = [reader for reader in self._readers if isinstance(reader, ChunkReader)]
+        if not readers:
             return
-        files = [entry.file for entry in self._entries]
 
-        def unsettled(number: int) -> list[str] | None:
+        def unsettled(number: int) -> list[str]:
             if self._first.finds_names_late:
-                return None
+                return []
             asked = self.names if names is None else self.resolve(names)
             held = self._held[number]
             return [n for n in dict.fromkeys(asked) if n in held and not self._is_settled(n)]
 
-        def count(number: int, start: int, stop: int) -> Any:
-            return self._readers[number].count_range(start, stop)
+        def index(number: int, start: int, stop: int) -> Any:
+            return readers[number].index_range(start, stop)
 
-        def survey(number: int, start: int, stop: int) -> Any:
-            return self._readers[number].survey_range(start, stop, unsettled(number))
+        def scan_types(number: int, start: int, stop: int) -> Any:
+            return readers[number].scan_types(start, stop, unsettled(number))
 
-        for number, found in share(files, count, part, parts, pool).items():
-            self._readers[number].accept_counts(found)
-        for number, found in share(files, survey, part, parts, pool).items():
-            self._readers[number].accept_surveys(found, unsettled(number))
+        for number, found in share(self._files, index, part, parts, pool).items():
+            readers[number].accept_indexes(found)
+        for number, found in share(self._files, scan_types, part, parts, pool).items():
+            readers[number].accept_types(found, unsettled(number))
 
     def identity(self) -> str:
         """Return a digest that changes with the files, the columns, the types or an override."""
-        files = []
-        for file, hive in self._entries:
-            if not file.marks:
-                raise ValueError(
-                    f"{file.label} has no ETag or time that would show a change, so it cannot "
-                    "be cached. Download it first."
-                )
-            file.verify()
-            place = os.path.abspath(file.path) if file.is_local else file.label
-            files.append((place, file.size, file.marks, hive))
-        dtypes = sorted(map(repr, self._dtype.items()))
-        parts = (files, self._columns, dtypes, self._one_dtype, self._options.given())
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        given = self._options.given()
+        return identity(self._files, self._columns, self._dtype, self._one_dtype, given)
 
     def signature(self) -> str:
-        """Return a short digest of sizes and sampled bytes, the same for a copy elsewhere."""
-        files = [entry.file for entry in self._entries]
-        digest = hashlib.sha256(repr([(e.file.size, e.hive) for e in self._entries]).encode())
-        for number in sorted({0, len(files) // 2, len(files) - 1}):
-            file = files[number]
-            last, steps = max(file.size - 4096, 0), 15 if file.is_local else 3
-            with file.unchanged(), file.open() as stream:
-                for offset in sorted({last * step // steps for step in range(steps + 1)}):
-                    stream.seek(offset)
-                    digest.update(stream.read(4096))
-        return digest.hexdigest()[:16]
+        """Return a short digest that is the same for a copy of the files elsewhere."""
+        return signature(self._files)
 
     def decisions(self) -> dict[str, Any]:
         """Return the first file's format and dialect, under the keywords that override them."""
         return self._first.decisions()
 
 
-def _blanks(rows: int) -> Batches:
+def _conform(file: File, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Return a batch in the table's types, with its folders' values and nulls for what it lacks."""
+    if batch.schema.equals(schema):
+        return batch
+    found = dict(zip(batch.schema.names, batch.columns, strict=True))
+    arrays = []
+    for field in schema:
+        array = found.get(field.name)
+        if array is None:
+            array = pa.repeat(pa.scalar(file.hive.get(field.name)), len(batch))
+        try:
+            arrays.append(conform(array, field.type))
+        except (pa.ArrowException, OverflowError) as error:
+            raise ValueError(
+                f"{file.label}: column {field.name!r} cannot be read as {field.type}: "
+                f"{error}. Pass a dtype that holds its values."
+            ) from None
+    return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch
+
+
+def _blanks(rows: int) -> RecordBatches:
     """Yield rows of a file that has none of the columns asked for."""
     for start in range(0, rows, 1 << 16):
         yield pa.record_batch({"": pa.nulls(min(1 << 16, rows - start))}).select([])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import normalise
 from partition._sources.tables.binary.mapping import mappable
-from partition._sources.tables.file_reader import Batches, Indices, Reader
+from partition._sources.tables.file_reader import Indices, Reader, RecordBatches
 from partition._sources.tables.files import File
 from partition._sources.tables.names import match, numbered
 
@@ -63,13 +63,13 @@ class _Arrays(Reader):
     def names(self) -> list[str]:
         return self._names
 
-    def count_range(self, start: int, stop: int) -> int:
+    def count(self) -> int:
         return self._length
 
     def field(self, name: str) -> pa.Field:
         return pa.field(name, self._types[name]).with_nullable(False)
 
-    def scan(self, rows: Indices, schema: pa.Schema) -> Batches:
+    def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
         step = max(1, 2 * limits.BATCH_BYTES * self._length // self.file.size)
         for part in np.split(rows, np.flatnonzero(np.diff(rows // step)) + 1):
             arrays = self._map()

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from partition._sources.tables import limits
-from partition._sources.tables.arrow_types import pick
 from partition._sources.tables.binary.mapping import mappable
-from partition._sources.tables.binary.typed import TypedReader, arrow_errors
-from partition._sources.tables.file_reader import Batches, Indices, between
+from partition._sources.tables.binary.typed import TypedReader, picked
+from partition._sources.tables.file_reader import Indices, RecordBatches
 from partition._sources.tables.files import File
 
 
@@ -17,47 +16,40 @@ class Ipc(TypedReader):
     format = "arrow"
 
     def __init__(self, file: File) -> None:
-        self.file = file
-        with arrow_errors(file, "Arrow"):
-            super().__init__(file, _open(self._map(), []).schema)
-
-    def _map(self) -> mmap.mmap:
-        with open(mappable(self.file), "rb") as stream:
-            return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        with file.read_as("Arrow"):
+            schema = _open(_map(file), []).schema
+        super().__init__(file, schema)
 
     def _batches(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """Yield small slices of the file, so that few of its pages are resident at a time."""
-        pages, wanted = self._map(), set(names)
-        with arrow_errors(self.file, "Arrow"):
-            source = _open(pages, [n for n, name in enumerate(self.types) if name in wanted])
-            if isinstance(source, pa.ipc.RecordBatchFileReader):
-                source = map(source.get_batch, range(source.num_record_batches))
-            for batch in source:
-                size = max(1, batch.get_total_buffer_size())
-                step = max(1, len(batch) * limits.BATCH_BYTES // size)
-                for start in range(0, len(batch), step):
-                    yield batch.slice(start, step)
-                    if hasattr(mmap, "MADV_DONTNEED"):
-                        pages.madvise(mmap.MADV_DONTNEED)
+        pages, wanted = _map(self.file), set(names)
+        source = _open(pages, [n for n, name in enumerate(self.types) if name in wanted])
+        if isinstance(source, pa.ipc.RecordBatchFileReader):
+            source = map(source.get_batch, range(source.num_record_batches))
+        for batch in source:
+            size = max(1, batch.get_total_buffer_size())
+            step = max(1, len(batch) * limits.BATCH_BYTES // size)
+            for start in range(0, len(batch), step):
+                yield batch.slice(start, step)
+                if hasattr(mmap, "MADV_DONTNEED"):
+                    pages.madvise(mmap.MADV_DONTNEED)
 
-    def count_range(self, start: int, stop: int) -> int:
-        return sum(map(len, self._batches(self.names()[:1])))
+    def count(self) -> int:
+        with self.file.unchanged(), self.file.read_as("Arrow"):
+            return sum(map(len, self._batches(self.names()[:1])))
 
     def find_nulls(self, names: Sequence[str]) -> set[str]:
-        return {name for batch in self._batches(names) for name in names if batch[name].null_count}
+        with self.file.read_as("Arrow"):
+            return {n for batch in self._batches(names) for n in names if batch[n].null_count}
 
-    def scan(self, rows: Indices, schema: pa.Schema) -> Batches:
-        seen = 0
-        for batch in self._batches(schema.names):
-            local = between(rows, seen, seen + len(batch))
-            seen += len(batch)
-            if len(local):
-                with arrow_errors(self.file, "Arrow"):
-                    batch.validate(full=True)  # `take` trusts the offsets that it is given
-                    picked = pick(batch, local)
-                yield picked
-            if seen > rows[-1]:
-                return
+    def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
+        with self.file.read_as("Arrow"):
+            yield from picked(self._batches(schema.names), rows, mapped=True)
+
+
+def _map(file: File) -> mmap.mmap:
+    with open(mappable(file), "rb") as stream:
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _open(pages: mmap.mmap, fields: list[int]) -> pa.ipc.RecordBatchReader:

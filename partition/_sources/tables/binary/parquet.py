@@ -1,7 +1,7 @@
 """Parquet, streamed a few pages at a time."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from partition._sources.tables import limits
-from partition._sources.tables.arrow_types import is_plain, pick
-from partition._sources.tables.binary.typed import TypedReader, arrow_errors
-from partition._sources.tables.file_reader import Batches, Indices, between, by_group
+from partition._sources.tables.arrow_types import is_plain
+from partition._sources.tables.binary.typed import TypedReader, picked
+from partition._sources.tables.file_reader import Indices, RecordBatches, by_group
 from partition._sources.tables.files import File
 
 _MOST_ROWS = 1 << 16
@@ -22,12 +22,12 @@ class Parquet(TypedReader):
 
     def __init__(self, file: File) -> None:
         with _open(file) as source:
-            super().__init__(file, source.schema_arrow)
-            footer = source.metadata
+            schema, footer = source.schema_arrow, source.metadata
+        super().__init__(file, schema)
         # The footer's own total can be wrong.
         self._sizes = [footer.row_group(g).num_rows for g in range(footer.num_row_groups)]
 
-    def count_range(self, start: int, stop: int) -> int:
+    def count(self) -> int:
         return sum(self._sizes)
 
     def find_nulls(self, names: Sequence[str]) -> set[str]:
@@ -49,19 +49,12 @@ class Parquet(TypedReader):
                         found.add(name)
         return found
 
-    def scan(self, rows: Indices, schema: pa.Schema) -> Batches:
+    def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
         with _open(self.file) as source:
             leaves = _leaves(source)
             columns = [leaf for name in schema.names for leaf in leaves[name]]
             for group, wanted in by_group(rows, self._sizes):
-                seen = 0
-                for batch in self._sized_batches(source, group, columns, schema.names):
-                    local = between(wanted, seen, seen + len(batch))
-                    seen += len(batch)
-                    if len(local):
-                        yield batch if len(local) == len(batch) else pick(batch, local)
-                    if seen > wanted[-1]:
-                        break
+                yield from picked(self._sized_batches(source, group, columns, schema.names), wanted)
 
     def _sized_batches(
         self, source: pq.ParquetFile, group: int, columns: list[int], names: list[str]
@@ -108,8 +101,7 @@ def _footer(file: File) -> pq.FileMetaData:
 
 @contextmanager
 def _open(file: File) -> Iterator[pq.ParquetFile]:
-    with arrow_errors(file, "Parquet"), ExitStack() as stack:
-        stream = stack.enter_context(pa.OSFile(file.path) if file.is_local else file.open())
+    with file.read_as("Parquet"), pa.OSFile(file.path) if file.is_local else file.open() as stream:
         yield pq.ParquetFile(
             stream,
             metadata=_footer(file),

@@ -2,15 +2,14 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from partition._sources.tables import limits
-from partition._sources.tables.arrow_types import has_no_nan, normalise
-from partition._sources.tables.file_reader import Reader
+from partition._sources.tables.arrow_types import conform, has_no_nan, normalise
+from partition._sources.tables.file_reader import Indices, Reader, RecordBatches
 from partition._sources.tables.files import File
 
 
@@ -37,25 +36,37 @@ class TypedReader(Reader):
     def find_nulls(self, names: Sequence[str]) -> set[str]:
         """Return those of these flat columns that hold a null."""
 
-    def unsurveyed(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if name not in self._nullable]
-
-    def survey_range(self, start: int, stop: int, names: Sequence[str] | None) -> set[str]:
-        return self.find_nulls(names or [])
-
-    def accept_surveys(self, found: list[Any], names: Sequence[str] | None) -> None:
-        self._nullable.update({name: name in found[0] for name in names or []})
+    def infer_types(self, names: Sequence[str]) -> None:
+        if unknown := [name for name in names if name not in self._nullable]:
+            with self.file.unchanged():
+                found = self.find_nulls(unknown)
+            self._nullable.update({name: name in found for name in unknown})
 
     def field(self, name: str) -> pa.Field:
         return pa.field(name, self.types[name]).with_nullable(self._nullable[name])
 
 
-@contextmanager
-def arrow_errors(file: File, kind: str) -> Iterator[None]:
-    """Name the file in Arrow's complaints, which come as OSError for corrupt content too."""
+def picked(batches: Iterable[pa.RecordBatch], rows: Indices, mapped: bool = False) -> RecordBatches:
+    """Yield these sorted rows of consecutive batches, and read no batch beyond the last."""
+    seen = 0
+    for batch in batches:
+        low, high = np.searchsorted(rows, (seen, seen + len(batch)))
+        if low < high and mapped:
+            batch.validate(full=True)  # `take` trusts the offsets that it is given
+        if low < high:
+            is_whole = high - low == len(batch) and not mapped
+            yield batch if is_whole else _take(batch, rows[low:high] - seen)
+        if high == len(rows):
+            return
+        seen += len(batch)
+
+
+def _take(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch:
+    """Return some rows of a batch, in memory of their own."""
     try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, (MemoryError, PermissionError)) or getattr(error, "errno", None):
-            raise
-        raise file.damaged(kind, error) from error
+        return batch.take(rows)
+    except pa.ArrowNotImplementedError:
+        # View types have no `take`.
+        span = batch.slice(rows[0], rows[-1] - rows[0] + 1)
+        arrays = [conform(column, normalise(column.type)) for column in span.columns]
+        return pa.RecordBatch.from_arrays(arrays, names=batch.schema.names).take(rows - rows[0])

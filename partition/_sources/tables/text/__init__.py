@@ -1,1 +1,1 @@
-"""Readers of text formats, and the detection of how a text file is written."""
+"""Readers of text formats."""

@@ -13,40 +13,40 @@ import pyarrow as pa
 
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import is_plain
-from partition._sources.tables.file_reader import Batches, Indices
+from partition._sources.tables.file_reader import Indices, RecordBatches
+from partition._sources.tables.infer.dialect import Dialect
+from partition._sources.tables.infer.inferred_type import infer_type
+from partition._sources.tables.infer.numerals import count_numerals
+from partition._sources.tables.infer.quoting import choose_quoting
+from partition._sources.tables.infer.spellings import Notation
+from partition._sources.tables.infer.type_scan import Evidence, TypeScan
 from partition._sources.tables.options import Options
-from partition._sources.tables.text.blocks import BlockReader
-from partition._sources.tables.text.census import (
+from partition._sources.tables.text.chunk_reader import ChunkReader
+from partition._sources.tables.text.parsing import convert, first_unconvertible, has_codes, parse
+from partition._sources.tables.text.row_index import (
     BROKEN,
     RAGGED,
     TOO_LONG,
-    Block,
-    Census,
+    Chunk,
     Fault,
+    RowIndex,
     footer_start,
 )
-from partition._sources.tables.text.dialect import Dialect
-from partition._sources.tables.text.numerals import count_numerals
-from partition._sources.tables.text.parsing import convert, first_unconvertible, has_codes, parse
-from partition._sources.tables.text.quoting import choose_quoting
-from partition._sources.tables.text.spellings import Notation
 from partition._sources.tables.text.splitting import Split
 from partition._sources.tables.text.stream import Text
-from partition._sources.tables.text.survey import Evidence, Survey
-from partition._sources.tables.text.verdict import judge
 
 _TOTALS = re.compile(
     rb'[\s,;|"]*((?:grand |sub)?totals?|sum|summe|gesamt):?"?( *[\t,;|].*| +)\d', re.I
 )
 
 
-class Delimited(BlockReader):
+class Delimited(ChunkReader):
     format = "csv"
 
     def __init__(self, text: Text, dialect: Dialect, options: Options) -> None:
         stop = footer_start(text, dialect.start, options.skipfooter)
         super().__init__(text, dialect.syntax, dialect.start, dialect.lines, stop)
-        self._dialect, self._options, self._shape = dialect, options, dialect.shape
+        self.dialect, self._options, self._shape = dialect, options, dialect.shape
         self._positions = {name: position for position, name in enumerate(dialect.names)}
         self._width = dialect.shape.width
         self._missing = options.na_values or ()
@@ -54,40 +54,33 @@ class Delimited(BlockReader):
         if options.decimal or options.thousands is not None:
             decimal = options.decimal or ("," if options.thousands == "." else dialect.decimal)
             self._notation = Notation(decimal, options.thousands or "")
-        self._evidence: dict[str, Evidence] = {}
-        self._notations: dict[str, Notation] = {}
+        self.evidence: dict[str, Evidence] = {}
+        self.notations: dict[str, Notation] = {}
 
     def names(self) -> list[str]:
         if self._shape.tail:
             self.count()  # the last columns are dropped only if they are empty throughout
-        return self._dialect.names[: self._width]
+        return self.dialect.names[: self._width]
 
-    def count_range(self, start: int, stop: int) -> Census:
-        self.syntax = self._dialect.syntax  # ranks that count together must start alike
-        return super().count_range(start, stop)
-
-    def accept_counts(self, found: list[Any]) -> None:
-        self.syntax = self._dialect.syntax
-        super().accept_counts(found)
-
-    def _judge(self, census: Census) -> Census:
+    def _judge(self, index: RowIndex) -> RowIndex:
         width, tail = self._shape
-        syntax, census = choose_quoting(
-            self.file.label, self.syntax, census, self.whole_census, self._options, width
+        syntax, index = choose_quoting(
+            self.file.label, self._assumed, index, self.whole_index, self._options, width
         )
-        if census.fault:
-            raise self._error(census.fault, width)
-        if census.first_without_tail and 0 < self._dialect.header_width < width:
-            raise self._error(Fault(census.first_without_tail, RAGGED, width), width - tail)
-        line, last = census.last_row
+        if index.fault:
+            raise self._error(index.fault, width)
+        without_tail = index.first.get("without tail")
+        if without_tail and 0 < self.dialect.header_width < width:
+            raise self._error(Fault(without_tail, RAGGED, width), width - tail)
+        line, last = index.last_row
         if self._options.skipfooter is None and (totals := _TOTALS.match(last)):
             warnings.warn(
                 f"{self.file.label}, line {line}: the last row begins with {totals[1].decode()!r} "
                 "and is read as a sample. Pass skipfooter=1 to leave it out, or 0 to keep it.",
                 stacklevel=2,
             )
-        self.syntax, self._width = syntax, width if census.first_without_tail else width - tail
-        return census
+        self.syntax, self._width = syntax, width if without_tail else width - tail
+        return index
 
     def _error(self, fault: Fault, width: int) -> ValueError:
         where, sep = f"{self.file.label}, line {fault.line}", self.syntax.mark.decode()
@@ -103,7 +96,7 @@ class Delimited(BlockReader):
                 f"{where}: {found}. If the file is truncated, copy it again. Otherwise double "
                 "the quotes inside values, or pass quoting=csv.QUOTE_NONE to read them as text."
             )
-        model = "the header" if self._dialect.header_width == width else "the first row"
+        model = "the header" if self.dialect.header_width == width else "the first row"
         fix = f"If a value holds {sep!r}, put it in quotes."
         if fault.width < width:
             fix = "If the file is truncated, copy it again; skipfooter= leaves out last lines."
@@ -112,46 +105,45 @@ class Delimited(BlockReader):
             "pass sep=, skiprows= or format='lines'."
         )
 
-    def unsurveyed(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if name not in self._evidence]
+    def infer_types(self, names: Sequence[str]) -> None:
+        if unknown := [name for name in names if name not in self.evidence]:
+            self._learn_types(unknown)
 
-    def survey_range(self, start: int, stop: int, names: Sequence[str] | None) -> list[Evidence]:
-        positions = [self._positions[name] for name in names or ()]
-        commas = self._dialect.decimal == ","
-        survey = Survey(self.file.label, len(positions), self._missing, self._notation, commas)
-        for block, data in self.read_share(start, stop) if positions else ():
+    def scan_types(self, start: int, stop: int, names: Sequence[str]) -> list[Evidence]:
+        positions = [self._positions[name] for name in names]
+        commas = self.dialect.decimal == ","
+        found = TypeScan(self.file.label, len(positions), self._missing, self._notation, commas)
+        for chunk, data in self.read_share(start, stop) if positions else ():
             rest = np.arange(len(positions))
-            if survey.takes_numerals:
-                counts = count_numerals(data, self.syntax, block.rows, self._shape.width)
-                rest = (
-                    rest if counts is None else survey.add_numerals(counts[positions], block.rows)
-                )
+            if found.takes_numerals:
+                counts = count_numerals(data, self.syntax, chunk.rows, self._shape.width)
+                rest = rest if counts is None else found.add_numerals(counts[positions], chunk.rows)
             if not len(rest):
                 continue
-            split, plain = Split(data, self.syntax, True), survey.plain_types()
+            split, plain = Split(data, self.syntax, True), found.plain_types()
             types = {positions[n]: plain[n] for n in rest.tolist()}
             if any(map(is_plain, types.values())) and has_codes(split):
                 types = dict.fromkeys(types, pa.string())
             columns = self._parse(split, np.arange(len(split)), types)
-            survey.add(rest, columns, partial(_line, block, split))
-        return survey.evidence()
+            found.add(rest, columns, partial(_line, chunk, split))
+        return found.evidence()
 
-    def accept_surveys(self, found: list[Any], names: Sequence[str] | None) -> None:
-        for name, *parts in zip(names or (), *found, strict=True):
-            self._evidence[name] = sum(parts[1:], parts[0])
+    def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
+        for name, *parts in zip(names, *found, strict=True):
+            self.evidence[name] = sum(parts[1:], parts[0])
 
     def field(self, name: str) -> pa.Field:
         return self.settle([self], name, quiet=True)
 
     @classmethod
     def settle(cls, readers: Sequence["Delimited"], name: str, quiet: bool) -> pa.Field:
-        evidence = sum((reader._evidence[name] for reader in readers), Evidence())
-        verdict = judge(name, evidence, readers[0].syntax.sep, readers[0]._dialect.decimal)
-        if verdict.doubt and not quiet:
-            warnings.warn(verdict.doubt, stacklevel=2)
+        evidence = sum((reader.evidence[name] for reader in readers), Evidence())
+        inferred = infer_type(name, evidence, readers[0].syntax.sep, readers[0].dialect.decimal)
+        if inferred.doubt and not quiet:
+            warnings.warn(inferred.doubt, stacklevel=2)
         for reader in readers:
-            reader._notations[name] = verdict.notation
-        return pa.field(name, verdict.type, verdict.has_missing)
+            reader.notations[name] = inferred.notation
+        return pa.field(name, inferred.type, inferred.has_missing)
 
     def _parse(self, split: Split, rows: Indices, types: dict[int, pa.DataType]) -> list[pa.Array]:
         """Return columns of the types asked for, or all as text if one of them does not parse."""
@@ -165,21 +157,21 @@ class Delimited(BlockReader):
             raise self.file.damaged("delimited text", error) from error
 
     def _notation_of(self, schema: pa.Schema) -> list[Notation]:
-        if self._notation is None and self._dialect.decimal != ".":
-            # `dtype=` spares the survey, but here only a survey tells which columns have commas.
-            unknown = [f.name for f in schema if is_plain(f.type) and f.name not in self._notations]
-            self.survey(unknown)
+        if self._notation is None and self.dialect.decimal != ".":
+            # `dtype=` spares the type scan, but here only that tells which columns have commas.
+            unknown = [f.name for f in schema if is_plain(f.type) and f.name not in self.notations]
+            self.infer_types(unknown)
             for name in unknown:
                 self.field(name)
-        return [self._notation or self._notations.get(name, Notation()) for name in schema.names]
+        return [self._notation or self.notations.get(name, Notation()) for name in schema.names]
 
-    def scan(self, rows: Indices, schema: pa.Schema) -> Batches:
+    def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
         fields, notations = list(schema), self._notation_of(schema)
         types = {
             self._positions[f.name]: f.type if _is_direct(f.type, notation) else pa.string()
             for f, notation in zip(fields, notations, strict=True)
         }
-        for block, data, local in self.read_rows(rows):
+        for chunk, data, local in self.read_rows(rows):
             split = Split(data, self.syntax, True)
             columns = self._parse(split, local, types)
             for n, field in enumerate(fields):
@@ -191,17 +183,17 @@ class Delimited(BlockReader):
                 except pa.ArrowException:
                     row = first_unconvertible(columns[n], *how)
                     raise ValueError(
-                        f"{self.file.label}, line {_line(block, split, local[row])}: column "
+                        f"{self.file.label}, line {_line(chunk, split, local[row])}: column "
                         f"{field.name!r} holds {columns[n][row].as_py()[:60]!r}, which is not a "
                         f"{field.type}. Change dtype=, or pass na_values=, decimal= or thousands=."
                     ) from None
             yield pa.RecordBatch.from_arrays(columns, schema=schema)
 
     def decisions(self) -> dict[str, Any]:
-        decided, syntax, dialect = super().decisions(), self.syntax, self._dialect
+        decided, syntax, dialect = super().decisions(), self.syntax, self.dialect
         decided |= {"sep": syntax.sep, "header": 0 if dialect.header_width else None}
         decided["quoting"] = csv.QUOTE_MINIMAL if syntax.quote else csv.QUOTE_NONE
-        notations = [self._notation] if self._notation else list(self._notations.values())
+        notations = [self._notation] if self._notation else list(self.notations.values())
         unusual = {
             "skiprows": dialect.skiprows,
             "skipinitialspace": syntax.padded,
@@ -218,5 +210,5 @@ def _is_direct(kind: pa.DataType, notation: Notation) -> bool:
     return is_plain(kind) and kind != pa.float16() and notation == Notation()
 
 
-def _line(block: Block, split: Split, row: int) -> int:
-    return block.lines + split.lines_before(split.starts[row]) + 1
+def _line(chunk: Chunk, split: Split, row: int) -> int:
+    return chunk.lines + split.lines_before(split.starts[row]) + 1

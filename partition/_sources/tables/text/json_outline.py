@@ -3,25 +3,21 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from partition._sources.tables import limits
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.names import brief
-from partition._sources.tables.options import Options
-from partition._sources.tables.text.census import TOO_LONG, Block, Census, Fault
-from partition._sources.tables.text.charset import Charset, lenient
+from partition._sources.tables.infer.encoding import lenient
 from partition._sources.tables.text.quotes import among, escaped_by
+from partition._sources.tables.text.row_index import TOO_LONG, Chunk, Fault, RowIndex
 from partition._sources.tables.text.stream import Text
 
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 _STRUCTURE = among(b"[]{},")
 _MEMBER = re.compile(rb'\s*("(?:[^"\\]|\\.)*")\s*:\s*(?=(.))', re.DOTALL)
-_FEW_KEYS = 64
 
 
 def too_deep(label: str) -> ValueError:
@@ -60,7 +56,7 @@ class Commas:
 
 def _cuts(text: Text, opening: int) -> Iterator[tuple[int, bytes, Indices, int | None]]:
     commas = Commas(text.label)
-    for offset, data in text.chunks(opening + 1):
+    for offset, data in text.pieces(opening + 1):
         found, end = commas.find(data)
         yield offset, data, found, end
         if end is not None:
@@ -68,37 +64,37 @@ def _cuts(text: Text, opening: int) -> Iterator[tuple[int, bytes, Indices, int |
     raise text.file.damaged("JSON", "it ends before its last bracket closes")
 
 
-def member_census(text: Text, opening: int, is_root: bool) -> Census:
+def index_members(text: Text, opening: int, is_root: bool) -> RowIndex:
     """Count the members of the array or object whose bracket is at `opening`."""
-    census, start = Census(), opening + 1
+    index, start = RowIndex(), opening + 1
     pending = bytearray()
     for offset, data, commas, end in _cuts(text, opening):
         pending += data
         cut = end if end is not None else int(commas[-1]) if len(commas) else None
         if cut is None:
             if len(pending) > limits.MAX_ROW_BYTES:
-                census.extend(Census(fault=Fault(1, TOO_LONG)))
-                return census
+                return index.extend(RowIndex(fault=Fault(1, TOO_LONG)))
             continue
         content = bytes(pending[: offset + cut - start])
-        is_empty = end is not None and not census.blocks and not content.strip()
+        is_empty = end is not None and not index.chunks and not content.strip()
         rows = len(commas) + (end is not None and not is_empty)
-        blocks = [Block(start, len(content), rows, 0)]
-        census.extend(Census(content.count(b"\n"), blocks, Charset.of(content)))
+        later = RowIndex(content.count(b"\n"), [Chunk(start, len(content), rows, 0)])
+        later.note_bytes(content, len(content))
+        index.extend(later)
         del pending[: len(content) + 1]
         start += len(content) + 1
-    if is_root and any(data.strip() for _, data in text.chunks(start)):
+    if is_root and any(data.strip() for _, data in text.pieces(start)):
         raise text.file.damaged("JSON", "text follows its last bracket (is it format='jsonl'?)")
-    return census
+    return index
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
     key: str
     offset: int
     preview: bytes  # the start of the value, without spaces
 
 
-def _members(text: Text, opening: int) -> Iterator[_Member]:
+def members_of(text: Text, opening: int) -> Iterator[Member]:
     def starts() -> Iterator[int]:
         yield opening + 1
         for offset, _, commas, _ in _cuts(text, opening):
@@ -111,38 +107,4 @@ def _members(text: Text, opening: int) -> Iterator[_Member]:
                 key = json.loads(lenient(found[1]))
             except ValueError as error:
                 raise text.file.damaged("JSON", error) from None
-            yield _Member(key, start + found.end(), b"".join(data[found.end() :][:256].split()))
-
-
-def find_rows(text: Text, options: Options) -> tuple[int, str | None]:
-    """Return the offset of the bracket that holds the rows, and its key unless it is the root."""
-    label = text.label
-    offset, data = next(chunk for chunk in text.chunks(text.start, 1 << 16) if chunk[1].strip())
-    root, bracket = offset + len(data) - len(data.lstrip()), data.lstrip()[:1]
-    if bracket not in b"[{":
-        raise text.file.damaged("JSON", "it is neither an array nor an object")
-    if options.record_path is not None:
-        for member in _members(text, root) if bracket == b"{" else ():
-            if member.key == options.record_path and member.preview[:1] in (b"[", b"{"):
-                return member.offset, member.key
-        raise ValueError(
-            f"{label} has no array or object under {options.record_path!r}. Check record_path=."
-        )
-    if bracket == b"[" or options.orient == "index":
-        return root, None
-    members = list(islice(_members(text, root), _FEW_KEYS + 1))
-    keys = [member.key for member in members]
-    arrays = [member for member in members if member.preview.startswith(b"[{")]
-    # Paths and ids hold digits, dots or slashes. The keys of a wrapper or of columns are words.
-    are_words = 0 < len(keys) <= _FEW_KEYS and not all(re.search(r"[\d./\\]", key) for key in keys)
-    is_list = [member.preview.startswith(b"[") for member in members]
-    if are_words and len(arrays) == 1 == sum(is_list):
-        return arrays[0].offset, arrays[0].key
-    is_by_column = bool(members) and all(m.preview.startswith(b'{"0":') for m in members)
-    if is_by_column or (are_words and any(is_list)) or options.orient == "records":
-        raise ValueError(
-            f"{label} is an object with the keys {brief(keys)}. If each key is a row, pass "
-            "orient='index'. If one holds the rows, pass it as record_path=. If each is a "
-            "column, write the file again as records."
-        )
-    return root, None
+            yield Member(key, start + found.end(), b"".join(data[found.end() :][:256].split()))

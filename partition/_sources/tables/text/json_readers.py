@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from partition._sources.tables import limits
-from partition._sources.tables.file_reader import Batches, Indices
+from partition._sources.tables.file_reader import Indices, RecordBatches
+from partition._sources.tables.infer import json_types
+from partition._sources.tables.infer.json_layout import find_rows
 from partition._sources.tables.options import Options
-from partition._sources.tables.text import json_types
-from partition._sources.tables.text.blocks import BlockReader, line_syntax
-from partition._sources.tables.text.census import Block, Census
-from partition._sources.tables.text.json_outline import Commas, find_rows, member_census, too_deep
+from partition._sources.tables.text.chunk_reader import ChunkReader, line_syntax
+from partition._sources.tables.text.json_outline import Commas, index_members, too_deep
+from partition._sources.tables.text.row_index import Chunk, RowIndex
 from partition._sources.tables.text.splitting import Split, Syntax
 from partition._sources.tables.text.stream import Text
 
@@ -31,19 +32,19 @@ class _Column(NamedTuple):
         return _Column(json_types.merge(self.form, later.form), self.present + later.present)
 
 
-class _Json(BlockReader):
+class _Json(ChunkReader):
     finds_names_late = True
-    _columns: dict[str, _Column] | None = None
+    columns: dict[str, _Column] | None = None
     _brackets = b"", b""  # what makes a row's text a JSON value
 
     @abstractmethod
     def _spans(self, data: bytes) -> tuple[Indices, Indices]:
-        """Return where each row of a block starts and stops."""
+        """Return where each row of a chunk starts and stops."""
 
     def _record(self, value: Any) -> Record:
         return value if isinstance(value, dict) else {"value": value}
 
-    def _records(self, block: Block, data: bytes, rows: Indices | slice) -> list[Record]:
+    def _records(self, chunk: Chunk, data: bytes, rows: Indices | slice) -> list[Record]:
         starts, stops = (edges[rows].tolist() for edges in self._spans(data))
         (left, right), records = self._brackets, []
         decode = json.JSONDecoder().decode
@@ -53,7 +54,7 @@ class _Json(BlockReader):
             except RecursionError:
                 raise too_deep(self.file.label) from None
             except ValueError as error:
-                line = block.lines + data.count(b"\n", 0, start) + getattr(error, "lineno", 1)
+                line = chunk.lines + data.count(b"\n", 0, start) + getattr(error, "lineno", 1)
                 raise ValueError(
                     f"{self.file.label}, line {line}: not valid JSON "
                     f"({getattr(error, 'msg', error)}). If the file is truncated, copy it again."
@@ -61,21 +62,17 @@ class _Json(BlockReader):
         return records
 
     def names(self) -> list[str]:
-        self.survey(["any"])
-        return list(self._columns or ())
+        self.infer_types(())
+        return list(self.columns or ())
 
-    def first_names(self) -> list[str]:
-        return list(self._columns or ())
+    def infer_types(self, names: Sequence[str]) -> None:
+        if self.columns is None:
+            self._learn_types(names)
 
-    def unsurveyed(self, names: Sequence[str]) -> list[str]:
-        return list(names) if self._columns is None else []
-
-    def survey_range(
-        self, start: int, stop: int, names: Sequence[str] | None
-    ) -> dict[str, _Column]:
+    def scan_types(self, start: int, stop: int, names: Sequence[str]) -> dict[str, _Column]:
         columns: dict[str, _Column] = {}
-        for block, data in self.read_share(start, stop):
-            found = json_types.by_key(self._records(block, data, slice(None)))
+        for chunk, data in self.read_share(start, stop):
+            found = json_types.by_key(self._records(chunk, data, slice(None)))
             limits.check_width(len(found.keys() | columns.keys()), self.file.label)
             for name, values in found.items():
                 try:
@@ -85,19 +82,19 @@ class _Json(BlockReader):
                 columns[name] = columns.get(name, _Column()).then(more)
         return columns
 
-    def accept_surveys(self, found: list[Any], names: Sequence[str] | None) -> None:
-        self._columns = {}
+    def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
+        self.columns = {}
         for part in found:
             for name, more in part.items():
-                self._columns[name] = self._columns.get(name, _Column()).then(more)
+                self.columns[name] = self.columns.get(name, _Column()).then(more)
 
     def field(self, name: str) -> pa.Field:
-        form, present = (self._columns or {})[name]
+        form, present = (self.columns or {})[name]
         return pa.field(name, json_types.arrow_type(form)).with_nullable(present < self.count())
 
     @classmethod
     def settle(cls, readers: Sequence["_Json"], name: str, quiet: bool) -> pa.Field:
-        held = [reader._columns or {} for reader in readers]
+        held = [reader.columns or {} for reader in readers]
         form = reduce(json_types.merge, (columns[name].form for columns in held))
         if json_types.is_mixed(form) and not quiet:
             warnings.warn(
@@ -109,11 +106,11 @@ class _Json(BlockReader):
             columns[name] = columns[name]._replace(form=form)
         return super().settle(readers, name, quiet)
 
-    def scan(self, rows: Indices, schema: pa.Schema) -> Batches:
-        forms = {name: (self._columns or {})[name].form for name in schema.names}
+    def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
+        forms = {name: (self.columns or {})[name].form for name in schema.names}
         step = max(1, limits.BATCH_BYTES // (8 * len(forms)))  # absent values take room too
-        for block, data, local in self.read_rows(rows):
-            records = self._records(block, data, local)
+        for chunk, data, local in self.read_rows(rows):
+            records = self._records(chunk, data, local)
             for first in range(0, len(records), step):
                 yield self._batch(records[first : first + step], forms)
 
@@ -138,11 +135,12 @@ class JsonLines(_Json):
 
 class JsonDocument(_Json):
     format = "json"
+    _is_divisible = False  # only from the top can one tell whether a comma is inside a string
 
     def __init__(self, text: Text, options: Options) -> None:
         opening, self._path = find_rows(text, options)
         lines = 0
-        for offset, data in text.chunks(0, 1 << 16):
+        for offset, data in text.pieces(0, 1 << 16):
             lines += data.count(b"\n", 0, opening - offset)
             if offset + len(data) > opening:
                 break
@@ -151,12 +149,8 @@ class JsonDocument(_Json):
         if self._is_keyed:
             self._brackets = b"{", b"}"
 
-    def count_range(self, start: int, stop: int) -> Census:
-        # Only a reader that starts at the top knows whether a comma is inside a string.
-        return self._census(self.syntax, start, stop) if start == 0 else Census()
-
-    def _census(self, syntax: Syntax, start: int, stop: int | None) -> Census:
-        return member_census(self.text, self._start, self._path is None)
+    def _index(self, syntax: Syntax, start: int, stop: int | None) -> RowIndex:
+        return index_members(self.text, self._start, self._path is None)
 
     def _spans(self, data: bytes) -> tuple[Indices, Indices]:
         commas = Commas(self.file.label).find(data)[0]

@@ -3,16 +3,16 @@
 import pyarrow as pa
 
 from partition._sources.tables.arrow_types import TEXT
-from partition._sources.tables.file_reader import Batches, Indices
+from partition._sources.tables.file_reader import Indices, RecordBatches
+from partition._sources.tables.infer.encoding import lenient
 from partition._sources.tables.options import Options
-from partition._sources.tables.text.blocks import BlockReader, line_syntax
-from partition._sources.tables.text.census import below, footer_start
-from partition._sources.tables.text.charset import lenient
+from partition._sources.tables.text.chunk_reader import ChunkReader, line_syntax
+from partition._sources.tables.text.row_index import below, footer_start
 from partition._sources.tables.text.splitting import Split
 from partition._sources.tables.text.stream import Text
 
 
-class Lines(BlockReader):
+class Lines(ChunkReader):
     format = "lines"
 
     def __init__(self, text: Text, options: Options) -> None:
@@ -37,7 +37,7 @@ class Lines(BlockReader):
     def field(self, name: str) -> pa.Field:
         return pa.field(name, TEXT)
 
-    def scan(self, rows: Indices, schema: pa.Schema) -> Batches:
+    def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
         for _, data, local in self.read_rows(rows):
             texts = Split(data, self.syntax, True).texts(local)
             yield pa.RecordBatch.from_arrays([texts.view(TEXT)], names=[self._name])

@@ -1,6 +1,7 @@
 """Rows of delimited text as Arrow columns."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ from pyarrow import csv
 
 from partition._sources.tables.arrow_types import is_plain
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.text.spellings import FALSE, MISSING, TRUE, Notation
+from partition._sources.tables.infer.spellings import FALSE, MISSING, TRUE, Notation
 from partition._sources.tables.text.splitting import Split
 
 _CACHED = 1 << 19
@@ -32,7 +33,7 @@ def parse(
     # Arrow drops a byte order mark from the row that happens to come first.
     guard = int(data[:3].to_pybytes() == b"\xef\xbb\xbf")
     has_quotes = len(split.quotes.opens) + len(split.quotes.escaped) > 0
-    # Arrow is quickest on blocks that fit the processor's cache. But it loses the LF of a quoted
+    # Arrow is quickest on chunks that fit the processor's cache. But it loses the LF of a quoted
     # CRLF that lies on the edge of one, and fails on a row that is longer than one.
     longest = int(np.diff(split.breaks, prepend=0).max())
     block_size = len(data) if has_quotes or len(data) < 2 * _CACHED else max(_CACHED, 256 * longest)
@@ -101,13 +102,13 @@ def convert(
     return cells.cast(pa.float32()).cast(kind) if kind == pa.float16() else cells.cast(kind)
 
 
-def first_unconvertible(cells: pa.Array, *how: object) -> int:
+def first_unconvertible(cells: pa.Array, *how: Any) -> int:
     """Return the first position at which `convert` fails."""
     low, high = 0, len(cells)
     while high - low > 1:
         middle = (low + high) // 2
         try:
-            convert(cells[low:middle], *how)  # type: ignore[arg-type]
+            convert(cells[low:middle], *how)
             low = middle
         except pa.ArrowException:
             high = middle

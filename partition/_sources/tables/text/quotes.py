@@ -1,4 +1,4 @@
-"""Where quoted values and escaped characters lie in a block of text."""
+"""Where quoted values and escaped characters lie in a chunk of text."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Find the rows in a block of text, without parsing their values."""
+"""Find the rows in a chunk of text, without parsing their values."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from partition._sources.tables.file_reader import Indices
+from partition._sources.tables.infer.encoding import lenient
 from partition._sources.tables.options import SPACES
-from partition._sources.tables.text.charset import lenient
 from partition._sources.tables.text.quotes import (
     NOWHERE,
     Bytes,

@@ -5,12 +5,17 @@ import warnings
 from dataclasses import dataclass, replace
 
 from partition._sources.tables import limits
+from partition._sources.tables.infer.header import SURE, header_score, is_number, is_numeric
+from partition._sources.tables.infer.separators import (
+    Reading,
+    asked_syntax,
+    best_reading,
+    read_with,
+)
+from partition._sources.tables.infer.spellings import has_decimal_commas
 from partition._sources.tables.names import brief, distinct, numbered
 from partition._sources.tables.options import SPACES, Options
-from partition._sources.tables.text.census import Shape, below
-from partition._sources.tables.text.header import SURE, header_score, is_number, is_numeric
-from partition._sources.tables.text.separators import Reading, best_reading, read_with
-from partition._sources.tables.text.spellings import has_decimal_commas
+from partition._sources.tables.text.row_index import Shape, below
 from partition._sources.tables.text.splitting import Syntax
 from partition._sources.tables.text.stream import Text
 
@@ -39,18 +44,17 @@ def detect(text: Text, options: Options, is_table: bool) -> Dialect | None:
         start, lines, sep = start + found.end(), lines + 1, sep or found[1].decode("latin-1")
     head, is_whole = _head(text, start)
     if sep is not None:
-        reading = read_with(sep, head, is_whole, options, text.label)
+        reading = read_with(sep, head, is_whole, options)
     elif best := best_reading(head, is_whole, options, text.label, is_table):
         reading = best
     else:
-        reading = read_with(
-            ";" if options.decimal == "," else ",", head, is_whole, options, text.label
-        )
+        reading = read_with(";" if options.decimal == "," else ",", head, is_whole, options)
         if not is_table and (reading.matches or not all(is_number(r[0]) for r in reading.rows)):
             return None
     if len(reading.split) <= (options.header if isinstance(options.header, int) else 0):
         raise ValueError(f"{text.label} has no complete row. Check the file, and skiprows=.")
 
+    limits.check_width(max(reading.widths), text.label)
     top, has_header = _top(reading, options, text.label)
     first = top + has_header
     shape, names = _names(reading, top, has_header, options, text.label)
@@ -62,7 +66,7 @@ def detect(text: Text, options: Options, is_table: bool) -> Dialect | None:
     )
     # Only the whole file decides about quotes and escapes.
     syntax = replace(
-        read_with(reading.syntax.sep, b"", True, options, text.label).syntax,
+        asked_syntax(reading.syntax.sep, options),
         padded=reading.syntax.padded,
         keep_empty=options.skip_blank_lines is False and shape.width == 1,
     )
@@ -154,8 +158,8 @@ def _is_short_header(reading: Reading, top: int) -> bool:
     row, body, widths = reading.rows[top], reading.rows[top + 1 :], reading.widths[top + 1 :]
     if not body or len(set(widths[:20])) > 1 or widths[0] == reading.widths[top]:
         return False
-    named = _filled(reading.all_values(top))
-    if named <= widths[0] and _filled(reading.all_values(top + 1)) <= named:
+    named = _filled(reading.split.values(top))
+    if named <= widths[0] and _filled(reading.split.values(top + 1)) <= named:
         return named > 1 and header_score(row, body) >= 0
     return _has_row_names(reading, top) and header_score(row, [r[1:] for r in body]) >= SURE
 
@@ -171,18 +175,18 @@ def _names(
     reading: Reading, top: int, has_header: bool, options: Options, label: str
 ) -> tuple[Shape, list[str]]:
     """Return the shape of a row of data, and a name for each of its values."""
-    first, header = top + has_header, reading.all_values(top)
+    first, header = top + has_header, reading.split.values(top)
     width = len(header)
     if has_header and _is_short_header(reading, top):
         width = reading.widths[first]
-        if _filled(reading.all_values(first)) > _filled(header):
+        if _filled(reading.split.values(first)) > _filled(header):
             header = ["", *header]
     if has_header and header[0].startswith("# ") and is_numeric([r[0] for r in reading.rows[1:]]):
         header[0] = header[0][2:]
     used = max(_filled(header), len(options.names or ()), 1)
     if used < width:
         sample = range(first, min(len(reading.rows), first + 20))
-        used = max([used, *(_filled(reading.all_values(row)) for row in sample)])
+        used = max([used, *(_filled(reading.split.values(row)) for row in sample)])
     names = distinct([*header, *[""] * width][:width]) if has_header else numbered(width)
     if options.names:
         if not used <= len(options.names) <= width:

@@ -5,53 +5,53 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from partition._sources.tables.options import Options
-from partition._sources.tables.text.census import RAGGED, Census
+from partition._sources.tables.text.row_index import RAGGED, RowIndex
 from partition._sources.tables.text.splitting import Syntax
 
 
 def choose_quoting(
     label: str,
     syntax: Syntax,
-    census: Census,
-    recount: Callable[[Syntax], Census],
+    index: RowIndex,
+    recount: Callable[[Syntax], RowIndex],
     options: Options,
     width: int,
-) -> tuple[Syntax, Census]:
-    """Return the syntax that fits best, given the `census` with quotes as syntax.
+) -> tuple[Syntax, RowIndex]:
+    """Return the syntax that fits best, given the `index` with quotes as syntax.
 
-    If none fits, the census returned has the fault to report.
+    If none fits, the index returned has the fault to report.
     """
-    seen, fault = census.seen, census.fault
-    if not syntax.quote or not (fault or seen["bare"] or census.first_quoted_break):
-        return syntax, census
+    seen, fault = index.seen, index.fault
+    if not syntax.quote or not (fault or seen["bare"] or "quoted break" in index.first):
+        return syntax, index
     if not seen["quoted"] and (fault is None or fault.kind == RAGGED):
-        return syntax, census  # no value begins with a quote, so both readings are the same
+        return syntax, index  # no value begins with a quote, so both readings are the same
     if fault and options.escapechar is None:
         escaping = replace(syntax, escape="\\")
         escaped = recount(escaping)
         if not escaped.fault and not escaped.seen["needless"]:
             return escaping, escaped
     if options.quoting is not None or options.quotechar is not None:
-        return syntax, census
+        return syntax, index
     # Stray quotes do not wrap a value in nearly every row. A writer does.
-    is_habit = seen["quoted"] >= max(2, 0.9 * census.rows)
+    is_habit = seen["quoted"] >= max(2, 0.9 * index.rows)
     if is_habit:
-        return syntax, census
+        return syntax, index
     literal = replace(syntax, quote="")
     plain = recount(literal)
     if plain.fault:
-        return (literal, plain) if fault and plain.fault.line > fault.line else (syntax, census)
+        return (literal, plain) if fault and plain.fault.line > fault.line else (syntax, index)
     # A writer that quotes would have escaped the quotes that stand bare inside values.
     if fault or seen["bare"]:
         return literal, plain
     if seen["doubled"] and seen["quoted"] > 1:
-        return syntax, census
+        return syntax, index
     warnings.warn(
-        f"{label}, line {census.first_quoted_break}: a quote that closes on a later line. The "
-        f"file has {census.rows} rows if quotes are syntax and {plain.rows} if they are plain "
-        f"characters; it is read as {census.rows if width == 1 else plain.rows}. "
+        f"{label}, line {index.first['quoted break']}: a quote that closes on a later line. The "
+        f"file has {index.rows} rows if quotes are syntax and {plain.rows} if they are plain "
+        f"characters; it is read as {index.rows if width == 1 else plain.rows}. "
         "Pass quoting=csv.QUOTE_MINIMAL or quoting=csv.QUOTE_NONE to settle it.",
         stacklevel=2,
     )
     # With one column any line is a valid row, so that they all are proves nothing.
-    return (syntax, census) if width == 1 else (literal, plain)
+    return (syntax, index) if width == 1 else (literal, plain)

@@ -1,4 +1,4 @@
-"""Count the plain numbers in each column of a block, without parsing one.
+"""Count the plain numbers in each column of a chunk, without parsing one.
 
 Each class of character becomes a stream of bits, one for each byte. A marker bit starts at every
 cell and is moved along by shifts and additions, all cells at once, as in Parabix. A cell is a

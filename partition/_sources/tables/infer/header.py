@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from partition._sources.tables.text.spellings import MISSING
+from partition._sources.tables.infer.spellings import MISSING
 
 SURE = 2  # a score this far from 0 is not a guess
 

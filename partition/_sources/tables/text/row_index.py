@@ -1,4 +1,4 @@
-"""The pass that counts a file's rows, checks their shape, and notes where its blocks lie."""
+"""The pass that counts a file's rows, checks their shape, and notes where its chunks lie."""
 
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -8,15 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from partition._sources.tables import limits
-from partition._sources.tables.text.charset import Charset
 from partition._sources.tables.text.quotes import among
 from partition._sources.tables.text.splitting import Split, Syntax
-from partition._sources.tables.text.stream import Text
+from partition._sources.tables.text.stream import Text, line_of
 
 UNCLOSED, BROKEN, TOO_LONG, RAGGED = "unclosed", "broken", "too long", "ragged"
 
 
-class Block(NamedTuple):
+class Chunk(NamedTuple):
     """Whole rows that can be read on their own, and the number of lines above them."""
 
     offset: int
@@ -39,49 +38,63 @@ class Shape(NamedTuple):
 
 
 @dataclass
-class Census:
-    """What a stretch of text holds, up to its first fault. Lines count from 1; 0 means none."""
+class RowIndex:
+    """What a stretch of text holds, up to its first fault. Lines count from 1."""
 
     lines: int = 0
-    blocks: list[Block] = field(default_factory=list)
-    charset: Charset = field(default_factory=Charset)
-    # Counts of quoted values, bare and doubled quotes, and escapes that no writer would need.
+    chunks: list[Chunk] = field(default_factory=list)
+    # Counts of quoted values, bare and doubled quotes, escapes that no writer would need, and
+    # bytes beyond ASCII that are valid or invalid as UTF-8.
     seen: Counter[str] = field(default_factory=Counter)
-    first_quoted_break: int = 0
-    first_without_tail: int = 0
+    # The first line with a quoted break, a zero, an invalid byte, or a row without its tail.
+    first: dict[str, int] = field(default_factory=dict)
+    foreign: bytes = b""  # the text from the first invalid byte on
     last_row: tuple[int, bytes] = (0, b"")  # its line and its start
     fault: Fault | None = None
 
     @property
     def rows(self) -> int:
-        return sum(block.rows for block in self.blocks)
+        return sum(chunk.rows for chunk in self.chunks)
 
-    def extend(self, later: "Census") -> None:
+    def extend(self, later: "RowIndex") -> "RowIndex":
         """Add the stretch that follows this one."""
         above = self.lines
-        self.blocks += [block._replace(lines=block.lines + above) for block in later.blocks]
-        self.charset = self.charset.then(later.charset, above)
+        self.chunks += [chunk._replace(lines=chunk.lines + above) for chunk in later.chunks]
         self.seen += later.seen
-        if later.first_quoted_break and not self.first_quoted_break:
-            self.first_quoted_break = later.first_quoted_break + above
-        if later.first_without_tail and not self.first_without_tail:
-            self.first_without_tail = later.first_without_tail + above
+        self.first = {what: line + above for what, line in later.first.items()} | self.first
+        self.foreign = self.foreign or later.foreign
         if later.last_row[0]:
             self.last_row = later.last_row[0] + above, later.last_row[1]
         if later.fault and not self.fault:
             self.fault = later.fault._replace(line=later.fault.line + above)
         self.lines += later.lines
+        return self
+
+    def note_bytes(self, data: bytes, size: int) -> None:
+        """Note where the first `size` bytes of this stretch are not UTF-8 text."""
+        if (zero := data.find(0, 0, size)) >= 0:
+            self.first["zero"] = line_of(data, zero)
+        if np.frombuffer(data, np.uint8).max(initial=0) < 128:  # quicker than isascii()
+            return
+        try:
+            text = data[:size].decode()
+        except UnicodeDecodeError as error:
+            text = data[:size].decode(errors="replace")
+            self.first["invalid"] = line_of(data, error.start)
+            self.foreign = data[error.start : error.start + 4096]
+            self.seen["invalid"] = text.count("\ufffd")
+        self.seen["valid"] = size - len(text)
 
 
 def splits(
     text: Text, syntax: Syntax, start: int, stop: int | None
 ) -> Iterator[tuple[int, Split | None]]:
-    """Yield blocks of whole rows with their offsets. None stands for a row past the limit."""
-    with text.open(start) as cursor:
+    """Yield chunks of whole rows with their offsets. None stands for a row past the limit."""
+    with text.open(start) as stream:
         data, size = b"", limits.BLOCK_BYTES
         while True:
             wanted = size if stop is None else max(0, min(size, stop - start - len(data)))
-            more = cursor.read(wanted)
+            more = stream.read(wanted)
             data, is_last = data + more, len(more) < size
             if not data:
                 return
@@ -96,46 +109,45 @@ def splits(
                 size = min(len(data), limits.MAX_ROW_BYTES + 1 - len(data))
 
 
-def take_census(text: Text, syntax: Syntax, shape: Shape, start: int, stop: int | None) -> Census:
-    # glibc returns freed memory to the system, to be faulted in again for the next block, until
+def build_index(text: Text, syntax: Syntax, shape: Shape, start: int, stop: int | None) -> RowIndex:
+    # glibc returns freed memory to the system, to be faulted in again for the next chunk, until
     # it has once seen a larger piece freed. This one is never touched.
     np.empty(8 * limits.BLOCK_BYTES, np.uint8)
-    census = Census()
+    index = RowIndex()
     for offset, split in splits(text, syntax, start, stop):
-        if split is None:
-            census.extend(Census(fault=Fault(1, TOO_LONG)))
-        else:
-            census.extend(_of_block(offset, split, shape))
-        if census.fault:
+        index.extend(_of_chunk(offset, split, shape))
+        if index.fault:
             break
-    return census
+    return index
 
 
-def _of_block(offset: int, split: Split, shape: Shape) -> Census:
+def _of_chunk(offset: int, split: Split | None, shape: Shape) -> RowIndex:
+    if split is None:
+        return RowIndex(fault=Fault(1, TOO_LONG))
+
     def line(position: int) -> int:
         return split.lines_before(position) + 1
 
     quotes, syntax = split.quotes, split.syntax
-    census = Census(len(split.breaks), [Block(offset, split.size, len(split), 0)])
-    whole = split.breaks[-1] + 1
-    census.charset = Charset.of(split.data, whole)
-    census.seen.update(quoted=len(quotes.closes), bare=quotes.bare, doubled=quotes.doubled)
+    index = RowIndex(len(split.breaks), [Chunk(offset, split.size, len(split), 0)])
+    index.note_bytes(split.data, int(split.breaks[-1]) + 1)
+    index.seen.update(quoted=len(quotes.closes), bare=quotes.bare, doubled=quotes.doubled)
     if len(split):
         start, stop = split.starts[-1], split.stops[-1]
-        census.last_row = line(start), split.data[start : min(stop, start + 200)]
+        index.last_row = line(start), split.data[start : min(stop, start + 200)]
     if len(quotes.escaped):
         usual = among((syntax.quote + syntax.escape).encode() + syntax.mark)
         targets = np.frombuffer(split.data, np.uint8)[quotes.escaped]
-        census.seen["needless"] = int((~usual[targets]).sum())
+        index.seen["needless"] = int((~usual[targets]).sum())
     if len(quotes.opens) and len(breaks := split.quoted_breaks):
-        census.first_quoted_break = line(breaks[0])
+        index.first["quoted break"] = line(breaks[0])
     if shape.width and (row := split.first_ragged(shape.width)) is not None:
-        census.fault = Fault(line(split.starts[row]), RAGGED, int(split.widths()[row]))
+        index.fault = Fault(line(split.starts[row]), RAGGED, int(split.widths()[row]))
     elif quotes.is_open:
-        census.fault = Fault(line(quotes.opens[-1]), BROKEN if quotes.is_broken else UNCLOSED)
+        index.fault = Fault(line(quotes.opens[-1]), BROKEN if quotes.is_broken else UNCLOSED)
     elif shape.tail and (row := split.first_without_tail(shape.tail)) is not None:
-        census.first_without_tail = line(split.starts[row])
-    return census
+        index.first["without tail"] = line(split.starts[row])
+    return index
 
 
 def _plain_splits(text: Text, start: int) -> Iterator[tuple[int, Split]]:

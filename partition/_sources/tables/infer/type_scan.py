@@ -1,4 +1,4 @@
-"""Count the kinds of cell in each column, a block at a time and all columns at once."""
+"""Count the kinds of cell in each column, a chunk at a time and all columns at once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.text.spellings import Kind, Notation, classify
+from partition._sources.tables.infer.spellings import Kind, Notation, classify
 
 _ODD = [Kind.WORD, Kind.BOOL, *(kind for kind in Kind if kind > Kind.FLOAT)]
 
@@ -28,7 +28,7 @@ class Evidence:
         return Evidence(self.counts + later.counts, later.firsts | self.firsts)
 
 
-class Survey:
+class TypeScan:
     def __init__(
         self,
         label: str,
@@ -61,7 +61,7 @@ class Survey:
         return not self._slow.all()
 
     def add_numerals(self, counts: Indices, rows: int) -> Indices:
-        """Take in a block's counts of integers, floats and blanks, where they make up a column.
+        """Take in a chunk's counts of integers, floats and blanks, where they make up a column.
 
         Returns the other columns, which need `add`.
         """
@@ -70,7 +70,7 @@ class Survey:
         return np.flatnonzero(~is_whole)
 
     def add(self, which: Indices, columns: list[pa.Array], line_of: Callable[[int], int]) -> None:
-        """Take in some columns of a block: text, or numbers parsed as `plain_types` says."""
+        """Take in some columns of a chunk: text, or numbers parsed as `plain_types` says."""
         rows = len(columns[0])
         is_text = np.array([column.type == pa.string() for column in columns])
         parsed, texts = which[~is_text], which[is_text]

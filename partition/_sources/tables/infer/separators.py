@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from partition._sources.tables import limits
+from partition._sources.tables.infer.header import is_numeric
 from partition._sources.tables.options import SPACES, Options
-from partition._sources.tables.text.header import is_numeric
 from partition._sources.tables.text.splitting import Split, Syntax
 
 _MARKS = "\t|;,"  # the rarer in ordinary text, the earlier
@@ -19,23 +19,18 @@ _PATH = re.compile(r"\S*(/\S*|\.\w{2,5})")
 class Reading:
     """The top of a file under one syntax."""
 
-    def __init__(self, head: bytes, is_whole: bool, syntax: Syntax, label: str) -> None:
+    def __init__(self, head: bytes, is_whole: bool, syntax: Syntax) -> None:
         self.syntax, self.split = syntax, Split(head, syntax, is_whole)
         self.widths: list[int] = self.split.widths()[:1000].tolist()
         counts = Counter(width for width in self.widths if width > 1)
         self.width: int = counts.most_common(1)[0][0] if counts else 1
         self.matches = counts[self.width]
         self.share = self.matches / max(1, len(self.widths))
-        self._label = label
 
     @cached_property
     def rows(self) -> list[list[str]]:
         """The first values of the first rows."""
         return [self.split.values(row, _VALUES) for row in range(min(_ROWS, len(self.split)))]
-
-    def all_values(self, row: int) -> list[str]:
-        limits.check_width(self.widths[row], self._label)
-        return self.split.values(row)
 
     @cached_property
     def columns(self) -> list[tuple[str, ...]]:
@@ -48,24 +43,29 @@ class Reading:
         return any(is_numeric(c) or all(map(_PATH.fullmatch, c)) for c in self.columns)
 
 
-def read_with(sep: str, head: bytes, is_whole: bool, options: Options, label: str) -> Reading:
-    """Return the best reading with this separator."""
-    syntax = Syntax(
+def asked_syntax(sep: str, options: Options) -> Syntax:
+    """Return the syntax that the keywords spell, before any guess."""
+    return Syntax(
         sep=sep,
         quote="" if options.quoting == 3 else options.quotechar or '"',
         escape=options.escapechar or "",
         padded=bool(options.skipinitialspace),
         keep_hollow=options.skip_blank_lines is False,
     )
+
+
+def read_with(sep: str, head: bytes, is_whole: bool, options: Options) -> Reading:
+    """Return the best reading with this separator."""
+    syntax = asked_syntax(sep, options)
     if options.skipinitialspace is None and sep not in (" ", SPACES) and b" " in head:
         sample = head[: limits.HEAD_BYTES]
         bare = Split(sample, replace(syntax, padded=True), is_whole and sample == head)
         pairs = [p for p in zip(sample.splitlines(), bare.data.splitlines(), strict=False) if p[1]]
         syntax = replace(syntax, padded=sum(a != b for a, b in pairs) >= max(1, len(pairs) / 2))
-    best = Reading(head, is_whole, syntax, label)
+    best = Reading(head, is_whole, syntax)
     if syntax.quote and options.quoting is None and (best.split.quotes.is_open or best.share < 1):
         for other in (replace(syntax, escape="\\"), replace(syntax, quote="")):
-            reading = Reading(head, is_whole, other, label)
+            reading = Reading(head, is_whole, other)
             # One more row may be only the last of a truncated file.
             is_longer = len(reading.split) > 1.1 * len(best.split) + bool(len(best.split))
             if reading.share > best.share or (reading.share == best.share and is_longer):
@@ -82,14 +82,14 @@ def best_reading(
     not a reason to read plain lines.
     """
     marks = [mark for mark in _MARKS if mark.encode() in head]
-    readings = [read_with(mark, head, is_whole, options, label) for mark in marks]
+    readings = [read_with(mark, head, is_whole, options) for mark in marks]
     readings = [r for r in readings if (_could_be if is_table else _must_be)(r)]
     readings = [r for r in readings if r.syntax.sep != options.decimal] or [
         r for r in readings if r.widths[0] > 1 and not all(map(str.isdecimal, r.rows[0]))
     ]
     best = max(readings, key=lambda reading: reading.share, default=None)
     if (best is None or best.share < 0.9) and b" " in head:
-        spaced = read_with(SPACES, head, is_whole, options, label)
+        spaced = read_with(SPACES, head, is_whole, options)
         fits = _agrees(spaced) and spaced.holds_data
         if fits and (best is None or (spaced.share > best.share and best.widths[0] == 1)):
             return spaced

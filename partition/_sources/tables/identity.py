@@ -1,0 +1,56 @@
+"""The digests of a table. Cache keys hold `identity`, so the text that it hashes is a format."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from partition._sources.tables.dtypes import Wanted
+from partition._sources.tables.files import File
+
+_KEYWORD_ORDER = (
+    *("format", "sep", "header", "names", "skiprows", "skipfooter", "skip_blank_lines"),
+    *("skipinitialspace", "quoting", "quotechar", "escapechar", "decimal", "thousands"),
+    *("na_values", "encoding", "orient", "record_path"),
+)
+
+
+def identity(
+    files: Sequence[File],
+    columns: list[str] | None,
+    dtypes: Mapping[str, Wanted],
+    one_dtype: Wanted | None,
+    keywords: Mapping[str, Any],
+) -> str:
+    """Return a digest of where the files are, their times, and all that the user asked."""
+    places = []
+    for file in files:
+        if not file.marks:
+            raise ValueError(
+                f"{file.label} has no ETag or time that would show a change, so it cannot "
+                "be cached. Download it first."
+            )
+        file.verify()
+        place = os.path.abspath(file.path) if file.is_local else file.label
+        places.append((place, file.size, file.marks, file.hive))
+    named = sorted(f"({name!r}, {_spelled(dtype)})" for name, dtype in dtypes.items())
+    given = {key: keywords[key] for key in sorted(keywords, key=_KEYWORD_ORDER.index)}
+    text = f"({places}, {columns}, {named}, {_spelled(one_dtype)}, {given})"
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _spelled(dtype: Wanted | None) -> str:
+    return "None" if dtype is None else f"Wanted(arrow={dtype.arrow!r}, pandas={dtype.pandas!r})"
+
+
+def signature(files: Sequence[File]) -> str:
+    """Return a short digest of sizes and sampled bytes."""
+    digest = hashlib.sha256(repr([(file.size, file.hive) for file in files]).encode())
+    for number in sorted({0, len(files) // 2, len(files) - 1}):
+        file = files[number]
+        last, steps = max(file.size - 4096, 0), 15 if file.is_local else 3
+        with file.unchanged(), file.open() as stream:
+            for offset in sorted({last * step // steps for step in range(steps + 1)}):
+                stream.seek(offset)
+                digest.update(stream.read(4096))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,68 @@
+"""Whether a file is JSON, and where it keeps its rows."""
+
+import json
+import re
+from itertools import islice
+
+from partition._sources.tables import limits
+from partition._sources.tables.names import brief
+from partition._sources.tables.options import Options
+from partition._sources.tables.text.json_outline import members_of
+from partition._sources.tables.text.stream import Text
+
+_FEW_KEYS = 64
+
+
+def json_format(text: Text, named: str | None, options: Options) -> str | None:
+    """Tell JSON Lines from one document. Either hides behind `.json`, and behind no name."""
+    if options.orient or options.record_path:
+        return "json"
+    head = text.read(text.start, limits.HEAD_BYTES).lstrip()
+    if named != "json" and not b"".join(head[:256].split()).startswith((b'{"', b'[{"')):
+        return None
+    size = limits.HEAD_BYTES
+    while b"\n" not in head.rstrip() and len(head) > size // 2 and size < limits.BLOCK_BYTES * 4:
+        size *= 4
+        head = text.read(text.start, size).lstrip()
+    line, _, rest = head.partition(b"\n" if b"\n" in head else b"\r")
+    try:
+        value = json.loads(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return "json" if named in ("json", None) else None
+    if rest.strip():
+        return "jsonl"
+    return "json" if named == "json" or isinstance(value, list) else "jsonl"
+
+
+def find_rows(text: Text, options: Options) -> tuple[int, str | None]:
+    """Return the offset of the bracket that holds the rows, and its key unless it is the root."""
+    label = text.label
+    offset, data = next(chunk for chunk in text.pieces(text.start, 1 << 16) if chunk[1].strip())
+    root, bracket = offset + len(data) - len(data.lstrip()), data.lstrip()[:1]
+    if bracket not in b"[{":
+        raise text.file.damaged("JSON", "it is neither an array nor an object")
+    if options.record_path is not None:
+        for member in members_of(text, root) if bracket == b"{" else ():
+            if member.key == options.record_path and member.preview[:1] in (b"[", b"{"):
+                return member.offset, member.key
+        raise ValueError(
+            f"{label} has no array or object under {options.record_path!r}. Check record_path=."
+        )
+    if bracket == b"[" or options.orient == "index":
+        return root, None
+    members = list(islice(members_of(text, root), _FEW_KEYS + 1))
+    keys = [member.key for member in members]
+    arrays = [member for member in members if member.preview.startswith(b"[{")]
+    # Paths and ids hold digits, dots or slashes. The keys of a wrapper or of columns are words.
+    are_words = 0 < len(keys) <= _FEW_KEYS and not all(re.search(r"[\d./\\]", key) for key in keys)
+    is_list = [member.preview.startswith(b"[") for member in members]
+    if are_words and len(arrays) == 1 == sum(is_list):
+        return arrays[0].offset, arrays[0].key
+    is_by_column = bool(members) and all(m.preview.startswith(b'{"0":') for m in members)
+    if is_by_column or (are_words and any(is_list)) or options.orient == "records":
+        raise ValueError(
+            f"{label} is an object with the keys {brief(keys)}. If each key is a row, pass "
+            "orient='index'. If one holds the rows, pass it as record_path=. If each is a "
+            "column, write the file again as records."
+        )
+    return root, None

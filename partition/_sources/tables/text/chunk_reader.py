@@ -1,0 +1,134 @@
+"""What the text readers share: a list of chunks, of which only the needed ones are read."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+from partition._sources.tables import limits
+from partition._sources.tables.file_reader import Indices, Reader, by_group
+from partition._sources.tables.infer.encoding import LEGACY, choose_encoding
+from partition._sources.tables.text.row_index import Chunk, RowIndex, Shape, build_index
+from partition._sources.tables.text.splitting import Syntax
+from partition._sources.tables.text.stream import Text
+
+
+class ChunkReader(Reader):
+    """Rows lie from `start`, which is `lines` lines down, to `stop` or the end.
+
+    There are two passes over the whole file: one indexes the rows and one scans their types.
+    Each is split in a step that reads a range of bytes and changes nothing, and a step that takes
+    in the results of all ranges. One rank alone and many together therefore run the same code.
+    """
+
+    _is_divisible = True
+
+    def __init__(
+        self, text: Text, syntax: Syntax, start: int, lines: int = 0, stop: int | None = None
+    ) -> None:
+        self.file, self.text, self.syntax = text.file, text, syntax
+        self._assumed = syntax  # ranks that count together start alike, whatever each knows
+        self._start, self._lines, self._stop = start, lines, stop
+        self._shape = Shape()
+        self._chunks: list[Chunk] = []
+        self._count: int | None = None
+
+    def count(self) -> int:
+        if self._count is None:
+            with self.file.unchanged():
+                index = self.index_range(0, self.file.size)
+            self.accept_indexes([index])
+        return self._count or 0
+
+    def index_range(self, start: int, stop: int) -> RowIndex:
+        """Index the rows that begin in a range of the file's bytes."""
+        if not (self.text.is_seekable and self._is_divisible):
+            return self._index(self._assumed, self._start, self._stop) if start == 0 else RowIndex()
+        end = self.file.size if self._stop is None else self._stop
+        start, stop = (self.text.next_line(at) if at else 0 for at in (start, stop))
+        return self._index(self._assumed, max(start, self._start), min(stop, end))
+
+    def _index(self, syntax: Syntax, start: int, stop: int | None) -> RowIndex:
+        return build_index(self.text, syntax, self._shape, start, stop)
+
+    def whole_index(self, syntax: Syntax) -> RowIndex:
+        with self.file.unchanged():
+            return RowIndex(self._lines).extend(self._index(syntax, self._start, self._stop))
+
+    def accept_indexes(self, found: list[RowIndex]) -> None:
+        """Take in `index_range` of consecutive ranges that cover the file."""
+        index = reduce(RowIndex.extend, found, RowIndex(self._lines))
+        if index.fault and len(found) > 1:
+            # A range may have begun inside quotes. If none has a fault, none did.
+            index = self.whole_index(self._assumed)
+        index = self._judge(index)
+        self._settle_encoding(index)
+        self._chunks = [chunk for chunk in index.chunks if chunk.rows]
+        self._count = index.rows
+
+    def _judge(self, index: RowIndex) -> RowIndex:
+        """Return the index to go by, or raise its fault."""
+        if index.fault:
+            raise limits.row_too_long(f"{self.file.label}, line {index.fault.line}")
+        return index
+
+    def _settle_encoding(self, index: RowIndex) -> None:
+        text, line = self.text, index.first.get("invalid")
+        if "zero" in index.first:
+            raise text.zero_byte(index.first["zero"])
+        if not line or text.legacy:
+            return
+        # Text that is mostly valid UTF-8 is damaged UTF-8, and cp1252 would garble all of it.
+        if not (text.declared or text.start or index.seen["valid"] >= index.seen["invalid"]):
+            text.legacy = choose_encoding(index.foreign, [LEGACY])
+        if not text.legacy:
+            raise ValueError(
+                f"{text.label}, line {line}: bytes that are not UTF-8. "
+                "Repair the line, or pass the file's encoding=."
+            )
+        warnings.warn(
+            f"{text.label} is not UTF-8 (line {line}), so it is read as {text.legacy}. "
+            "Pass encoding= to confirm or correct that.",
+            stacklevel=2,
+        )
+
+    def _learn_types(self, names: Sequence[str]) -> None:
+        self.count()
+        with self.file.unchanged():
+            found = self.scan_types(0, self.file.size, names)
+        self.accept_types([found], names)
+
+    def scan_types(self, start: int, stop: int, names: Sequence[str]) -> Any:
+        """Gather evidence of types from a range of the file's bytes."""
+
+    def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
+        """Take in `scan_types` of consecutive ranges that cover the file."""
+
+    def _read(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, bytes]]:
+        with self.text.open(0) as stream:
+            for chunk in chunks:
+                stream.skip_to(chunk.offset)
+                data, legacy = stream.read(chunk.size), self.text.legacy
+                yield chunk, data.decode(legacy).encode() if legacy else data
+
+    def read_share(self, start: int, stop: int) -> Iterator[tuple[Chunk, bytes]]:
+        """Yield the part of the chunks that this range is of the file."""
+        low, high = (len(self._chunks) * at // self.file.size for at in (start, stop))
+        return self._read(self._chunks[low:high])
+
+    def read_rows(self, rows: Indices) -> Iterator[tuple[Chunk, bytes, Indices]]:
+        """Yield the chunks that hold these sorted rows, and the rows' numbers in each."""
+        groups = list(by_group(rows, [chunk.rows for chunk in self._chunks]))
+        read = self._read(self._chunks[number] for number, _ in groups)
+        for (chunk, data), (_, local) in zip(read, groups, strict=True):
+            yield chunk, data, local
+
+    def decisions(self) -> dict[str, Any]:
+        self.count()
+        return {"format": self.format, "encoding": self.text.encoding}
+
+
+def line_syntax(text: Text, keep_empty: bool = False) -> Syntax:
+    """Return the syntax of plain lines. Among line feeds, a lone CR is part of the text."""
+    has_feeds = b"\n" in text.read(text.start, limits.HEAD_BYTES)
+    return Syntax(cr_ends_line=not has_feeds, keep_empty=keep_empty)
