@@ -50,10 +50,10 @@ def _placement(store: Store, attributes: dict[str, Any]) -> Placement:
 class _Rows(_Gone):
     def arguments(self) -> dict[str, Any]:
         """Return what makes the same Table."""
-        old = vars(self)
+        old: Any = vars(self)
         files = [file for file, _ in old["_entries"]]
         dtype = {name: _dtype(*wanted) for name, wanted in old["_dtype"].items()}
-        return vars(old["_options"]) | {
+        return dict(vars(old["_options"])) | {
             "path": [file.path for file in files],
             "columns": old["_columns"],
             "dtype": _dtype(*old["_one_dtype"]) if old["_one_dtype"] else dtype or None,

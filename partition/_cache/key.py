@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
+from partition._cache.entry import Entry
 from partition._cache.fingerprint import Opaque, fingerprint
 
 
-def entry_key(
+def entry_for(
+    folder: str | os.PathLike[str],
     source: Any,
     fields: dict[Any, Any] | None,
     load: Callable[[Any], Any] | None,
     cache_key: Any,
     rows: Any,
-) -> str:
-    """Return a name that changes with the source, the columns, `load` and the `rows` held.
+    threads: int,
+) -> Entry:
+    """Return an entry whose name changes with the source, the columns, `load` and the `rows` held.
 
     Entries outlive releases, so what goes into the name must never change.
     """
@@ -33,7 +37,7 @@ def entry_key(
         raise _unknown("load" if cache_key is None else "cache_key", reason) from None
     columns = None if fields is None else list(fields.items())
     parts = json.dumps([content, columns, code, rows], default=str)
-    return hashlib.sha256(parts.encode()).hexdigest()[:32]
+    return Entry(folder, hashlib.sha256(parts.encode()).hexdigest()[:32], threads)
 
 
 def _unknown(argument: str, reason: Opaque) -> ValueError:

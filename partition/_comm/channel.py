@@ -36,7 +36,8 @@ class Channel:
         self._group, self._gloo = group, None
         self.owner = os.getpid()
 
-    def _connect(self) -> Any:
+    def connect(self) -> Any:
+        """Return a new gloo group of these ranks. Collective."""
         name = self._group.group_name
         _opened[name] += 1  # a store can outlive its group, and its old addresses with it
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -44,9 +45,9 @@ class Channel:
         store = torch._C._distributed_c10d.PrefixStore(
             f"partition/{attempt}/{_opened[name]}", store
         )
-        return dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout())
+        return dist.ProcessGroupGloo(store, self.rank, self.size, self.timeout())
 
-    def _timeout(self) -> timedelta:
+    def timeout(self) -> timedelta:
         for device in self._group._device_types:
             with contextlib.suppress(AttributeError, RuntimeError):
                 return timedelta() + self._group._get_backend(device).options._timeout  # type: ignore[no-any-return]
@@ -54,7 +55,7 @@ class Channel:
 
     def all_to_all(self, data: Bytes, sent: list[int], expected: list[int]) -> Bytes:
         if self._gloo is None:
-            self._gloo = self._connect()
+            self._gloo = self.connect()
         assert self._gloo is not None
         received = np.empty(sum(expected), np.uint8)
         data = data if data.flags.writeable else data.copy()

@@ -9,8 +9,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from partition._cache.entry import Entry
-from partition._cache.key import entry_key
+from partition._cache.key import entry_for
 from partition._comm.collective import Collective, alone, together
 from partition._order import guards
 from partition._order.checks import whole_number
@@ -94,10 +93,8 @@ def _place(
         return {"total": fold.total, "fold": None if kind.is_whole else digest(fold.indices)}
 
     if options.cache is not None:
-        key = entry_key(
-            source, fields, load, options.cache_key, kind.rows_held(options.fold, world)
-        )
-        entry = Entry(options.cache, key, min(16, share_of_cores(limits.ranks)))
+        rows, cores = kind.rows_held(options.fold, world), min(16, share_of_cores(limits.ranks))
+        entry = entry_for(options.cache, source, fields, load, options.cache_key, rows, cores)
         if (found := entry.open()) and found.note != note(
             fold := options.fold_of(found.note["total"])
         ):

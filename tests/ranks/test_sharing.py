@@ -6,7 +6,7 @@ import pytest
 
 from partition import FoldLoader, PreloadedDataset, partition
 from partition._sources.tables import limits
-from partition._sources.tables.text.stream import Cursor
+from partition._sources.tables.text.stream import ForwardReader
 from support.data import assert_same, frame, ids, ragged, sampler_rows
 from support.programs import finish, free_port, start, torchrun
 from support.ranks import on_ranks
@@ -84,8 +84,8 @@ def test_a_cooperative_load_equals_the_default(tmp_path):
 
 
 def bytes_read(rank, path, cooperative):
-    limits.BLOCK_BYTES, sizes, read = 1 << 16, [], Cursor.read
-    Cursor.read = lambda *args: sizes.append(len(data := read(*args))) or data
+    limits.BLOCK_BYTES, sizes, read = 1 << 16, [], ForwardReader.read
+    ForwardReader.read = lambda *args: sizes.append(len(data := read(*args))) or data
     PreloadedDataset(path, cooperative=cooperative)
     return sum(sizes)
 

@@ -46,7 +46,7 @@ def cache(tmp_path):
 def test_a_restart_neither_loads_nor_parses(meta, cache, monkeypatch):
     cold = PreloadedDataset(meta, logged, cache=cache)
     assert calls() == 60
-    monkeypatch.setattr("partition._sources.tables.text.blocks.take_census", None)
+    monkeypatch.setattr("partition._sources.tables.text.chunk_reader.build_index", None)
     warm = PreloadedDataset(meta, logged, cache=cache, transform=lambda sample: sample)
     assert (calls(), warm.fold) == (0, cold.fold)
     assert_same(list(warm), list(cold))

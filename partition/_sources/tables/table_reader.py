@@ -169,7 +169,7 @@ class TableReader:
             return field.with_nullable(True)
         return field.with_nullable((field.nullable or None in values) and not want.refuses_missing)
 
-    def scan(self, rows: Indices, names: Sequence[str]) -> Batches:
+    def scan(self, rows: Indices, names: Sequence[str]) -> RecordBatches:
         """Yield exactly these sorted, distinct rows, in small batches of `schema(names)`."""
         schema, total = self.schema(names), self.count()
         if len(rows) and (rows[0] < 0 or rows[-1] >= total or (rows[1:] <= rows[:-1]).any()):
