@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
 from itertools import pairwise, repeat
 from typing import Any
@@ -20,7 +20,7 @@ from partition._store.forms import DECODERS, NUMBERS, Form, rebuild, to_tensor
 from partition._store.spans import Index, as_slice, edges_of, joined, ranges, texts
 
 
-class Block(ABC):
+class Block:
     form: Form
 
     @abstractmethod

@@ -52,6 +52,11 @@ def _variant(part: Any) -> Variant:
     return Variant(len(part), columns=tuple(map(schema_of, part.columns)))
 
 
+def width_of(schema: Schema) -> int:
+    """Return the number of columns, each of which costs some Python in every block."""
+    return sum(max(1, sum(map(width_of, variant.columns))) for variant in schema.values())
+
+
 def kinds_in(schema: Schema) -> set[str]:
     inner = (kinds_in(column) for variant in schema.values() for column in variant.columns)
     return {form.kind for form in schema}.union(*inner)
@@ -114,9 +119,9 @@ class Filler:
     def __init__(self, target: Block, done: Schema) -> None:
         self.target, self.done = target, done
 
-    def append(self, block: Block) -> None:
+    def append(self, block: Block, schema: Schema | None = None) -> None:
         _fill(self.target, self.done, block)
-        self.done = merged(self.done, schema_of(block))
+        self.done = merged(self.done, schema or schema_of(block))
 
 
 def _fill(target: Block, done: Schema, block: Block) -> None:
@@ -159,8 +164,9 @@ def concatenate(blocks: Sequence[Block]) -> Block:
     """Return packed blocks as one."""
     if len(blocks) == 1:
         return blocks[0]
-    schema: Schema = reduce(merged, map(schema_of, blocks), {})
-    filler = Filler(lay_out(schema, lambda dtype, shape: np.empty(shape, dtype)), {})
-    for block in blocks:
-        filler.append(block)
+    schemas = list(map(schema_of, blocks))
+    whole = lay_out(reduce(merged, schemas, Schema()), lambda dtype, shape: np.empty(shape, dtype))
+    filler = Filler(whole, {})
+    for block, schema in zip(blocks, schemas, strict=True):
+        filler.append(block, schema)
     return filler.target

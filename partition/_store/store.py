@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -93,7 +94,7 @@ class Store:
         return self.rows.take(positions)
 
     def scan(self, nbytes: int, *, free: bool = False) -> Iterator[Block]:
-        """Yield all rows in turn, as views of about `nbytes`. `free` gives each back after use."""
+        """Yield all rows in turn, in blocks of about `nbytes`. `free` gives their memory back."""
 
         def release(region: Region, offset: int, values: Any) -> None:
             stop = offset + len(values) * region.stride
@@ -104,9 +105,10 @@ class Store:
         while start < len(self):
             sizes = np.cumsum(self.rows.take(slice(start, start + most)).sizes())
             stop = start + max(1, int(np.searchsorted(sizes, 2 * nbytes)))
-            yield (block := self.rows.take(slice(start, stop)).pack())
+            block = self.rows.take(slice(start, stop)).pack()
             if free:
-                behind.append(block)
+                behind.append(block := copy.deepcopy(block))
+            yield block
             start = stop
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -14,12 +14,14 @@ import numpy as np
 
 from partition._order.shuffles import inverse
 from partition._store.block import Block
-from partition._store.schema import Schema, concatenate, length_of, merged, schema_of
+from partition._store.schema import Schema, concatenate, length_of, merged, schema_of, width_of
 from partition._store.segment import PAGE, Segment, writing_to
 from partition._store.spans import Index
 from partition._store.store import HEADER, Store, filler, size_of
 
-_BUCKET_BYTES, _MOST_BUCKETS = 4 << 20, 64
+_BUCKET_BYTES, _MOST_BUCKETS = 6 << 20, 64
+_MOST_WAITING = 32 << 20
+_COLUMN_BYTES = 128 << 10  # of a bucket, so that each column's part is worth its Python
 
 
 class Writer:
@@ -28,7 +30,8 @@ class Writer:
         self.schema: Schema = {}
         self._scratch, self._length = scratch, length
         self._buckets: dict[int, list[range]] = defaultdict(list)
-        self._width = self._end = 0
+        self._waiting: list[tuple[Block, Index]] = []
+        self._width = self._end = self._sorted = self._waiting_bytes = 0
 
     def __len__(self) -> int:
         return length_of(self.schema)
@@ -37,6 +40,7 @@ class Writer:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._waiting = []
         self._scratch.close()  # a traceback would keep the memory alive
 
     @property
@@ -45,21 +49,33 @@ class Writer:
 
     def append(self, block: Block, positions: Index | None = None) -> None:
         """Add samples: at these positions, or behind the others. A writer takes one way only."""
+        block = block.pack()
+        self.schema = merged(self.schema, schema_of(block))
         if positions is None:
-            self._spool(0, block.pack(), None)
+            self._spool(0, block, None)
         elif len(block):
             if not self._width:
-                fitting = int(_BUCKET_BYTES / (block.sizes().mean() + 24))
+                room = _BUCKET_BYTES * max(1, width_of(self.schema) * _COLUMN_BYTES >> 23)
+                fitting = int(room / (block.sizes().mean() + 24))
                 self._width = max(1, fitting, -(-self._length // _MOST_BUCKETS))
-            buckets, places = np.divmod(positions, self._width)
-            places = places.astype(np.min_scalar_type(self._width))
-            order = np.argsort(buckets.astype(np.uint8), kind="stable")
-            for rows in np.split(order, np.cumsum(np.bincount(buckets))[:-1]):
-                if len(rows):
-                    self._spool(buckets.item(rows[0]), block.take(rows).pack(), places[rows])
+            self._waiting.append((block, positions))
+            self._waiting_bytes += int(block.sizes().sum())
+            if len(self) - self._sorted >= self._width // 2 or self._waiting_bytes > _MOST_WAITING:
+                self._sort()
+
+    def _sort(self) -> None:
+        blocks, positions = zip(*self._waiting, strict=True)
+        self._waiting, self._sorted, block = [], len(self), concatenate(blocks)
+        self._waiting_bytes = 0
+        del blocks
+        buckets, places = np.divmod(np.concatenate(positions), self._width)
+        places = places.astype(np.min_scalar_type(self._width))
+        order = np.argsort(buckets.astype(np.uint8), kind="stable")
+        for rows in np.split(order, np.cumsum(np.bincount(buckets))[:-1]):
+            if len(rows):
+                self._spool(buckets.item(rows[0]), block.take(rows).pack(), places[rows])
 
     def _spool(self, bucket: int, block: Block, places: Index | None) -> None:
-        self.schema = merged(self.schema, schema_of(block))
         with writing_to(self._scratch.folder), self._scratch.open("wb", self._end) as file:
             pickle.dump((block, places), file, 5)
             self._buckets[bucket].append(range(self._end, file.tell()))
@@ -75,6 +91,8 @@ class Writer:
 
     def blocks(self) -> Iterator[Block]:
         """Yield the samples in the order of their positions, once."""
+        if self._waiting:
+            self._sort()
         for bucket in sorted(self._buckets):
             if not self._width:
                 yield from (block for block, _ in self._unspool(bucket))
