@@ -13,7 +13,7 @@ SIGNATURES = {
     "Table": "(path, *, columns=None, dtype=None, format=None, sep=None, header='infer', "
     "names=None, skiprows=None, skipfooter=None, skip_blank_lines=None, skipinitialspace=None, "
     "quoting=None, quotechar=None, escapechar=None, decimal=None, thousands=None, na_values=None, "
-    "encoding=None, orient=None, record_path=None, storage_options=None)",
+    "encoding=None, orient=None, record_path=None, storage_options=None, raw=False)",
     "Table.take": "(self, rows)",
     "PackedList": "(items)",
     "PreloadedDataset": "(source, load=None, *, fold=None, columns=None, transform=None, "

@@ -20,7 +20,7 @@ SPELLINGS = {
     "mixed line ends": TEXT.replace("0\n", "0\r").replace("1\n", "1\r\n"),
     "no last line end": TEXT.rstrip(),
     "blank lines": "\n" + TEXT.replace("\n", "\n\n  \n"),
-    "bare separators": TEXT.replace("1\n", "1\n,\n") + ",\n , \n",
+    "bare separators": TEXT + ",\n , \n",
     "trailing separator": TEXT.replace("\n", ",\n"),
     "trailing separator on data": TEXT.replace("\n", ",\n").replace("label,", "label"),
     "trailing separator on header": TEXT.replace("label", "label,"),

@@ -8,7 +8,7 @@ from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.text.splitting import Syntax
 
 WHOLE = r"-?(0|[1-9]\d*)"
-KINDS = (r"-?(0|[1-9]\d{0,14})", rf"{WHOLE}(\.\d*|(\.\d*)?[eE][-+]?\d+)", "")
+KINDS = (r"-?(0|[1-9]\d{0,14})", rf"{WHOLE}(\.\d*|(\.\d*)?[eE](-\d+|\+?\d\d?))", "")
 CELLS = st.text("0019..-+eEx ", max_size=6) | st.from_regex(
     r"-?[0-9]{1,20}(\.[0-9]{0,20})?(e-?[0-9])?", fullmatch=True
 )
@@ -16,7 +16,25 @@ CELLS = st.text("0019..-+eEx ", max_size=6) | st.from_regex(
 
 @settings(max_examples=300)
 @given(st.lists(CELLS, min_size=6, max_size=60), st.integers(1, 6), st.sampled_from(["\n", "\r\n"]))
-@example(["1.2.3", "1-2", "--1", "1e", "1e+", "e5", "00", "-01.5", "1e5e5", "1e5.0"], 1, "\n")
+@example(
+    [
+        "1.2.3",
+        "1-2",
+        "--1",
+        "1e",
+        "1e+",
+        "e5",
+        "00",
+        "-01.5",
+        "1e5e5",
+        "1e5.0",
+        "1e309",
+        "1E+309",
+        "1e-309",
+    ],
+    1,
+    "\n",
+)
 def test_the_counts_are_those_of_a_regular_expression(cells, width, end):
     rows = np.array(cells[: len(cells) // width * width], object).reshape(-1, width)
     data = "".join(";".join(row) + end for row in rows).encode()

@@ -100,3 +100,21 @@ def test_files_of_one_table_decide_together(write, tmp_path):
 def test_len_parses_no_value(write, monkeypatch):
     monkeypatch.setattr("pyarrow.csv.read_csv", None)
     assert len(Table(write("a,b\n" + "1,2\n" * 100))) == 100
+
+
+@pytest.mark.parametrize("quote", ["", '"'])
+@pytest.mark.parametrize("above", [[], ["1e5"] * 50])
+def test_an_id_that_would_overflow_keeps_the_column_text(write, quote, above):
+    ids = [*above, "12E345", "47E10", "123456"]
+    assert column(write, [quote + text + quote for text in ids]) == ids
+
+
+def test_no_number_overflows_to_infinity(write):
+    assert column(write, ["1.5"] * 50 + ["1e308", "inf"])[-2:] == [1e308, np.inf]
+    with pytest.warns(UserWarning, match="line 52.*'1.5e999'"):
+        assert column(write, ["1.5"] * 50 + ["1.5e999"])[-1] == "1.5e999"
+    assert column(write, ["1", "-Infinity"], dtype="float32") == [1, -np.inf]
+    with pytest.raises(ValueError, match="line 3.*'1e39'"):
+        column(write, ["inf", "1e39"], dtype="float32")
+    with pytest.raises(ValueError, match="'a'.*too large"):
+        content(write('{"a": 1e39}\n', "a.jsonl"), dtype="float32")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -90,7 +91,7 @@ def unify(name: str, fields: Sequence[tuple[str, pa.Field]]) -> pa.Field:
 
 
 def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Return the same values as a normalised type. Raises rather than change an integer."""
+    """Return the same values as a normalised type. Raises rather than lose a value."""
     have = array.type
     if have == kind:
         return array
@@ -121,6 +122,11 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
         return pa.LargeListArray.from_arrays(offsets, values, mask=array.is_null())
     if types.is_integer(have) and types.is_floating(kind) and kind != pa.float64():
         return array.cast(kind, safe=False)
+    if types.is_floating(have) and types.is_floating(kind) and kind.bit_width < have.bit_width:
+        narrow = array.cast(kind)
+        if (infinite := count_infinite(narrow)) and infinite > count_infinite(array):
+            raise pa.ArrowInvalid("a value is too large for it")
+        return narrow
     try:
         return array.cast(kind)
     except pa.ArrowNotImplementedError:
@@ -132,6 +138,15 @@ def list_offsets(array: pa.Array) -> NDArray[np.int64]:
     offsets = np.zeros(len(array) + 1, np.int64)
     np.cumsum(array.value_lengths().fill_null(0).to_numpy(), out=offsets[1:])
     return offsets
+
+
+def objects(values: Sequence[Any]) -> NDArray[np.object_]:
+    """Return a 1-d array of these objects, even if they are arrays of one shape."""
+    return np.fromiter(values, object, len(values))
+
+
+def count_infinite(array: pa.Array) -> int:
+    return int(np.count_nonzero(np.isinf(array.to_numpy(zero_copy_only=False))))
 
 
 def _unfold(array: pa.Array) -> pa.Array:

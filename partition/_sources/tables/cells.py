@@ -1,20 +1,29 @@
 """Python values out of Arrow columns."""
 
+from datetime import datetime, time, timedelta
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
-from partition._sources.tables.arrow_types import has_no_nan, is_any_list, is_plain, list_offsets
+from partition._sources.tables.arrow_types import (
+    has_no_nan,
+    is_any_list,
+    is_plain,
+    list_offsets,
+    objects,
+)
+from partition._sources.tables.json_cells import decoded, is_json
 
 _PYTHON_NUMBERS = (pa.int64(), pa.float64(), pa.bool_())
 
 
 def cells(array: pa.Array) -> list[Any]:
-    """Return a scanned column's values. A cell's type never depends on its neighbours.
+    """Return a scanned column's values. A cell's type never depends on which rows are read.
 
     >>> cells(pa.array([1.5, None])), cells(pa.array([[1, 2], None]))
     ([1.5, nan], [array([1, 2]), None])
@@ -30,6 +39,10 @@ def cells(array: pa.Array) -> list[Any]:
         return values.tolist() if kind in _PYTHON_NUMBERS else list(values)
     if types.is_large_string(kind) or types.is_large_binary(kind):
         return list(_numpy(array))
+    if is_json(kind):
+        return decoded(array)
+    if kind == pa.time64("ns"):
+        return list(map(_time_of_day, _numpy(array.view(pa.int64())).tolist()))
     if types.is_struct(kind):
         names = [field.name for field in kind]
         columns = [cells(child) for child in array.flatten()]
@@ -41,11 +54,6 @@ def cells(array: pa.Array) -> list[Any]:
         return list(array.to_pylist())
     except (OverflowError, ValueError):
         return [_moment(array.slice(row, 1)) for row in range(len(array))]
-
-
-def objects(values: list[Any]) -> NDArray[np.object_]:
-    """Return a 1-d array of these objects, even if they are arrays of one shape."""
-    return np.fromiter(values, object, len(values))
 
 
 def _numpy(array: pa.Array) -> NDArray[Any]:
@@ -90,3 +98,10 @@ def _moment(single: pa.Array) -> Any:
     except (OverflowError, ValueError):
         # Python's datetime ends with the year 9999.
         return _numpy(single)[0]
+
+
+def _time_of_day(nanoseconds: int) -> time | pd.Timedelta:
+    """Return a `time`, or the span since midnight where its microseconds would not be exact."""
+    if nanoseconds % 1000:
+        return pd.Timedelta(nanoseconds, "ns")
+    return (datetime.min + timedelta(microseconds=nanoseconds // 1000)).time()

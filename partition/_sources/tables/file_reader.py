@@ -12,6 +12,7 @@ from partition._sources.tables.arrow_types import unify
 from partition._sources.tables.files import File
 
 Indices = NDArray[np.int64]
+RawRows = Generator[list[Any], None, None]
 RecordBatches = Generator[pa.RecordBatch, None, None]
 
 
@@ -28,6 +29,10 @@ class Reader(ABC):
     @abstractmethod
     def names(self) -> list[str]:
         """Return all column names."""
+
+    def early_names(self) -> list[str]:
+        """Return the names that are known without a scan of types."""
+        return self.names()
 
     @abstractmethod
     def count(self) -> int:
@@ -50,9 +55,18 @@ class Reader(ABC):
     def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
         """Yield these sorted rows. The caller casts whatever is not yet of the schema's type."""
 
+    def records(self, rows: Indices, names: Sequence[str] | None) -> RawRows:
+        """Yield these sorted rows as the format's own library gives them, a few at a time."""
+        raise ValueError(f"{self.file.label} reads as {self.format}, which has no raw rows.")
+
     def decisions(self) -> dict[str, Any]:
         """Return what was decided, under the keywords that override it."""
         return {"format": self.format}
+
+
+def as_record(row: Any) -> dict[str, Any]:
+    """Return a raw row by column. A JSON row that is no object is the column `value`."""
+    return row if isinstance(row, dict) else {"value": row}
 
 
 def by_group(rows: Indices, sizes: Sequence[int] | Indices) -> Iterator[tuple[int, Indices]]:
@@ -64,4 +78,5 @@ def by_group(rows: Indices, sizes: Sequence[int] | Indices) -> Iterator[tuple[in
     starts = np.concatenate(([0], np.cumsum(sizes, dtype=np.int64)))
     cuts = np.searchsorted(rows, starts)
     for group in np.flatnonzero(np.diff(cuts)).tolist():
-        yield group, rows[cuts[group] : cuts[group + 1]] - starts[group]
+        own = rows[cuts[group] : cuts[group + 1]]
+        yield group, own - starts[group] if starts[group] else own

@@ -147,9 +147,9 @@ def without_secrets(url: str) -> str:
     'https://host/a.csv'
     """
     scheme, _, rest = url.partition("://")
+    if scheme.rpartition("::")[2].startswith("http"):
+        rest = rest.partition("?")[0]
     host, slash, path = rest.partition("/")
     if ":" in host.rpartition("@")[0]:
         host = host.rpartition("@")[2]
-    if scheme.startswith("http"):
-        path = path.partition("?")[0]
     return f"{scheme}://{host}{slash}{path}"

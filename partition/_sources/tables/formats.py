@@ -8,13 +8,14 @@ from partition._sources.tables.binary.parquet import Parquet
 from partition._sources.tables.file_reader import Reader
 from partition._sources.tables.files import File
 from partition._sources.tables.infer.dialect import detect
-from partition._sources.tables.infer.json_layout import json_format
-from partition._sources.tables.listing import FORMAT_OF, suffix
+from partition._sources.tables.infer.json_layout import json_format, refuse_document
+from partition._sources.tables.infer.other_files import refuse_other_file
 from partition._sources.tables.options import Options
+from partition._sources.tables.selection import FORMAT_OF, suffix
 from partition._sources.tables.text.delimited import Delimited
 from partition._sources.tables.text.json_readers import JsonDocument, JsonLines
 from partition._sources.tables.text.lines import Lines
-from partition._sources.tables.text.stream import Text
+from partition._sources.tables.text.stream import Text, compression_of
 
 _MAGIC = {
     b"PAR1\x15": "parquet",
@@ -24,16 +25,23 @@ _MAGIC = {
 }
 _KEYWORDS = {
     "lines": {"header", "names", "skiprows", "skipfooter", "skip_blank_lines", "encoding"},
-    "jsonl": {"encoding"},
-    "json": {"encoding", "orient", "record_path"},
+    "jsonl": {"encoding", "raw"},
+    "json": {"encoding", "orient", "record_path", "raw"},
+    "parquet": {"raw"},
+    "arrow": {"raw"},
 }
-_KEYWORDS["csv"] = set(vars(Options())) - {"orient", "record_path"}
+_KEYWORDS["csv"] = set(vars(Options())) - {"orient", "record_path", "raw"}
 
 
 def open_reader(file: File, options: Options, columns: Sequence[str] | None) -> Reader:
     """Return a reader that has looked at the start of the file, or at its footer."""
-    first, named = file.read(0, 8), FORMAT_OF.get(suffix(file.label))
-    kind = options.format or next((k for m, k in _MAGIC.items() if first.startswith(m)), named)
+    first, named = file.read(0, 4096), FORMAT_OF.get(suffix(file.label))
+    found = next((kind for magic, kind in _MAGIC.items() if first.startswith(magic)), None)
+    kind = options.format or found or named
+    if not found and not (kind == "pt" and first.startswith((b"PK", b"\x80"))):
+        refuse_other_file(file.label, first, may_be_prose=kind in (None, "lines"))
+    if kind in ("parquet", "arrow", "npy", "pt") and compression_of(first):
+        raise ValueError(f"{file.label} is a compressed file, and only text is read so. Unpack it.")
     reader: Reader
     if kind == "parquet":
         reader = Parquet(file)
@@ -43,11 +51,6 @@ def open_reader(file: File, options: Options, columns: Sequence[str] | None) -> 
         reader = Npy(file, columns)
     elif kind == "pt":
         reader = Pt(file, columns)
-    elif first.startswith(b"PK\x03\x04"):
-        raise ValueError(
-            f"{file.label} is a zip archive, such as .zip, .npz or .xlsx. Unpack it or save it "
-            "as CSV. If torch.save wrote it, pass format='pt'."
-        )
     else:
         reader = _text_reader(Text(file, options.encoding), kind, options)
     for keyword in options.given().keys() - _KEYWORDS.get(reader.format, set()) - {"format"}:
@@ -61,6 +64,8 @@ def open_reader(file: File, options: Options, columns: Sequence[str] | None) -> 
 def _text_reader(text: Text, kind: str | None, options: Options) -> Reader:
     if options.format is None and options.sep is None and kind != "jsonl":
         kind = json_format(text, kind, options) or kind
+    elif options.format is None and kind == "jsonl":
+        refuse_document(text)
     if kind == "jsonl":
         return JsonLines(text)
     if kind == "json":

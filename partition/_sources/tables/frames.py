@@ -7,9 +7,9 @@ import pandas as pd
 import pyarrow as pa
 
 from partition._sources.tables import limits
-from partition._sources.tables.arrow_types import has_no_nan, is_plain
-from partition._sources.tables.cells import cells, objects
-from partition._sources.tables.file_reader import Indices
+from partition._sources.tables.arrow_types import has_no_nan, is_plain, objects
+from partition._sources.tables.cells import cells
+from partition._sources.tables.file_reader import Indices, as_record
 from partition._sources.tables.table_reader import TableReader
 
 
@@ -22,7 +22,9 @@ def frame(source: TableReader, rows: Indices) -> pd.DataFrame:
     step = limits.COLUMNS_AT_ONCE if source.columnar else max(len(fields), 1)
     columns = {}
     for start in range(0, len(fields), step):
-        group = {field.name: _Column(field, len(distinct)) for field in fields[start:][:step]}
+        group = {
+            field.name: _Column(field, len(distinct)) for field in fields[start : start + step]
+        }
         for batch in source.scan(distinct, list(group)):
             for column, array in zip(group.values(), batch.columns, strict=True):
                 column.append(array)
@@ -32,6 +34,16 @@ def frame(source: TableReader, rows: Indices) -> pd.DataFrame:
             columns[name] = _as_asked(source, name, series)
     pa.default_memory_pool().release_unused()
     return pd.DataFrame(columns, index=index, copy=False)
+
+
+def raw_frame(source: TableReader, rows: Indices) -> pd.DataFrame:
+    """Return raw rows as columns of objects, with None where a row lacks a key."""
+    distinct, inverse = np.unique(rows, return_inverse=True)
+    records = [as_record(row) for found in source.records(distinct, None) for row in found]
+    values = np.empty((len(rows), len(source.names)), object)
+    for position, name in enumerate(source.names):
+        values[:, position] = objects([record.get(name) for record in records])[inverse]
+    return pd.DataFrame(values, pd.Index(rows), source.names, dtype=object)
 
 
 class _Column:

@@ -11,7 +11,7 @@ from partition._sources.tables.files import File
 _KEYWORD_ORDER = (
     *("format", "sep", "header", "names", "skiprows", "skipfooter", "skip_blank_lines"),
     *("skipinitialspace", "quoting", "quotechar", "escapechar", "decimal", "thousands"),
-    *("na_values", "encoding", "orient", "record_path"),
+    *("na_values", "encoding", "orient", "record_path", "raw"),
 )
 
 
@@ -31,12 +31,17 @@ def identity(
                 "be cached. Download it first."
             )
         file.verify()
-        place = os.path.abspath(file.path) if file.is_local else file.label
+        place = os.path.abspath(file.path) if file.is_local else file.label + _query(file)
         places.append((place, file.size, file.marks, file.hive))
     named = sorted(f"({name!r}, {_spelled(dtype)})" for name, dtype in dtypes.items())
     given = {key: keywords[key] for key in sorted(keywords, key=_KEYWORD_ORDER.index)}
     text = f"({places}, {columns}, {named}, {_spelled(one_dtype)}, {given})"
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _query(file: File) -> str:
+    """Return the query that a label leaves out, as it may be a secret. It only enters a hash."""
+    return "" if "?" in file.label else "".join(file.path.partition("?")[1:])
 
 
 def _spelled(dtype: Wanted | None) -> str:

@@ -2,12 +2,15 @@
 
 BLOCK_BYTES = 2 << 20
 BATCH_BYTES = 4 << 20
+BATCH_ROWS = 1 << 18  # where rows are small, their numbers take more room than they do
 HEAD_BYTES = 64 << 10
 COLUMNS_AT_ONCE = 16
 
 MAX_ROW_BYTES = 64 << 20
 MAX_COLUMNS = 100_000
 MAX_NESTING = 60
+# Each takes 60 bytes or more in Python, however short its text is.
+MAX_JSON_PARTS = 2_000_000
 
 
 def check_width(columns: int, label: str) -> None:

@@ -10,27 +10,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from partition._sources.tables.files import File, filesystem, without_secrets
+from partition._sources.tables.selection import select, suffix, warn_if_in_versioned
 
 Location = str | os.PathLike[str]
 
-FORMAT_OF = {
-    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "csv"),
-    **dict.fromkeys((".txt", ".text"), "lines"),
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
-    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
-    **dict.fromkeys((".pt", ".pth"), "pt"),
-    ".json": "json",
-    ".npy": "npy",
-}
-_WRAPPERS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".snappy")
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(::[\w+.-]+)*://")
 _WILDCARD = re.compile(r"[*?[]")
-_NOTES = re.compile(
-    r"(readme|licen[cs]e|notice|changelog|citation|manifest|success)([-_]\w+)?(\.(txt|md|rst))?"
-    r"|dataset_(infos?|dict)\.json|state\.json|.*\.(md|crc)|.*\$folder\$",
-    re.IGNORECASE,
-)
 
 
 def find(path: Location | Sequence[Location], storage: Mapping[str, Any] | None) -> list[File]:
@@ -55,16 +40,6 @@ def label_of(path: Location | Sequence[Location]) -> str:
         return label_of(path[0]) + (f" (and {len(path) - 1} more)" if len(path) > 1 else "")
     text = os.fsdecode(path)
     return without_secrets(text) if _URL.match(text) else text
-
-
-def suffix(path: str) -> str:
-    """Return the extension in lower case, looking past that of a compressor.
-
-    >>> suffix("data/META.CSV.gz")
-    '.csv'
-    """
-    stem, last = os.path.splitext(path.lower())
-    return os.path.splitext(stem)[1] if last in _WRAPPERS else last
 
 
 class _Disk:
@@ -129,61 +104,22 @@ def _expand(location: str, storage: Mapping[str, Any] | None, listed: bool) -> l
     place = _Remote(location, dict(storage or {})) if is_url else _Disk(location)
     label, steps = label_of(location), _steps(place.path)
     if place.is_folder():
-        paths = list(place.walk(place.path))
+        root, paths = place.path, list(place.walk(place.path))
     elif place.is_pattern():
-        paths = list(place.matches())
+        root, paths = os.path.dirname(_WILDCARD.split(place.path)[0]), list(place.matches())
         steps = list(takewhile(lambda step: not _WILDCARD.search(step), steps))
     else:
         above = takewhile(lambda step: "=" in step, reversed(steps[:-1])) if listed else ()
         return [replace(place.file(place.path), hive=_hive(list(above)[::-1]))]
     below = {path: _steps(path)[len(steps) :] for path in paths}
-    if any("_delta_log" in steps for steps in below.values()):
-        raise ValueError(
-            f"{label} is a Delta Lake table, whose folder also keeps deleted rows. "
-            "Pass the list of its current files."
-        )
-    paths = [path for path, steps in below.items() if not _is_aside(steps)]
-    if not suffix(place.path) or place.is_folder():
-        paths = _data_files(paths, label)
-    if not paths:
-        raise FileNotFoundError(f"No data files were found at {label}. Check the path.")
-    paths.sort(key=lambda path: "/".join(below[path]))
+    paths = select(below, label, any_format=not suffix(place.path) or place.is_folder())
+    if not is_url:
+        warn_if_in_versioned(root, label)
     return [replace(place.file(path), hive=_hive(below[path][:-1])) for path in paths]
 
 
 def _steps(path: str) -> list[str]:
     return [step for step in path.replace(os.sep, "/").split("/") if step not in ("", ".")]
-
-
-def _is_aside(steps: list[str]) -> bool:
-    hidden = any(step.startswith((".", "_")) and "=" not in step for step in steps[:-1])
-    return hidden or steps[-1].startswith((".", "_")) or bool(_NOTES.fullmatch(steps[-1]))
-
-
-def _data_files(paths: list[str], label: str) -> list[str]:
-    """Leave out what is plainly not part of the table, and refuse to choose between tables."""
-    formats = {path: FORMAT_OF.get(suffix(path)) for path in paths}
-    kinds = {kind for kind in formats.values() if kind}
-    if kinds - {"json", "lines"}:
-        kinds -= {"lines"} if "jsonl" in kinds else {"json", "lines"}
-    if "jsonl" in kinds:
-        kinds.discard("json")
-    if len(kinds) > 1:
-        one, other = (next(p for p in sorted(paths) if formats[p] == k) for k in sorted(kinds)[:2])
-        raise ValueError(
-            f"{label} holds files of several formats, such as {one} and {other}. "
-            f"Choose with a glob, such as '*{suffix(one)}'."
-        )
-    # Hive and Athena write shards with no extension, and `split` ends them in a number.
-    return [
-        path
-        for path in paths
-        if formats[path] in kinds or not suffix(path)[1:2].isalpha() or _is_shard(path, kinds)
-    ]
-
-
-def _is_shard(path: str, kinds: set[str]) -> bool:
-    return "jsonl" in kinds and suffix(path) == ".json" and bool(re.search(r"\d", _steps(path)[-1]))
 
 
 def _hive(folders: list[str]) -> dict[str, str | None]:

@@ -30,10 +30,17 @@ class Options:
     encoding: str | None = None
     orient: str | None = None
     record_path: str | None = None
+    raw: bool = False
 
     def __post_init__(self) -> None:
         self._require("format", self.format in FORMATS, f"one of {', '.join(FORMATS)}")
-        self._require("sep", self.sep == SPACES or _is_mark(self.sep), r"one character or r'\s+'")
+        is_text = isinstance(self.sep, str) and bool(self.sep) and all(map(_is_mark, self.sep))
+        self._require("sep", is_text, r"ASCII text such as ',' or '::', or r'\s+'")
+        if is_text and is_long(self.sep or ""):
+            why = "it only with a sep= of one character"
+            self._require("quoting", self.quoting == csv.QUOTE_NONE, why)
+            for name in ("quotechar", "escapechar"):
+                self._require(name, not getattr(self, name), why)
         self._require("header", self.header == "infer" or _is_count(self.header), "0 or None")
         for name in ("skiprows", "skipfooter"):
             self._require(name, _is_count(getattr(self, name)), "a number of lines")
@@ -63,6 +70,11 @@ class Options:
         """Return the keywords that differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return {field.name: value for field, value in values if value != field.default}
+
+
+def is_long(sep: str) -> bool:
+    """Whether a separator is several characters. As in pandas, quotes are then plain text."""
+    return len(sep) > 1 and sep != SPACES
 
 
 def _is_mark(value: object) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.frames import frame
+from partition._sources.tables.frames import frame, raw_frame
 from partition._sources.tables.listing import Location
 from partition._sources.tables.names import brief
 from partition._sources.tables.options import Options
@@ -33,7 +33,7 @@ class Table:
         columns: The columns to keep, in this order.
         dtype: A type for each named column, or one for all, as in pandas.
         format: One of csv, lines, jsonl, json, parquet, arrow, npy and pt.
-        sep: The separator: one character, or `r"\s+"` for runs of spaces and tabs.
+        sep: The separator, such as `"::"`, or `r"\s+"` for runs of spaces and tabs.
         header: 0 if the first row holds names, None if it is data.
         names: Names for the columns of delimited text or plain lines.
         skiprows: The number of lines above the table.
@@ -51,6 +51,7 @@ class Table:
         orient: "index" if a JSON object has one row a key, "records" for an array.
         record_path: The key under which a JSON object keeps its rows.
         storage_options: Passed to fsspec for a URL.
+        raw: Give JSON, Parquet and Arrow rows as `json.loads` or Arrow's `to_pylist` would.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class Table:
         orient: str | None = None,
         record_path: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        raw: bool = False,
     ) -> None:
         options = Options(
             format=format,
@@ -96,6 +98,7 @@ class Table:
             encoding=encoding,
             orient=orient,
             record_path=record_path,
+            raw=bool(raw),
         )
         self._reader = TableReader(
             path, _texts("columns", columns), dtype, options, storage_options
@@ -111,7 +114,8 @@ class Table:
 
     def take(self, rows: Any) -> pd.DataFrame:
         """Return a Fold's rows, or these row numbers, in their order and with their repeats."""
-        return frame(self._reader, _row_numbers(rows, len(self), self._reader.label))
+        build = raw_frame if self._reader.raw else frame
+        return build(self._reader, _row_numbers(rows, len(self), self._reader.label))
 
     def __repr__(self) -> str:
         try:

@@ -1,6 +1,6 @@
 """The files of one table, seen as one run of rows with one schema."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,13 @@ import pyarrow as pa
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import TEXT, conform, has_no_nan, unify, with_element
 from partition._sources.tables.dtypes import Wanted, wanted
-from partition._sources.tables.file_reader import Indices, Reader, RecordBatches, by_group
+from partition._sources.tables.file_reader import (
+    Indices,
+    Reader,
+    RecordBatches,
+    as_record,
+    by_group,
+)
 from partition._sources.tables.files import File
 from partition._sources.tables.formats import open_reader
 from partition._sources.tables.identity import identity, signature
@@ -36,7 +42,11 @@ class TableReader:
     ) -> None:
         self._files = find(path, storage)
         self.label = label_of(path)
-        self._options = options
+        self._options, self.raw = options, options.raw
+        if self.raw and dtype is not None:
+            raise ValueError(
+                "raw=True keeps the file's own values, so dtype= cannot apply. Pass one."
+            )
         self._columns = None if columns is None else list(columns)
         self._dtype: dict[str, Wanted] = {}
         self._one_dtype = None
@@ -85,8 +95,7 @@ class TableReader:
         return names
 
     def _real(self, asked: Sequence[str]) -> list[str]:
-        known = [] if self._first.finds_names_late else self._first.names()
-        if {*known, *self._files[0].hive}.issuperset(asked):
+        if not asked or {*self._first.early_names(), *self._files[0].hive}.issuperset(asked):
             return list(asked)
         return match(asked, self._all_names, self.label)
 
@@ -171,41 +180,62 @@ class TableReader:
 
     def scan(self, rows: Indices, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """Yield exactly these sorted, distinct rows, in small batches of `schema(names)`."""
-        schema, total = self.schema(names), self.count()
+        schema = self.schema(names)
+        with closing(self._by_file(rows)) as parts:
+            for number, local in parts:
+                yield from self._scan_file(number, local, schema)
+
+    def records(self, rows: Indices, names: Sequence[str] | None) -> Iterator[list[Any]]:
+        """Yield these sorted, distinct rows in short lists, as `json.loads` or `to_pylist` would.
+
+        `names` are real names, or None for all that `columns=` leaves. A row has only those that
+        its record has, and those that its folders spell.
+        """
+        if names is None and self._columns is not None:
+            names = self.names
+        if not self._first.finds_names_late:
+            self._held  # noqa: B018 - raises where the files do not belong together
+        keys = {key for file in self._files for key in file.hive if names is None or key in names}
+        kinds = {key: hive_type([file.hive.get(key) for file in self._files]) for key in keys}
+        with closing(self._by_file(rows)) as parts:
+            for number, local in parts:
+                reader = self._readers[number]
+                hive = reader.file.hive
+                spelled = {k: pa.scalar(hive[k]).cast(kinds[k]).as_py() for k in hive if k in keys}
+                for _, found in _checked(reader, reader.records(local, names), len(local)):
+                    # The second union leaves a record's own keys first.
+                    yield (
+                        [(r := as_record(row)) | spelled | r for row in found] if spelled else found
+                    )
+
+    def _by_file(self, rows: Indices) -> Generator[tuple[int, Indices], None, None]:
+        total = self.count()
         if len(rows) and (rows[0] < 0 or rows[-1] >= total or (rows[1:] <= rows[:-1]).any()):
             raise ValueError(f"Rows of {self.label} must be sorted, distinct and below {total}.")
         for file in self._files:
             if file.is_local:
                 file.verify()
         try:
-            for number, local in by_group(rows, self._sizes):
-                yield from self._scan_file(number, local, schema)
+            yield from by_group(rows, self._sizes)
         finally:
             # Arrow's pool keeps freed pages, which would triple the resident size.
             pa.default_memory_pool().release_unused()
 
     def _scan_file(self, number: int, rows: Indices, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        reader, done = self._readers[number], 0
+        reader = self._readers[number]
         own = pa.schema([field for field in schema if field.name in self._held[number]])
         source = reader.scan(rows, own) if len(own) else _blanks(len(rows))
         strict = [position for position, field in enumerate(schema) if not field.nullable]
-        with reader.file.unchanged(), closing(source):
-            for batch in source:
-                batch = _conform(reader.file, batch, schema)
-                for position in strict:
-                    if batch.column(position).null_count:
-                        row = rows[done + batch.column(position).is_null().index(True).as_py()]
-                        raise ValueError(
-                            f"{reader.file.label}, row {row}: column {schema.names[position]!r} "
-                            "has a missing value. Pass a dtype that allows it, such as 'Int64'."
-                        )
-                done += len(batch)
-                # The caller may stop at its last row, so the check cannot wait for the end.
-                if reader.file.is_local or done >= len(rows):
-                    reader.file.verify()
-                yield from _small(batch)
-            if done != len(rows):
-                raise reader.file.damaged(reader.format, "it has fewer rows than it declares")
+        for done, batch in _checked(reader, source, len(rows)):
+            batch = _conform(reader.file, batch, schema)
+            for position in strict:
+                if batch.column(position).null_count:
+                    row = rows[done + batch.column(position).is_null().index(True).as_py()]
+                    raise ValueError(
+                        f"{reader.file.label}, row {row}: column {schema.names[position]!r} "
+                        "has a missing value. Pass a dtype that allows it, such as 'Int64'."
+                    )
+            yield from _small(batch)
 
     def cooperate(self, part: int, parts: int, pool: Pool, names: Sequence[str] | None) -> None:
         """Do the whole-file passes together, each rank reading about 1/parts of the bytes.
@@ -232,6 +262,8 @@ class TableReader:
 
         for number, found in share(self._files, index, part, parts, pool).items():
             readers[number].accept_indexes(found)
+        if self.raw:
+            return
         for number, found in share(self._files, scan_types, part, parts, pool).items():
             readers[number].accept_types(found, unsettled(number))
 
@@ -246,7 +278,24 @@ class TableReader:
 
     def decisions(self) -> dict[str, Any]:
         """Return the first file's format and dialect, under the keywords that override them."""
-        return self._first.decisions()
+        return self._first.decisions() | ({"raw": True} if self.raw else {})
+
+
+def _checked(
+    reader: Reader, source: Generator[Any, None, None], rows: int
+) -> Iterator[tuple[int, Any]]:
+    """Yield each batch with the count of rows before it, if the file is whole and unchanged."""
+    done = 0
+    with reader.file.unchanged(), closing(source):
+        for batch in source:
+            # The caller may stop at its last row, so the check cannot wait for the end.
+            after = done + len(batch)
+            if reader.file.is_local or after >= rows:
+                reader.file.verify()
+            yield done, batch
+            done = after
+        if done != rows:
+            raise reader.file.damaged(reader.format, "it has fewer rows than it declares")
 
 
 def _conform(file: File, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

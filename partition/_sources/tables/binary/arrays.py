@@ -71,7 +71,8 @@ class _Arrays(Reader):
 
     def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
         step = max(1, 2 * limits.BATCH_BYTES * self._length // self.file.size)
-        for part in np.split(rows, np.flatnonzero(np.diff(rows // step)) + 1):
+        cuts = np.searchsorted(rows, np.arange(step, self._length, step))
+        for part in filter(len, np.split(rows, cuts)):
             arrays = self._map()
             columns = [_column(arrays[name][part]) for name in schema.names]
             del arrays

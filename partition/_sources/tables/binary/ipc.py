@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -28,13 +29,17 @@ class Ipc(TypedReader):
             source = map(source.get_batch, range(source.num_record_batches))
         for batch in source:
             size = max(1, batch.get_total_buffer_size())
-            step = max(1, len(batch) * limits.BATCH_BYTES // size)
+            step = max(1, min(len(batch) * limits.BATCH_BYTES // size, limits.BATCH_ROWS))
             for start in range(0, len(batch), step):
                 yield batch.slice(start, step)
                 if hasattr(mmap, "MADV_DONTNEED"):
                     pages.madvise(mmap.MADV_DONTNEED)
 
     def count(self) -> int:
+        return self._count
+
+    @cached_property
+    def _count(self) -> int:
         with self.file.unchanged(), self.file.read_as("Arrow"):
             return sum(map(len, self._batches(self.names()[:1])))
 
@@ -42,9 +47,9 @@ class Ipc(TypedReader):
         with self.file.read_as("Arrow"):
             return {n for batch in self._batches(names) for n in names if batch[n].null_count}
 
-    def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
+    def read(self, rows: Indices, names: Sequence[str]) -> RecordBatches:
         with self.file.read_as("Arrow"):
-            yield from picked(self._batches(schema.names), rows, mapped=True)
+            yield from picked(self._batches(names), rows, mapped=True)
 
 
 def _map(file: File) -> mmap.mmap:

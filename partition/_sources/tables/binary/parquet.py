@@ -49,15 +49,15 @@ class Parquet(TypedReader):
                         found.add(name)
         return found
 
-    def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
+    def read(self, rows: Indices, names: Sequence[str]) -> RecordBatches:
         with _open(self.file) as source:
             leaves = _leaves(source)
-            columns = [leaf for name in schema.names for leaf in leaves[name]]
+            columns = [leaf for name in names for leaf in leaves[name]]
             for group, wanted in by_group(rows, self._sizes):
-                yield from picked(self._sized_batches(source, group, columns, schema.names), wanted)
+                yield from picked(self._sized_batches(source, group, columns, names), wanted)
 
     def _sized_batches(
-        self, source: pq.ParquetFile, group: int, columns: list[int], names: list[str]
+        self, source: pq.ParquetFile, group: int, columns: list[int], names: Sequence[str]
     ) -> Iterator[pa.RecordBatch]:
         kinds = [self.types[name] for name in names]
         if all(is_plain(kind) for kind in kinds):

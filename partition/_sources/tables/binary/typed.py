@@ -3,14 +3,19 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import conform, has_no_nan, normalise
-from partition._sources.tables.file_reader import Indices, Reader, RecordBatches
+from partition._sources.tables.binary.read_ahead import ReadAhead, window
+from partition._sources.tables.file_reader import Indices, RawRows, Reader, RecordBatches
 from partition._sources.tables.files import File
+
+_MOST_RECORDS = 4096
 
 
 class TypedReader(Reader):
@@ -28,6 +33,8 @@ class TypedReader(Reader):
             for field in schema
             if not (field.nullable and has_no_nan(self.types[field.name]))
         }
+        self._expected: dict[str, None] = {}  # the columns whose types were asked for, in order
+        self._ahead = ReadAhead()
 
     def names(self) -> list[str]:
         return list(self.types)
@@ -36,14 +43,42 @@ class TypedReader(Reader):
     def find_nulls(self, names: Sequence[str]) -> set[str]:
         """Return those of these flat columns that hold a null."""
 
+    @abstractmethod
+    def read(self, rows: Indices, names: Sequence[str]) -> RecordBatches:
+        """Yield these sorted rows in the file's own types."""
+
+    @cached_property
+    def _window(self) -> int:
+        # A compressed column takes more room than it does in the file.
+        columns = len(self.types)
+        return window(columns, max(self.file.size // max(columns, 1), 8 * self.count()))
+
     def infer_types(self, names: Sequence[str]) -> None:
+        names = [name for name in names if name not in self._expected]
+        if names and self._expected and self._window:
+            # A caller that keeps coming back for a few more columns will want the like again.
+            kinds, known = {self.types[name] for name in names}, {*self._expected, *names}
+            alike = (n for n, kind in self.types.items() if n not in known and kind in kinds)
+            names += islice(alike, min(self._window, 3 * len(self._expected)))
         if unknown := [name for name in names if name not in self._nullable]:
             with self.file.unchanged():
                 found = self.find_nulls(unknown)
             self._nullable.update({name: name in found for name in unknown})
+        self._expected |= dict.fromkeys(names)
 
     def field(self, name: str) -> pa.Field:
         return pa.field(name, self.types[name]).with_nullable(self._nullable[name])
+
+    def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
+        if self._window <= len(schema):
+            return self.read(rows, schema.names)
+        return self._ahead.scan(self.read, rows, schema.names, self._expected, self._window)
+
+    def records(self, rows: Indices, names: Sequence[str] | None) -> RawRows:
+        own = [name for name in (self.types if names is None else names) if name in self.types]
+        for batch in self.read(rows, own or self.names()[:1]):
+            for start in range(0, len(batch), _MOST_RECORDS):
+                yield batch.slice(start, _MOST_RECORDS).select(own).to_pylist()
 
 
 def picked(batches: Iterable[pa.RecordBatch], rows: Indices, mapped: bool = False) -> RecordBatches:
@@ -66,7 +101,10 @@ def _take(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch:
     try:
         return batch.take(rows)
     except pa.ArrowNotImplementedError:
+        if batch.num_columns > 1:
+            columns = [_take(batch.select([n]), rows).column(0) for n in range(batch.num_columns)]
+            return pa.RecordBatch.from_arrays(columns, names=batch.schema.names)
         # View types have no `take`.
-        span = batch.slice(rows[0], rows[-1] - rows[0] + 1)
-        arrays = [conform(column, normalise(column.type)) for column in span.columns]
-        return pa.RecordBatch.from_arrays(arrays, names=batch.schema.names).take(rows - rows[0])
+        span = batch.column(0).slice(rows[0], rows[-1] - rows[0] + 1)
+        column = conform(span, normalise(span.type)).take(rows - rows[0])
+        return pa.RecordBatch.from_arrays([column], names=batch.schema.names)

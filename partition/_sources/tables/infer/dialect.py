@@ -14,7 +14,7 @@ from partition._sources.tables.infer.separators import (
 )
 from partition._sources.tables.infer.spellings import has_decimal_commas
 from partition._sources.tables.names import brief, distinct, numbered
-from partition._sources.tables.options import SPACES, Options
+from partition._sources.tables.options import SPACES, Options, is_long
 from partition._sources.tables.text.row_index import Shape, below
 from partition._sources.tables.text.splitting import Syntax
 from partition._sources.tables.text.stream import Text
@@ -43,6 +43,11 @@ def detect(text: Text, options: Options, is_table: bool) -> Dialect | None:
     if found := _SEP_LINE.match(text.read(start, 4096)):
         start, lines, sep = start + found.end(), lines + 1, sep or found[1].decode("latin-1")
     head, is_whole = _head(text, start)
+    if sep is not None and is_long(sep) and sep.encode() not in head:
+        raise ValueError(
+            f"{text.label} has no {sep!r} in its first lines. Pass the very characters between "
+            r"values as sep=; the only pattern that it takes is r'\s+'."
+        )
     if sep is not None:
         reading = read_with(sep, head, is_whole, options)
     elif best := best_reading(head, is_whole, options, text.label, is_table):

@@ -32,6 +32,12 @@ def is_numeric(column: Sequence[str]) -> bool:
     return bool(present) and sum(map(is_number, present)) > 0.6 * len(present)
 
 
+def traits(column: Sequence[str]) -> list[Callable[[str], object]]:
+    """Return the tests that all of a column's values pass, such as being a number or a path."""
+    present = [text for text in column if text.strip() not in MISSING]
+    return [trait for trait in (is_number, *_TRAITS) if present and all(map(trait, present))]
+
+
 def header_score(row: Sequence[str], body: Sequence[Sequence[str]]) -> int:
     """Return a score that is positive for names and negative for data.
 

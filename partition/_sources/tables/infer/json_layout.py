@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from itertools import islice
 
 from partition._sources.tables import limits
@@ -17,14 +18,10 @@ def json_format(text: Text, named: str | None, options: Options) -> str | None:
     """Tell JSON Lines from one document. Either hides behind `.json`, and behind no name."""
     if options.orient or options.record_path:
         return "json"
-    head = text.read(text.start, limits.HEAD_BYTES).lstrip()
-    if named != "json" and not b"".join(head[:256].split()).startswith((b'{"', b'[{"')):
+    start = b"".join(text.read(text.start, limits.HEAD_BYTES).lstrip()[:256].split())
+    if named != "json" and not start.startswith((b'{"', b'[{"')):
         return None
-    size = limits.HEAD_BYTES
-    while b"\n" not in head.rstrip() and len(head) > size // 2 and size < limits.BLOCK_BYTES * 4:
-        size *= 4
-        head = text.read(text.start, size).lstrip()
-    line, _, rest = head.partition(b"\n" if b"\n" in head else b"\r")
+    line, rest = _first_line(text)
     try:
         value = json.loads(line.decode(errors="replace"))
     except (ValueError, RecursionError):
@@ -32,6 +29,32 @@ def json_format(text: Text, named: str | None, options: Options) -> str | None:
     if rest.strip():
         return "jsonl"
     return "json" if named == "json" or isinstance(value, list) else "jsonl"
+
+
+def _first_line(text: Text) -> tuple[bytes, bytes]:
+    """Return the first line, or the start of a very long one, and some of what follows it."""
+    size = limits.HEAD_BYTES
+    head = text.read(text.start, size).lstrip()
+    while b"\n" not in head.rstrip() and len(head) > size // 2 and size < limits.BLOCK_BYTES * 4:
+        size *= 4
+        head = text.read(text.start, size).lstrip()
+    line, _, rest = head.partition(b"\n" if b"\n" in head else b"\r")
+    return line.rstrip(), rest
+
+
+def refuse_document(text: Text) -> None:
+    """Raise if a file that is named as JSON Lines is plainly something else."""
+    line, rest = _first_line(text)
+    if rest.strip():
+        is_document = line.endswith((b"[", b"{")) or (line[:1] in b"[{" and line.endswith(b","))
+    else:
+        is_document = bool(re.match(rb"\[\s*\{", line))
+    if is_document:
+        raise ValueError(
+            f"{text.label} is named as JSON Lines, but begins as one JSON "
+            f"{'array' if line.startswith(b'[') else 'object'}. Pass format='json' if that holds "
+            "the rows, or format='jsonl' if each line is one row."
+        )
 
 
 def find_rows(text: Text, options: Options) -> tuple[int, str | None]:
@@ -59,10 +82,20 @@ def find_rows(text: Text, options: Options) -> tuple[int, str | None]:
     if are_words and len(arrays) == 1 == sum(is_list):
         return arrays[0].offset, arrays[0].key
     is_by_column = bool(members) and all(m.preview.startswith(b'{"0":') for m in members)
-    if is_by_column or (are_words and any(is_list)) or options.orient == "records":
+    objects = [member for member in members if member.preview.startswith(b"{")]
+    # Rows are alike, so an object beside a name or a version is a wrapper's content.
+    is_uneven = 0 < len(objects) < sum(not m.preview.startswith(b"null") for m in members)
+    if is_by_column or (are_words and (any(is_list) or is_uneven)) or options.orient == "records":
         raise ValueError(
             f"{label} is an object with the keys {brief(keys)}. If each key is a row, pass "
             "orient='index'. If one holds the rows, pass it as record_path=. If each is a "
             "column, write the file again as records."
+        )
+    first_keys = [member.preview.partition(b'":')[0] for member in objects]
+    if are_words and 0 < len(first_keys) == len(set(first_keys)):
+        warnings.warn(
+            f"{label} is read as one row for each of the keys {brief(keys)}. Pass orient='index' "
+            "to confirm that, or record_path= if one of them holds the rows.",
+            stacklevel=2,
         )
     return root, None

@@ -13,11 +13,14 @@ from partition._sources.tables.arrow_types import TEXT
 
 # A form is one of these names, a list that holds the form of its elements, or a dict of forms.
 Form = Any
-NULL, BOOL, INT, HUGE, FLOAT, STRING, MIXED = "null", "bool", "int", "huge", "float", "str", "mixed"
+NULL, BOOL, INT, FLOAT, STRING, MIXED = "null", "bool", "int", "float", "str", "mixed"
+LONG, HUGE = "long", "huge"  # integers beyond float64's 53 bits, and beyond int64
+ROUNDED = "rounded"  # such integers among floats
+MAP = "map"  # objects with so many keys that they are data, and not worth a form each
 
-_NUMBERS = (INT, HUGE, FLOAT)
-_TYPES = {NULL: pa.null(), BOOL: pa.bool_(), INT: pa.int64(), FLOAT: pa.float64()}
-# Objects with more keys than this use them as data, and a field for each would be mostly null.
+_NUMBERS = (INT, LONG, HUGE, FLOAT, ROUNDED)
+_TYPES = {NULL: pa.null(), BOOL: pa.bool_()}
+_TYPES |= dict.fromkeys((INT, LONG), pa.int64()) | dict.fromkeys((FLOAT, ROUNDED), pa.float64())
 _MOST_FIELDS = 256
 
 
@@ -43,16 +46,26 @@ def form_of(values: list[Any], depth: int = 1) -> Form:
         kinds.remove(type(None))
         values = [value for value in values if value is not None]
     if kinds == {list}:
-        return [form_of(list(chain.from_iterable(values)), depth + 1)]
+        elements = values[0] if len(values) == 1 else list(chain.from_iterable(values))
+        return [form_of(elements, depth + 1)]
     if kinds == {dict}:
         fields = by_key(values)
         if len(fields) > _MOST_FIELDS:
-            return MIXED
+            form_of(list(chain.from_iterable(fields.values())), depth + 1)  # for the limit
+            return MAP
         return {key: form_of(held, depth + 1) for key, held in fields.items()}
     if kinds == {int}:
-        return INT if min(values) >= -(2**63) and max(values) < 2**63 else HUGE
-    if float in kinds and kinds <= {int, float}:
+        low, high = min(values), max(values)
+        return (
+            INT if max(-low, high) <= 2**53 else LONG if -(2**63) <= low <= high < 2**63 else HUGE
+        )
+    if kinds == {float}:
         return FLOAT
+    if kinds == {int, float}:
+        return merge(FLOAT, form_of([value for value in values if type(value) is int]))
+    if kinds & {list, dict}:
+        for kind in (list, dict):  # for the limit
+            form_of([value for value in values if type(value) is kind], depth)
     return MIXED if len(kinds) > 1 else BOOL if bool in kinds else STRING if kinds else NULL
 
 
@@ -66,16 +79,20 @@ def merge(one: Form, other: Form) -> Form:
         return [merge(one[0], other[0])]
     if isinstance(one, dict) and isinstance(other, dict):
         both = {key: merge(one.get(key, NULL), other.get(key, NULL)) for key in one | other}
-        return both if len(both) <= _MOST_FIELDS else MIXED
+        return both if len(both) <= _MOST_FIELDS else MAP
+    if all(form == MAP or isinstance(form, dict) for form in (one, other)):
+        return MAP
     if one in _NUMBERS and other in _NUMBERS:
-        return max(one, other, key=_NUMBERS.index)
+        narrow, wide = sorted((one, other), key=_NUMBERS.index)
+        return ROUNDED if wide == FLOAT and narrow != INT else wide
     return MIXED
 
 
-def is_mixed(form: Form) -> bool:
-    if isinstance(form, str):
-        return form == MIXED
-    return any(map(is_mixed, form.values() if isinstance(form, dict) else form))
+def fits_arrow(form: Form) -> bool:
+    """Whether a column is single values, or lists that `arrow_type` holds as they are."""
+    if isinstance(form, list):
+        return form[0] not in (MIXED, HUGE, ROUNDED) and fits_arrow(form[0])
+    return not isinstance(form, dict) and form != MAP
 
 
 def arrow_type(form: Form) -> pa.DataType:
@@ -101,6 +118,6 @@ def _fitted(value: Any, form: Form) -> Any:
         return [_fitted(element, form[0]) for element in value]
     if isinstance(form, dict):
         return {key: _fitted(held, form[key]) for key, held in value.items()}
-    if form in (MIXED, HUGE) and not isinstance(value, str):
+    if form in (MIXED, HUGE, MAP) and not isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
-    return float(value) if form == FLOAT else value
+    return float(value) if form in (FLOAT, ROUNDED) else value

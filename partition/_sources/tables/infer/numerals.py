@@ -22,7 +22,7 @@ _WORD = np.dtype("<u8")
 def count_numerals(data: bytes, syntax: Syntax, rows: int, width: int) -> Indices | None:
     r"""Return each column's count of integers, floats and blanks, or None if the rows are unusual.
 
-    A cell that is none of these for sure, such as 007, +1 or 17 digits, is not counted.
+    A cell that is none of these for sure, such as 007, +1, 1e999 or 17 digits, is not counted.
 
     >>> count_numerals(b"1,2.5,x\n007,,3e8\n", Syntax(","), 2, 3).tolist()
     [[1, 0, 0], [0, 1, 1], [0, 1, 0]]
@@ -77,7 +77,9 @@ def _markers(ends: Bits, digits: Bits, *classes: Bits) -> tuple[Bits, Bits, Bits
     whole = _through(first & ~(zeros & _previous(digits)), digits)
     floats = _through(_next(whole & points), digits)
     if (exponents := (whole | floats) & (small_e | capital_e)).any():
-        floats |= _through(_past(_next(exponents), minus | plus) & digits, digits)
+        after = _next(exponents)
+        three = digits & _previous(digits & _previous(digits))  # such a power may overflow
+        floats |= _through((_next(after & minus) | _past(after, plus) & ~three) & digits, digits)
     runs = digits
     for length in (1, 2, 4, 8):
         runs = runs & _next(runs, length)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from partition._sources.tables import limits
 from partition._sources.tables.infer.header import is_numeric
-from partition._sources.tables.options import SPACES, Options
+from partition._sources.tables.options import SPACES, Options, is_long
 from partition._sources.tables.text.splitting import Split, Syntax
 
 _MARKS = "\t|;,"  # the rarer in ordinary text, the earlier
@@ -47,7 +47,7 @@ def asked_syntax(sep: str, options: Options) -> Syntax:
     """Return the syntax that the keywords spell, before any guess."""
     return Syntax(
         sep=sep,
-        quote="" if options.quoting == 3 else options.quotechar or '"',
+        quote="" if options.quoting == 3 or is_long(sep) else options.quotechar or '"',
         escape=options.escapechar or "",
         padded=bool(options.skipinitialspace),
         keep_hollow=options.skip_blank_lines is False,
@@ -84,6 +84,10 @@ def best_reading(
     marks = [mark for mark in _MARKS if mark.encode() in head]
     readings = [read_with(mark, head, is_whole, options) for mark in marks]
     readings = [r for r in readings if (_could_be if is_table else _must_be)(r)]
+    if ending := [r for r in readings if _ends_lines(r, is_table)]:
+        readings = [r for r in readings if r not in ending]
+        if not readings:
+            return None
     readings = [r for r in readings if r.syntax.sep != options.decimal] or [
         r for r in readings if r.widths[0] > 1 and not all(map(str.isdecimal, r.rows[0]))
     ]
@@ -107,6 +111,17 @@ def _could_be(reading: Reading) -> bool:
     if not reading.matches:
         return False
     return reading.widths[0] > 1 or (reading.matches > 1 and reading.share >= 0.4)
+
+
+def _ends_lines(reading: Reading, is_table: bool) -> bool:
+    """Whether a mark is the last character of each line's text, as a statement's `;` is."""
+    sep, others = reading.syntax.sep, reading.columns[1:]
+    if sep == "\t" or not others or any(map(str.strip, others[-1])):
+        return False
+    # Kaldi's wav.scp has an id and a command, which may hold further pipes.
+    if sep == "|" and all(len(row[0].split()) > 2 for row in reading.rows if len(row) > 1):
+        return reading.syntax.padded or len(others) == 1
+    return not is_table and not any(text.strip() for column in others for text in column)
 
 
 def _agrees(reading: Reading) -> bool:

@@ -1,5 +1,6 @@
 """What a cell's text can be: a number in some notation, a missing value, a code or a word."""
 
+import math
 import re
 from collections.abc import Sequence
 from enum import IntEnum
@@ -20,7 +21,7 @@ class Kind(IntEnum):
     BLANK = 1  # empty, or NaN
     ABSENT = 2  # such as NA, which is a word unless its neighbours are numbers
     BOOL = 3
-    CODE = 4  # 007 or 0x1F
+    CODE = 4  # 007, 0x1F, or 12E345, which no float holds
     INT = 5
     HUGE = 6  # an integer beyond int64
     FLOAT = 7
@@ -62,6 +63,7 @@ _PATTERNS = (
     (Kind.GROUPED, rf"{_GROUP}(,\d{{3}})+(\.\d+)?"),
     (Kind.GROUPED_COMMA, rf"{_GROUP}(\.\d{{3}})+(,\d+)?"),
 )
+_MAY_OVERFLOW = r"[eE]\+?\d{3}|\d{200}"
 _NUMBER_LIKE = r"^[-+]?([\d.][\d.,eE+-]*|0[xX][0-9a-fA-F]+|(?i:inf|infinity))$"
 
 
@@ -99,6 +101,11 @@ def classify(
         len(text) <= 20 and -(2**63) <= int(text) < 2**63 for text in cells.take(long).to_pylist()
     ]
     kinds[long[np.array(fits, bool)]] = Kind.INT
+    numbers = np.flatnonzero((kinds == Kind.FLOAT) | (kinds == Kind.HUGE))
+    large = numbers[_mask(pc.match_substring_regex(cells.take(numbers), _MAY_OVERFLOW))]
+    for place, text in zip(large, cells.take(large).to_pylist(), strict=True):
+        if math.isinf(float(text)):
+            kinds[place] = Kind.CODE if text.isalnum() else Kind.WORD
     return kinds
 
 

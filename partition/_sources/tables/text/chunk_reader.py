@@ -118,9 +118,10 @@ class ChunkReader(Reader):
 
     def read_rows(self, rows: Indices) -> Iterator[tuple[Chunk, bytes, Indices]]:
         """Yield the chunks that hold these sorted rows, and the rows' numbers in each."""
-        groups = list(by_group(rows, [chunk.rows for chunk in self._chunks]))
-        read = self._read(self._chunks[number] for number, _ in groups)
-        for (chunk, data), (_, local) in zip(read, groups, strict=True):
+        self.count()
+        sizes = [chunk.rows for chunk in self._chunks]
+        read = self._read(self._chunks[number] for number, _ in by_group(rows, sizes))
+        for (chunk, data), (_, local) in zip(read, by_group(rows, sizes), strict=True):
             yield chunk, data, local
 
     def decisions(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from partition._sources.tables import limits
-from partition._sources.tables.arrow_types import is_plain
+from partition._sources.tables.arrow_types import count_infinite, is_plain
 from partition._sources.tables.file_reader import Indices, RecordBatches
 from partition._sources.tables.infer.dialect import Dialect
 from partition._sources.tables.infer.inferred_type import infer_type
@@ -20,7 +20,7 @@ from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.infer.quoting import choose_quoting
 from partition._sources.tables.infer.spellings import Notation
 from partition._sources.tables.infer.type_scan import Evidence, TypeScan
-from partition._sources.tables.options import Options
+from partition._sources.tables.options import SPACES, Options
 from partition._sources.tables.text.chunk_reader import ChunkReader
 from partition._sources.tables.text.parsing import convert, first_unconvertible, has_codes, parse
 from partition._sources.tables.text.row_index import (
@@ -65,7 +65,7 @@ class Delimited(ChunkReader):
     def _judge(self, index: RowIndex) -> RowIndex:
         width, tail = self._shape
         syntax, index = choose_quoting(
-            self.file.label, self._assumed, index, self.whole_index, self._options, width
+            self.text, self._assumed, index, self.whole_index, self._options, width
         )
         if index.fault:
             raise self._error(index.fault, width)
@@ -73,6 +73,12 @@ class Delimited(ChunkReader):
         if without_tail and 0 < self.dialect.header_width < width:
             raise self._error(Fault(without_tail, RAGGED, width), width - tail)
         line, last = index.last_row
+        if self._options.skip_blank_lines is None and index.first.get("hollow", line) < line:
+            warnings.warn(
+                f"{self.file.label}, line {index.first['hollow']}: a row of only empty cells. Such "
+                "rows are left out. Pass skip_blank_lines=False to keep them, or True to confirm.",
+                stacklevel=2,
+            )
         if self._options.skipfooter is None and (totals := _TOTALS.match(last)):
             warnings.warn(
                 f"{self.file.label}, line {line}: the last row begins with {totals[1].decode()!r} "
@@ -83,7 +89,7 @@ class Delimited(ChunkReader):
         return index
 
     def _error(self, fault: Fault, width: int) -> ValueError:
-        where, sep = f"{self.file.label}, line {fault.line}", self.syntax.mark.decode()
+        where, sep = f"{self.file.label}, line {fault.line}", self.syntax.sep.replace(SPACES, " ")
         if fault.kind == TOO_LONG:
             return limits.row_too_long(where)
         if fault.kind != RAGGED:
@@ -150,7 +156,10 @@ class Delimited(ChunkReader):
         how = split, rows, self._shape.width
         if any(map(is_plain, types.values())):
             with suppress(pa.ArrowException):
-                return parse(*how, types, self._missing)
+                columns = parse(*how, types, self._missing)
+                # Only its text tells whether an infinity was written, or is an overflow.
+                if not any(pa.types.is_floating(c.type) and count_infinite(c) for c in columns):
+                    return columns
         try:
             return parse(*how, dict.fromkeys(types, pa.string()), self._missing)
         except pa.ArrowInvalid as error:

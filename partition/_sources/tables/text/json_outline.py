@@ -16,6 +16,7 @@ from partition._sources.tables.text.stream import Text
 
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+_PIECE = 1 << 20  # finding commas takes up to 40 bytes for each byte
 _STRUCTURE = among(b"[]{},")
 _MEMBER = re.compile(rb'\s*("(?:[^"\\]|\\.)*")\s*:\s*(?=(.))', re.DOTALL)
 
@@ -32,6 +33,7 @@ class Commas:
 
     def __init__(self, label: str) -> None:
         self.label, self.depth, self.in_string, self.is_escaped = label, 0, False, False
+        self.parts = 0  # the strings, arrays and objects so far
 
     def find(self, data: bytes) -> tuple[Indices, int | None]:
         """Return the commas, and the closing bracket if it is in this piece."""
@@ -46,12 +48,33 @@ class Commas:
         marks = marks[np.searchsorted(quotes, marks) % 2 == self.in_string]
         self.in_string ^= bool(len(quotes) % 2)
         depths = self.depth + np.cumsum(_STEPS[view[marks]], dtype=np.int64)
+        self.parts += len(quotes) // 2 + int(np.count_nonzero(_STEPS[view[marks]] > 0))
         if depths.max(initial=0) > limits.MAX_NESTING + 2:
             raise too_deep(self.label)
         self.depth = int(depths[-1]) if len(depths) else self.depth
         end = next(iter(marks[depths < 0][:1].tolist()), None)
         commas = marks[(depths == 0) & (view[marks] == ord(","))]
         return (commas if end is None else commas[commas < end]), end
+
+
+def commas_in(data: bytes, label: str) -> Indices:
+    """Return the commas between the members in a chunk."""
+    commas = Commas(label)
+    starts = range(0, max(len(data), 1), _PIECE)
+    return np.concatenate([at + commas.find(data[at : at + _PIECE])[0] for at in starts])
+
+
+def check_parts(row: bytes, where: str) -> None:
+    """Refuse a row that would take many times its size once it is parsed."""
+    commas = Commas(where)
+    for at in range(0, len(row), _PIECE):
+        commas.find(row[at : at + _PIECE])
+        if commas.parts > limits.MAX_JSON_PARTS:
+            raise ValueError(
+                f"{where}: the row holds more than {limits.MAX_JSON_PARTS:,} strings, arrays and "
+                "objects, which is the limit. If a key in it holds the rows, pass format='json' "
+                "and record_path=. Otherwise store the data as Parquet."
+            )
 
 
 def _cuts(text: Text, opening: int) -> Iterator[tuple[int, bytes, Indices, int | None]]:

@@ -3,7 +3,7 @@
 import json
 import warnings
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -11,17 +11,29 @@ import numpy as np
 import pyarrow as pa
 
 from partition._sources.tables import limits
-from partition._sources.tables.file_reader import Indices, RecordBatches
+from partition._sources.tables.file_reader import Indices, RawRows, RecordBatches, as_record
 from partition._sources.tables.infer import json_types
 from partition._sources.tables.infer.json_layout import find_rows
+from partition._sources.tables.json_cells import encoded, is_json, json_type
 from partition._sources.tables.options import Options
 from partition._sources.tables.text.chunk_reader import ChunkReader, line_syntax
-from partition._sources.tables.text.json_outline import Commas, index_members, too_deep
+from partition._sources.tables.text.json_outline import (
+    check_parts,
+    commas_in,
+    index_members,
+    too_deep,
+)
 from partition._sources.tables.text.row_index import Chunk, RowIndex
 from partition._sources.tables.text.splitting import Split, Syntax
 from partition._sources.tables.text.stream import Text
 
-Record = dict[str, Any]
+_MOST_ROWS = 4096
+_DOUBTS = {
+    json_types.MIXED: "holds values of several kinds, which are read as their JSON text. "
+    "Pass dtype=str to confirm that, or raw=True to keep them as they are.",
+    json_types.ROUNDED: "holds floats and long integers, which float64 rounds. "
+    "Pass dtype='float64' to confirm that, or raw=True to keep them as they are.",
+}
 
 
 class _Column(NamedTuple):
@@ -41,25 +53,50 @@ class _Json(ChunkReader):
     def _spans(self, data: bytes) -> tuple[Indices, Indices]:
         """Return where each row of a chunk starts and stops."""
 
-    def _record(self, value: Any) -> Record:
-        return value if isinstance(value, dict) else {"value": value}
+    def _row(self, value: Any) -> Any:
+        return value
 
-    def _records(self, chunk: Chunk, data: bytes, rows: Indices | slice) -> list[Record]:
-        starts, stops = (edges[rows].tolist() for edges in self._spans(data))
-        (left, right), records = self._brackets, []
-        decode = json.JSONDecoder().decode
-        for start, stop in zip(starts, stops, strict=True):
+    def _parse(self, chunk: Chunk, data: bytes, rows: Indices | slice) -> Iterator[list[Any]]:
+        """Yield these rows of a chunk, a few thousand at a time."""
+        starts, stops = (edges[rows] for edges in self._spans(data))
+        for at in range(0, len(starts), _MOST_ROWS):
+            spans = (edges[at : at + _MOST_ROWS].tolist() for edges in (starts, stops))
+            yield self._parse_spans(chunk, data, zip(*spans, strict=True))
+
+    def _parse_spans(
+        self, chunk: Chunk, data: bytes, spans: Iterable[tuple[int, int]]
+    ) -> list[Any]:
+        def where(start: int, within: int = 1) -> str:
+            line = chunk.lines + data.count(b"\n", 0, start) + within
+            return f"{self.file.label}, line {line}"
+
+        (left, right), rows = self._brackets, []
+        decode, long = json.JSONDecoder().decode, 2 * limits.MAX_JSON_PARTS
+        for start, stop in spans:
+            if stop - start > long:
+                check_parts(data[start:stop], where(start))
             try:
-                records.append(self._record(decode((left + data[start:stop] + right).decode())))
+                rows.append(self._row(decode((left + data[start:stop] + right).decode())))
             except RecursionError:
                 raise too_deep(self.file.label) from None
             except ValueError as error:
-                line = chunk.lines + data.count(b"\n", 0, start) + getattr(error, "lineno", 1)
                 raise ValueError(
-                    f"{self.file.label}, line {line}: not valid JSON "
+                    f"{where(start, getattr(error, 'lineno', 1))}: not valid JSON "
                     f"({getattr(error, 'msg', error)}). If the file is truncated, copy it again."
                 ) from None
-        return records
+        return rows
+
+    def records(self, rows: Indices, names: Sequence[str] | None) -> RawRows:
+        for chunk, data, local in self.read_rows(rows):
+            for found in self._parse(chunk, data, local):
+                if names is not None:
+                    found = [{n: r[n] for n in names if n in r} for r in map(as_record, found)]
+                yield found
+
+    def early_names(self) -> list[str]:
+        if self.columns is not None or not self.count():
+            return list(self.columns or ())
+        return [name for rows in self.records(np.arange(1), None) for name in as_record(rows[0])]
 
     def names(self) -> list[str]:
         self.infer_types(())
@@ -72,14 +109,15 @@ class _Json(ChunkReader):
     def scan_types(self, start: int, stop: int, names: Sequence[str]) -> dict[str, _Column]:
         columns: dict[str, _Column] = {}
         for chunk, data in self.read_share(start, stop):
-            found = json_types.by_key(self._records(chunk, data, slice(None)))
-            limits.check_width(len(found.keys() | columns.keys()), self.file.label)
-            for name, values in found.items():
-                try:
-                    more = _Column(json_types.form_of(values), len(values) - values.count(None))
-                except RecursionError:
-                    raise too_deep(self.file.label) from None
-                columns[name] = columns.get(name, _Column()).then(more)
+            for rows in self._parse(chunk, data, slice(None)):
+                for name, values in json_types.by_key(map(as_record, rows)).items():
+                    try:
+                        form = json_types.form_of(values)
+                    except RecursionError:
+                        raise too_deep(self.file.label) from None
+                    more = _Column(form, len(values) - values.count(None))
+                    columns[name] = columns.get(name, _Column()).then(more)
+                limits.check_width(len(columns), self.file.label)
         return columns
 
     def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
@@ -96,30 +134,33 @@ class _Json(ChunkReader):
     def settle(cls, readers: Sequence["_Json"], name: str, quiet: bool) -> pa.Field:
         held = [reader.columns or {} for reader in readers]
         form = reduce(json_types.merge, (columns[name].form for columns in held))
-        if json_types.is_mixed(form) and not quiet:
-            warnings.warn(
-                f"{readers[0].file.label}: column {name!r} holds values of several kinds, which "
-                "are read as their JSON text. Pass dtype=str to confirm that.",
-                stacklevel=2,
-            )
+        if isinstance(form, str) and form in _DOUBTS and not quiet:
+            warnings.warn(f"{readers[0].file.label}: column {name!r} {_DOUBTS[form]}", stacklevel=2)
         for columns in held:
             columns[name] = columns[name]._replace(form=form)
-        return super().settle(readers, name, quiet)
+        kind = json_types.arrow_type(form) if json_types.fits_arrow(form) else json_type(form)
+        pairs = zip(readers, held, strict=True)
+        return pa.field(name, kind, any(c[name].present < r.count() for r, c in pairs))
 
     def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
-        forms = {name: (self.columns or {})[name].form for name in schema.names}
-        step = max(1, limits.BATCH_BYTES // (8 * len(forms)))  # absent values take room too
-        for chunk, data, local in self.read_rows(rows):
-            records = self._records(chunk, data, local)
-            for first in range(0, len(records), step):
-                yield self._batch(records[first : first + step], forms)
+        step = max(1, limits.BATCH_BYTES // (8 * len(schema)))  # absent values take room too
+        for found in self.records(rows, None):
+            while found:
+                batch = self._batch(list(map(as_record, found[:step])), schema)
+                del found[:step]  # a long row need not be held twice
+                yield batch
 
-    def _batch(self, records: list[Record], forms: dict[str, Any]) -> pa.RecordBatch:
-        try:
-            columns = [json_types.column([r.get(n) for r in records], f) for n, f in forms.items()]
-        except (UnicodeError, OverflowError) as error:
-            raise self.file.damaged("JSON", error) from None
-        return pa.RecordBatch.from_arrays(columns, names=list(forms))
+    def _batch(self, records: list[dict[str, Any]], schema: pa.Schema) -> pa.RecordBatch:
+        columns = []
+        for name, kind in zip(schema.names, schema.types, strict=True):
+            values, form = [record.get(name) for record in records], (self.columns or {})[name].form
+            try:
+                columns.append(
+                    encoded(values, kind) if is_json(kind) else json_types.column(values, form)
+                )
+            except (UnicodeError, OverflowError) as error:
+                raise self.file.damaged("JSON", error) from None
+        return pa.RecordBatch.from_arrays(columns, names=schema.names)
 
 
 class JsonLines(_Json):
@@ -153,16 +194,16 @@ class JsonDocument(_Json):
         return index_members(self.text, self._start, self._path is None)
 
     def _spans(self, data: bytes) -> tuple[Indices, Indices]:
-        commas = Commas(self.file.label).find(data)[0]
+        commas = commas_in(data, self.file.label)
         return np.append(0, commas + 1), np.append(commas, len(data))
 
-    def _record(self, value: Any) -> Record:
+    def _row(self, value: Any) -> Any:
         if not self._is_keyed:
-            return super()._record(value)
+            return value
         if not value:
             raise ValueError("a comma with no member after it")
         ((key, held),) = value.items()
-        fields = super()._record(held)
+        fields = as_record(held)
         if "key" in fields:
             fields = {"key.1" if name == "key" else name: v for name, v in fields.items()}
         return {"key": key, **fields}

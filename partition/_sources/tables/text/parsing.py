@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from partition._sources.tables.arrow_types import is_plain
+from partition._sources.tables.arrow_types import count_infinite, is_plain
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.spellings import FALSE, MISSING, TRUE, Notation
 from partition._sources.tables.text.splitting import Split
@@ -99,7 +99,11 @@ def convert(
     cells = pc.ascii_ltrim(notation.plain(cells), "+")
     if pa.types.is_integer(kind):
         cells = pc.replace_substring_regex(cells, r"\.0*$", "")
-    return cells.cast(pa.float32()).cast(kind) if kind == pa.float16() else cells.cast(kind)
+    values = cells.cast(pa.float32()).cast(kind) if kind == pa.float16() else cells.cast(kind)
+    infinite = pa.types.is_floating(kind) and count_infinite(values)
+    if infinite and infinite > pc.match_substring(cells, "inf", ignore_case=True).true_count:
+        raise pa.ArrowInvalid("a value is too large for its type")
+    return values
 
 
 def first_unconvertible(cells: pa.Array, *how: Any) -> int:

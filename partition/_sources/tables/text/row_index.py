@@ -46,7 +46,7 @@ class RowIndex:
     # Counts of quoted values, bare and doubled quotes, escapes that no writer would need, and
     # bytes beyond ASCII that are valid or invalid as UTF-8.
     seen: Counter[str] = field(default_factory=Counter)
-    # The first line with a quoted break, a zero, an invalid byte, or a row without its tail.
+    # The first line with a quoted break, a zero, an invalid byte, a hollow row, or no tail.
     first: dict[str, int] = field(default_factory=dict)
     foreign: bytes = b""  # the text from the first invalid byte on
     last_row: tuple[int, bytes] = (0, b"")  # its line and its start
@@ -141,6 +141,8 @@ def _of_chunk(offset: int, split: Split | None, shape: Shape) -> RowIndex:
         index.seen["needless"] = int((~usual[targets]).sum())
     if len(quotes.opens) and len(breaks := split.quoted_breaks):
         index.first["quoted break"] = line(breaks[0])
+    if shape.width and (hollow := split.first_hollow(shape.width)) is not None:
+        index.first["hollow"] = line(hollow)
     if shape.width and (row := split.first_ragged(shape.width)) is not None:
         index.fault = Fault(line(split.starts[row]), RAGGED, int(split.widths()[row]))
     elif quotes.is_open:

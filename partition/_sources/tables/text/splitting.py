@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.encoding import lenient
-from partition._sources.tables.options import SPACES
+from partition._sources.tables.options import SPACES, is_long
 from partition._sources.tables.text.quotes import (
     NOWHERE,
     Bytes,
@@ -20,6 +20,7 @@ from partition._sources.tables.text.quotes import (
 )
 
 _CR, _LF = b"\r\n"
+_UNIT = b"\x1f"  # ASCII's own separator
 _END_OF_FILE = b"\x1a"  # old Windows programs write it last
 
 
@@ -37,14 +38,15 @@ class Syntax:
 
     @property
     def mark(self) -> bytes:
-        """The separator, once runs of spaces are reduced to one."""
-        return b" " if self.sep == SPACES else self.sep.encode()
+        """The separator, once a `Split` has reduced it to one byte."""
+        return b" " if self.sep == SPACES else _UNIT if is_long(self.sep) else self.sep.encode()
 
 
 class Split:
     """The complete rows at the start of some bytes, which begin at a row's start.
 
-    Row i is `data[starts[i]:stops[i]]`. Padding is gone from `data`; `size` counts it.
+    Row i is `data[starts[i]:stops[i]]`. `size` also counts the bytes that `data` has lost:
+    padding, and all but one of a long separator.
     """
 
     def __init__(self, data: bytes, syntax: Syntax, is_last: bool) -> None:
@@ -52,15 +54,20 @@ class Split:
         self.size = len(data) if is_last else _whole_lines(data, syntax)
         if is_last and not data.endswith(b"\n"):
             data += b"\n"
-        self._index(data, len(data) if is_last else self.size)
+        whole = len(data) if is_last else self.size
+        if is_long(syntax.sep):
+            data = data[:whole].replace(syntax.sep.encode(), _UNIT)
+            whole = len(data)
+        self._index(data, whole)
         rows_end = int(self._ends[-1]) + 1 if len(self._ends) else 0
-        if not is_last and rows_end < self.size and not self.quotes.is_broken:
+        if not is_last and rows_end < whole and not self.quotes.is_broken:
             self.size = rows_end  # the last line ends inside quotes
             self._index(data, self.size)
         if self.size and (syntax.padded or syntax.sep == SPACES):
             data = _unpadded(self._view, self.quotes, syntax)
             self.syntax = replace(syntax, padded=False)
             self._index(data, len(data))
+        self._left_out = NOWHERE, NOWHERE
         self.starts, self.stops = self._rows()
 
     def _index(self, data: bytes, size: int) -> None:
@@ -95,7 +102,18 @@ class Split:
             text = self.data[starts[row] : stops[row]]
             is_row = self.syntax.keep_hollow and self.syntax.mark in text
             keep[row] = is_row or bool(text.strip(filler))
-        return (starts, stops) if keep.all() else (starts[keep], stops[keep])
+        if keep.all():
+            return starts, stops
+        self._left_out = starts[~keep], stops[~keep]
+        return starts[keep], stops[keep]
+
+    def first_hollow(self, width: int) -> int | None:
+        """Return where the first row of empty values starts that was left out."""
+        starts, stops = self._left_out
+        if width > 1 and len(starts):
+            low, high = np.searchsorted(self._separators, [starts, stops])
+            starts = starts[(high > low) & (self.syntax.mark != b" ")]
+        return next(iter(starts[:1].tolist()), None)
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -11,6 +11,7 @@ from xopen import xopen
 from partition._sources.tables import limits
 from partition._sources.tables.files import File
 from partition._sources.tables.infer.encoding import UTF8, wide_encoding
+from partition._sources.tables.infer.other_files import refuse_other_file
 
 # Left to itself, xopen trusts a name such as .gz over the content, takes any text that begins
 # with "BZh" for bz2, and misses the frame that pzstd writes first.
@@ -22,19 +23,26 @@ _SIGNATURES = {
 }
 
 
+def compression_of(first: bytes) -> str | None:
+    """Return xopen's name for the compression that these first bytes show."""
+    return next((name for name, magic in _SIGNATURES.items() if re.match(magic, first)), None)
+
+
 class Text:
     """Offsets count the bytes of the stream, in which any encoding known at the top is UTF-8."""
 
     def __init__(self, file: File, encoding: str | None) -> None:
         self.file, self.label = file, file.label
-        first = file.read(0, 16)
-        self.compression = next((k for k, s in _SIGNATURES.items() if re.match(s, first)), None)
+        self.compression = compression_of(file.read(0, 16))
         self.declared: str | None = None
         # Shows only when the whole file has been seen. It leaves the offsets as they are.
         self.legacy: str | None = None
-        if encoding := encoding or wide_encoding(self.read(0, 4096)):
-            self.declared = codecs.lookup(encoding).name.removesuffix("-sig")
         head = self.read(0, 4096)
+        if self.compression:
+            refuse_other_file(self.label, head)
+        if encoding := encoding or wide_encoding(head):
+            self.declared = codecs.lookup(encoding).name.removesuffix("-sig")
+            head = self.read(0, 4096)
         self.start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
         if len(head) < 4096 and not head[self.start :].strip():
             raise file.empty()
