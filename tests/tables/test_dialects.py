@@ -176,6 +176,12 @@ def test_repr_shows_what_was_decided(write):
         assert decision in shown
 
 
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_what_was_decided_can_be_passed_back(write, spelling):
+    path = write(SPELLINGS[spelling])
+    assert content(path, **Table(path)._reader.decisions()) == EXPECTED
+
+
 def test_a_name_matches_loosely_only_where_one_column_fits(write):
     path = write("Path,Label,label\na.jpg,1,2\n")
     assert content(path, columns=["label", " PATH "]) == {"label": [2], "Path": ["a.jpg"]}

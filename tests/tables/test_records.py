@@ -103,7 +103,7 @@ def test_files_of_one_table_keep_their_own_keys(write, tmp_path):
 
 
 def test_an_integer_that_a_float_column_rounds_is_named(write):
-    with pytest.warns(UserWarning, match="'c' holds floats and long integers.*raw=True"):
+    with pytest.warns(UserWarning, match=r"'c' holds floats and long integers.*raw=True"):
         assert column(write, [2**60 + 1, 0.5]) == [2.0**60, 0.5]
 
 

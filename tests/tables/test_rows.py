@@ -29,7 +29,7 @@ def folder(write, tmp_path):
 
 
 def test_data_that_is_named_like_a_note_is_read(folder):
-    names = "success_cases.txt", "license_plates.txt", "citation_needed.txt", "readme_texts.txt"
+    names = "success_cases.txt", "license_plates.txt", "citation_needed.txt", "notice_board.txt"
     path = folder(*names, "README.txt", "LICENSE", "_SUCCESS", "notes.md", text="word\n")
     assert len(Table(path)) == len(Table(path / "*.txt")) == 4
 
@@ -42,6 +42,7 @@ def test_data_that_is_named_like_a_note_is_read(folder):
         ("a.csv", "b.xlsx", CSV),
         ("a.csv", "_b.csv", CSV),
         ("a.txt", "success.txt", "word\n"),
+        ("a.txt", "Readme_first.txt", "word\n"),
     ],
 )
 def test_a_file_that_is_left_out_and_may_hold_rows_is_named(folder, data, other, text):
@@ -61,7 +62,7 @@ def test_the_leftovers_of_a_map_are_not_more_rows(folder):
 
 def test_a_file_beside_its_compressed_copy_is_named(folder, write):
     write(gzip.compress(CSV.encode()), "t/a.csv.gz")
-    with pytest.warns(UserWarning, match="'a.csv.gz' also unpacked"):
+    with pytest.warns(UserWarning, match=r"'a.csv.gz' also unpacked"):
         Table(folder("a.csv"))
 
 

@@ -53,7 +53,7 @@ def test_decimal_commas(write):
 
 @pytest.mark.parametrize(("sep", "value"), [(",", 1234), (";", 1.234)])
 def test_a_comma_before_three_digits_is_a_guess(write, sep, value):
-    with pytest.warns(UserWarning, match="line 3.*'1,234'.*decimal="):
+    with pytest.warns(UserWarning, match=r"line 3.*'1,234'.*decimal="):
         assert column(write, ["5", "1,234"], sep) == [5, value]
 
 
@@ -68,7 +68,7 @@ def test_a_nearly_numeric_column_names_its_first_odd_cell(write, odd):
 
 def test_a_totals_row_is_named_even_if_its_numbers_are_numbers(write):
     path = write("path,n\na.jpg,1\nb.jpg,2\nTotal,3\n\n")
-    with pytest.warns(UserWarning, match="line 4.*'Total'.*skipfooter=1"):
+    with pytest.warns(UserWarning, match=r"line 4.*'Total'.*skipfooter=1"):
         assert len(Table(path)) == 3
     assert (len(Table(path, skipfooter=1)), len(Table(path, skipfooter=0))) == (2, 3)
 
@@ -111,10 +111,10 @@ def test_an_id_that_would_overflow_keeps_the_column_text(write, quote, above):
 
 def test_no_number_overflows_to_infinity(write):
     assert column(write, ["1.5"] * 50 + ["1e308", "inf"])[-2:] == [1e308, np.inf]
-    with pytest.warns(UserWarning, match="line 52.*'1.5e999'"):
+    with pytest.warns(UserWarning, match=r"line 52.*'1.5e999'"):
         assert column(write, ["1.5"] * 50 + ["1.5e999"])[-1] == "1.5e999"
     assert column(write, ["1", "-Infinity"], dtype="float32") == [1, -np.inf]
-    with pytest.raises(ValueError, match="line 3.*'1e39'"):
+    with pytest.raises(ValueError, match=r"line 3.*'1e39'"):
         column(write, ["inf", "1e39"], dtype="float32")
-    with pytest.raises(ValueError, match="'a'.*too large"):
+    with pytest.raises(ValueError, match=r"'a'.*too large"):
         content(write('{"a": 1e39}\n', "a.jsonl"), dtype="float32")

@@ -28,8 +28,8 @@ _NEVER_DATA = re.compile(
 )
 # Most likely not data, but left out in silence only where the table has another format.
 _NOTES = re.compile(
-    r"(?i:(licen[cs]e|notice|changelog|citation|manifest|success)(\.(txt|rst))?"
-    r"|readme[-_]\w\w(\.txt)?)|(README|LICEN[CS]E)[-_]\w+(\.txt)?|state\.json|_.*"
+    r"(?i:(licen[cs]e|notice|changelog|citation|manifest|success)([-_]\w+|\.txt|\.rst)?"
+    r"|readme[-_]\w+(\.txt)?)|LICEN[CS]E[-_]\w+\.txt|state\.json|_.*"
 )
 # What Hugging Face's `map` leaves beside the rows that it has read.
 _MAPPED = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")

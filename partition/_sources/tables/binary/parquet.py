@@ -23,7 +23,11 @@ class Parquet(TypedReader):
     def __init__(self, file: File) -> None:
         with _open(file) as source:
             schema, footer = source.schema_arrow, source.metadata
+            paths = source.reader.column_paths
         super().__init__(file, schema)
+        self._leaves: dict[str, list[int]] = {}  # the physical columns under each name
+        for position, path in enumerate(paths):
+            self._leaves.setdefault(path[0], []).append(position)
         # The footer's own total can be wrong.
         self._sizes = [footer.row_group(g).num_rows for g in range(footer.num_row_groups)]
 
@@ -33,17 +37,16 @@ class Parquet(TypedReader):
     def find_nulls(self, names: Sequence[str]) -> set[str]:
         found = set()
         with _open(self.file) as source:
-            leaves = _leaves(source)
             for group, size in enumerate(self._sizes):
                 chunks = source.metadata.row_group(group)
                 for name in names if size else ():
                     if name in found:
                         continue
-                    known = chunks.column(leaves[name][0]).statistics
+                    known = chunks.column(self._leaves[name][0]).statistics
                     if known is not None and known.has_null_count:
                         counts = iter([known.null_count])
                     else:
-                        batches = _batches(source, group, leaves[name], _MOST_ROWS)
+                        batches = _batches(source, group, self._leaves[name], _MOST_ROWS)
                         counts = (batch.column(0).null_count for batch in batches)
                     if any(counts):
                         found.add(name)
@@ -51,8 +54,7 @@ class Parquet(TypedReader):
 
     def read(self, rows: Indices, names: Sequence[str]) -> RecordBatches:
         with _open(self.file) as source:
-            leaves = _leaves(source)
-            columns = [leaf for name in names for leaf in leaves[name]]
+            columns = [leaf for name in names for leaf in self._leaves[name]]
             for group, wanted in by_group(rows, self._sizes):
                 yield from picked(self._sized_batches(source, group, columns, names), wanted)
 
@@ -82,14 +84,6 @@ def _rows_in_batch(row_bytes: float) -> int:
 def _batches(source: pq.ParquetFile, group: int, columns: list[int], rows: int) -> Any:
     # By position, since `ParquetFile.iter_batches` takes the dot in a name for a nested field.
     return source.reader.iter_batches(rows, [group], column_indices=columns, use_threads=False)
-
-
-def _leaves(source: pq.ParquetFile) -> dict[str, list[int]]:
-    """Return the physical columns under each name."""
-    leaves: dict[str, list[int]] = {}
-    for position, path in enumerate(source.reader.column_paths):
-        leaves.setdefault(path[0], []).append(position)
-    return leaves
 
 
 @lru_cache(maxsize=2)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -27,7 +28,7 @@ class InferredType(NamedTuple):
 def infer_type(name: str, evidence: Evidence, sep: str, decimal: str) -> InferredType:
     """Return a column's type. `decimal` is the mark that the top of the file suggests."""
     counts = evidence.counts
-    kinds = {kind for kind in Kind if counts[kind]}
+    kinds = set(compress(Kind, counts.tolist()))
     present = kinds - {Kind.BLANK, Kind.ABSENT}
     has_missing = present != kinds
 

@@ -4,7 +4,9 @@ import json
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import reduce
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -144,11 +146,14 @@ class _Json(ChunkReader):
 
     def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
         step = max(1, limits.BATCH_BYTES // (8 * len(schema)))  # absent values take room too
-        for found in self.records(rows, None):
-            while found:
-                batch = self._batch(list(map(as_record, found[:step])), schema)
-                del found[:step]  # a long row need not be held twice
-                yield batch
+        # A batch costs time for each column, and a chunk holds few rows where there are many.
+        gather = min(1 + len(schema) // 1000, 8)
+        with closing(self.records(rows, None)) as parts:
+            while found := _drained(islice(parts, gather)):
+                while found:
+                    batch = self._batch(list(map(as_record, found[:step])), schema)
+                    del found[:step]
+                    yield batch
 
     def _batch(self, records: list[dict[str, Any]], schema: pa.Schema) -> pa.RecordBatch:
         columns = []
@@ -161,6 +166,15 @@ class _Json(ChunkReader):
             except (UnicodeError, OverflowError) as error:
                 raise self.file.damaged("JSON", error) from None
         return pa.RecordBatch.from_arrays(columns, names=schema.names)
+
+
+def _drained(parts: Iterable[list[Any]]) -> list[Any]:
+    """Move the rows into one list, so that their parser does not keep a long one alive."""
+    rows: list[Any] = []
+    for part in parts:
+        rows += part
+        part.clear()
+    return rows
 
 
 class JsonLines(_Json):

@@ -91,7 +91,7 @@ def splits(
 ) -> Iterator[tuple[int, Split | None]]:
     """Yield chunks of whole rows with their offsets. None stands for a row past the limit."""
     with text.open(start) as stream:
-        data, size = b"", limits.BLOCK_BYTES
+        data, size = b"", min(limits.BLOCK_BYTES, 2 * limits.BATCH_ROWS)
         while True:
             wanted = size if stop is None else max(0, min(size, stop - start - len(data)))
             more = stream.read(wanted)
@@ -101,7 +101,8 @@ def splits(
             split = Split(data, syntax, is_last)
             if split.size:
                 yield start, split
-                start, data, size = start + split.size, data[split.size :], limits.BLOCK_BYTES
+                start, data = start + split.size, data[split.size :]
+                size = min(limits.BLOCK_BYTES, limits.BATCH_ROWS * split.size // len(split.breaks))
             elif len(data) > limits.MAX_ROW_BYTES:
                 yield start, None
                 return
