@@ -20,7 +20,7 @@ SPELLINGS = {
     "mixed line ends": TEXT.replace("0\n", "0\r").replace("1\n", "1\r\n"),
     "no last line end": TEXT.rstrip(),
     "blank lines": "\n" + TEXT.replace("\n", "\n\n  \n"),
-    "bare separators": TEXT.replace("1\n", "1\n,\n") + ",\n , \n",
+    "bare separators": TEXT + ",\n , \n",
     "trailing separator": TEXT.replace("\n", ",\n"),
     "trailing separator on data": TEXT.replace("\n", ",\n").replace("label,", "label"),
     "trailing separator on header": TEXT.replace("label", "label,"),
@@ -174,6 +174,12 @@ def test_repr_shows_what_was_decided(write):
     shown = repr(Table(write(gzip.compress("Title\na; b\n1,5; 2\n".encode("utf-16")))))
     for decision in ("sep=';'", "header=0", "skiprows=1", "decimal=','", "'utf-16'"):
         assert decision in shown
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_what_was_decided_can_be_passed_back(write, spelling):
+    path = write(SPELLINGS[spelling])
+    assert content(path, **Table(path)._reader.decisions()) == EXPECTED
 
 
 def test_a_name_matches_loosely_only_where_one_column_fits(write):
