@@ -10,7 +10,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import pickle
-import sys
 import zlib
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +22,9 @@ import numpy as np
 import torch
 
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, union
-from partition._store.forms import NONE, NUMBERS, PICKLE, Form, dumps, encode_image, is_dense
+from partition._store.collate import field_names
+from partition._store.forms import NONE, NUMBERS, PICKLE, Form, dumps, is_dense
+from partition._store.images import encode_image, is_image
 from partition._store.spans import edges_of
 
 BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 8192
@@ -49,14 +50,23 @@ _are_atoms, _are_keys = frozenset(_ATOMS).issuperset, frozenset([str, int]).issu
 class Encoder:
     """Collects samples, and gives them back as Blocks."""
 
-    def __init__(self) -> None:
+    def __init__(self, first: int = 32) -> None:
         self._frozen: list[Any] = []
-        self._nbytes, self._most = 0, 32  # the first blocks are small, for an early forecast
+        self._nbytes, self._most = 0, first  # the first blocks are small, for an early forecast
 
     def add(self, sample: Any) -> bool:
         """Take a sample as it is now, and say whether there are enough for a block."""
         self._frozen.append(self._freeze(sample, 0))
-        return self._nbytes >= BLOCK_BYTES or len(self._frozen) >= self._most
+        if self._nbytes < BLOCK_BYTES:
+            return len(self._frozen) >= self._most
+        # Each field costs some Python in each block, so wide samples need larger blocks.
+        return self._nbytes >= 2048 * len(sample) if type(sample) is dict else True
+
+    def __len__(self) -> int:
+        return len(self._frozen)
+
+    def drop_after(self, count: int) -> None:
+        del self._frozen[count:]
 
     def flush(self) -> Block:
         frozen, self._frozen, self._nbytes = self._frozen, [], 0
@@ -85,7 +95,8 @@ class Encoder:
         if kind is _Shell:
             return self._leaf(("shell",), zlib.compress(dumps(value.mapping), 1))
         if is_image(value):
-            return self._leaf(("image",), encode_image(value))
+            name, payload = encode_image(value)
+            return self._leaf((name,), payload)
         return self._leaf(PICKLE, dumps(value))
 
     def _leaf(self, form: Any, payload: bytes, shape: tuple[int, ...] | None = None) -> Any:
@@ -101,11 +112,6 @@ def encode(samples: Iterable[Any]) -> Iterator[Block]:
             yield encoder.flush()
     if len(rest := encoder.flush()):
         yield rest
-
-
-def is_image(value: Any) -> bool:
-    pillow = sys.modules.get("PIL.Image")
-    return bool(pillow and isinstance(value, pillow.Image) and type(value).__module__[:4] == "PIL.")
 
 
 def is_raw(array: Any) -> bool:
@@ -140,8 +146,7 @@ def _members(value: Any, kind: type) -> tuple[Any, tuple[Any, ...]] | None:
     if family == "namedtuple" and not attributes:
         return (family, value._fields, 0, kind), tuple(value)
     if family == "dataclass":
-        declared = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        names = tuple(dict.fromkeys([*declared, *attributes]))
+        names = field_names(value)
         return (family, names, 0, kind), tuple([getattr(value, name) for name in names])
     if family != "mapping" or not _are_keys(map(type, value)):
         return None

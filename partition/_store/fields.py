@@ -7,9 +7,11 @@ from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from partition._store.block import Block, Dense, Struct
+from partition._store.numbers import rounded
 from partition._store.spans import Index
 
 
@@ -22,6 +24,13 @@ def field(block: Block, key: Any, rows: Index | slice) -> NDArray[Any]:
     if isinstance(column, Dense) and column.form.kind != "numbers" and column.form.type is None:
         return np.asarray(column.values)
     return _stacked(column.samples())
+
+
+def joined_fields(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    """Return what `field` gave for several stores, as it would for one."""
+    if len({(part.dtype, part.shape[1:]) for part in parts}) == 1:
+        return np.concatenate(parts)
+    return _stacked([value for part in parts for value in part])
 
 
 def _entry(sample: Any, key: Any) -> Any:
@@ -43,11 +52,22 @@ def _entry(sample: Any, key: Any) -> Any:
 
 
 def _stacked(values: list[Any]) -> NDArray[Any]:
-    if all(isinstance(value, int | float | np.generic) for value in values):
+    objects, kinds = np.fromiter(values, object, len(values)), set(map(type, values))
+    if all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
+        numbers = np.array(values)
+        if rounded(values, numbers) is None:
+            return numbers
+        is_whole = all(issubclass(kind, int | np.integer) for kind in kinds)
+        fits = is_whole and min(map(int, values)) >= 0
+        return np.array(list(map(int, values)), np.uint64) if fits else objects
+    if len(kinds) == 1 and issubclass(*kinds, np.generic):  # type: ignore[call-arg]
         return np.array(values)
-    shapes = {getattr(value, "shape", None) for value in values}
-    if len(shapes) == 1 and None not in shapes:
-        # NumPy has no bfloat16 or float8, and float32 holds every value of theirs.
-        exotic = str(values[0].dtype).startswith(("torch.bfloat", "torch.float8"))
-        return np.stack([value.float() if exotic else value for value in values])
-    return np.fromiter(values, object, len(values))
+    if not kinds <= {np.ndarray, torch.Tensor} or len({tuple(value.shape) for value in values}) > 1:
+        return objects
+    # NumPy has no bfloat16 or float8, and float32 holds every value of theirs.
+    exotic = ("torch.bfloat", "torch.float8")
+    arrays = [np.asarray(v.float() if str(v.dtype).startswith(exotic) else v) for v in values]
+    whole = np.stack(arrays) if len({a.dtype.kind in "biufc" for a in arrays}) == 1 else objects
+    pairs = ((a, b) for a, b in zip(arrays, whole, strict=True) if a.dtype != whole.dtype)
+    is_exact = whole is objects or all(rounded(a.ravel(), np.ravel(b)) is None for a, b in pairs)
+    return whole if is_exact else objects

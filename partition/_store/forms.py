@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import struct
 import zlib
 from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,8 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
+
+from partition._store.images import decode_frame, decode_pages, encode_image, is_image
 
 
 class Form(NamedTuple):
@@ -70,30 +71,11 @@ def _mapping(form: Form, members: Any) -> Any:
     return shell
 
 
-def encode_image(image: Any) -> bytes:
-    pixels, palette = image.tobytes(), None
-    if image.mode in ("P", "PA") and image.palette is not None:
-        palette = image.getpalette(image.palette.mode), image.palette.mode
-    about = dumps((image.mode, image.size, palette, image.info))
-    return b"".join([struct.pack("<q", len(about)), about, pixels])
-
-
-def _decode_image(payload: memoryview) -> Any:
-    from PIL import Image
-
-    end = 8 + struct.unpack_from("<q", payload)[0]
-    mode, size, palette, info = pickle.loads(payload[8:end])
-    image = Image.frombytes(mode, size, bytes(payload[end:]))
-    if palette is not None:
-        image.putpalette(*palette)
-    image.info = info
-    return image
-
-
 DECODERS: dict[str, Callable[[memoryview], Any]] = {
     "text": lambda payload: str(payload, "utf-8", "surrogatepass"),
     "bytes": bytes,
-    "image": _decode_image,
+    "image": decode_frame,
+    "pages": decode_pages,
     "pickle": pickle.loads,
     "shell": lambda payload: pickle.loads(zlib.decompress(payload)),
 }
@@ -105,10 +87,14 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.device.type not in ("cpu", "meta"):
+            return value.detach().cpu().__reduce_ex__(4)
         # Pickling a view of a tensor would write the whole storage behind it.
         is_tensor = isinstance(value, torch.Tensor) and is_dense(value)
         if is_tensor and value.untyped_storage().nbytes() > value.nbytes:
             return value.detach().clone().__reduce_ex__(4)
+        if is_image(value) and (found := encode_image(value))[0] == "pages":
+            return decode_pages, (found[1],)  # Pillow pickles one frame
         return NotImplemented
 
 

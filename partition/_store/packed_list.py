@@ -9,6 +9,8 @@ from typing import Any, SupportsIndex, TypeVar, overload
 import numpy as np
 
 from partition._order import guards
+from partition._order.content import content_digest
+from partition._order.world import job_world
 from partition._store.encoding import BLOCK_BYTES, encode
 from partition._store.writer import store_of
 
@@ -33,8 +35,11 @@ class PackedList(Sequence[T]):
     (4, ('clip 3', array([0, 1, 2])))
     """
 
+    _watch: guards.LoaderWatch | None = None
+
     def __init__(self, items: Iterable[T]) -> None:
         self._store = store_of(encode(items))
+        self._watch = guards.LoaderWatch(len(self._store)) if job_world().size > 1 else None
 
     @property
     def nbytes(self) -> int:
@@ -51,6 +56,8 @@ class PackedList(Sequence[T]):
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
         rows = self._store.rows
+        if self._watch is not None:
+            self._watch.fetching()
         if isinstance(index, slice):
             return rows.take(np.arange(*index.indices(len(rows)))).samples()
         return rows.sample(position_in(len(rows), index))
@@ -60,6 +67,18 @@ class PackedList(Sequence[T]):
 
     def __repr__(self) -> str:
         return f"PackedList({len(self._store)} items, {self.nbytes} bytes)"
+
+    def _content_digest(self) -> str | None:
+        rows = self._store.rows
+        some = np.linspace(0, len(rows) - 1, min(len(rows), 256)).astype(np.int64)
+        return content_digest(
+            [len(rows), *(content_digest([rows.sample(row)]) for row in some.tolist())]
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._watch is not None:
+            guards.check_loader()  # a spawned worker will not see who started it
+        return {name: held for name, held in vars(self).items() if name != "_watch"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

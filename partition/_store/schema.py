@@ -49,6 +49,8 @@ def _variant(part: Any) -> Variant:
     if isinstance(part, Lists):
         members = (schema_of(part.members),)
         return Variant(len(part), len(part.members), int(part.lengths.max()), columns=members)
+    if odd := [len(column) for column in part.columns if len(column) != len(part)]:
+        raise ValueError(f"A block of {len(part)} samples was given a column of {odd[0]}.")
     return Variant(len(part), columns=tuple(map(schema_of, part.columns)))
 
 

@@ -73,6 +73,8 @@ def filler(segment: Segment, start: int, schema: Schema, done: Schema) -> Filler
 
 
 class Store:
+    is_lent = False  # whether something may read its bytes after it has been replaced
+
     def __init__(self, segment: Segment, start: int, schema: Schema) -> None:
         self.segment, self.start, self.schema = segment, start, schema
         self.nbytes = size_of(schema)
@@ -88,7 +90,7 @@ class Store:
     @property
     def needs_decoding(self) -> bool:
         """Whether reading a sample is more work than a copy."""
-        return not kinds_in(self.schema).isdisjoint({"pickle", "image"})
+        return not kinds_in(self.schema).isdisjoint({"pickle", "image", "pages"})
 
     def take(self, positions: Index) -> Block:
         return self.rows.take(positions)

@@ -25,7 +25,7 @@ class VersionedStore:
 
     def __init__(self, store: Store, folder: str | None = None) -> None:
         self._store, self._home, self._owner = store, Segment.create(folder), os.getpid()
-        self._generation, self._note = 0, None
+        self._generation, self._note, self._floor = 0, None, _START
         self._header = self._home.map(24).cast("q")
 
     @property
@@ -39,8 +39,8 @@ class VersionedStore:
             self.expect(generation)
             text = bytes(self._home.map(offset + size)[offset:])
             self.expect(generation)
-            schema, self._note = pickle.loads(text)
-            self._store, self._generation = Store(self._home, _START, schema), generation
+            start, schema, self._note = pickle.loads(text)
+            self._store, self._generation = Store(self._home, start, schema), generation
         return self._store
 
     def note(self) -> Any:
@@ -71,9 +71,12 @@ class VersionedStore:
         self._home.write(0, struct.pack("=q", _TORN))
 
     def publish(self, writer: Writer, note: Any) -> None:
-        self._home.release(_START, self._store.end + -self._store.end % _START)
-        self._store, self._note = writer.finish(self._home, _START), note
-        text = pickle.dumps((self._store.schema, note))
+        old = self._store
+        if old.segment is self._home and old.is_lent:
+            self._floor = old.end + -old.end % _START
+        self._home.release(self._floor, old.end + -old.end % _START)
+        self._store, self._note = writer.finish(self._home, self._floor), note
+        text = pickle.dumps((self._floor, self._store.schema, note))
         self._home.write(self._store.end, text)
         self._generation += 1
         self._home.write(8, struct.pack("=qq", self._store.end, len(text)))

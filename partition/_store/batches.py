@@ -1,0 +1,121 @@
+"""Batches built from a Block's columns, without making its samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import starmap
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
+from partition._store.collate import Place, collate, filler_as, has_own_collate
+from partition._store.forms import NUMBERS, rebuild, to_tensor
+from partition._store.spans import joined
+
+
+def batches(block: Block, cuts: Sequence[slice], pad: Any = None) -> Iterator[Any]:
+    """Return what `collate` makes of each cut of a block just taken, whose arrays it uses.
+
+    No Python runs for each batch of plain columns, which would cost as much as its gather.
+    """
+    return _batches(block, cuts, Place(pad))
+
+
+def _batches(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[Any]:
+    kind, is_padded = block.form.kind, place.filler is not None
+    if isinstance(block, Union) and (block.tags == block.tags[0]).all():
+        return _batches(block.parts[block.tags[0]].take(block.slots), cuts, place)
+    if isinstance(block, Ragged) and block.form.detail and _is_stackable(block.data.dtype):
+        if is_padded and block.data.size:
+            return _padded(block, cuts, place)
+        if (block.shapes == block.shapes[0]).all() and not is_padded:
+            values = joined(block.data, block.starts, block.counts())
+            block = Dense(block.form, values.reshape(len(block), *block.shapes[0]).copy())
+    if isinstance(block, Dense) and _is_stackable(block.values.dtype):
+        values, convert = block.values, to_tensor(block.form)
+        if kind == "numbers" and not is_padded:
+            members = values.T.astype(NUMBERS[block.form.detail], order="C")
+            return (list(map(convert, members[:, cut])) for cut in cuts)
+        values = values.astype(NUMBERS[block.form.detail]) if kind == "numbers" else values
+        # Cut before it is a tensor, so that each tensor's storage is its own part alone.
+        return map(convert, map(values.__getitem__, cuts))
+    if kind in ("text", "bytes"):
+        texts = map(block.samples().__getitem__, cuts)
+        return map(tuple, texts) if place.in_sequence else texts
+    if kind == "shell":
+        return (block.sample(cut.start) for cut in cuts)
+    if isinstance(block, Lists) and _is_record(block, is_padded):
+        starts = block.starts.astype(np.intp)
+        members = [block.members.take(starts + n) for n in range(block.lengths[0])]
+        return map(list, _by_member(range(len(members)), members, cuts, place, True))
+    if isinstance(block, Struct) and block.columns and not has_own_collate(block.form.type):
+        is_tuple, keys = kind in ("tuple", "namedtuple"), [*block.form.detail, None]
+        rows = _by_member(keys, block.columns, cuts, place, is_tuple)
+        if is_tuple:
+            return starmap(block.form.type, rows) if block.form.type else map(list, rows)
+        return rebuild(block.form, rows)
+    if isinstance(block, Union) and {p.form.kind for p in block.parts} <= {"none", "text", "bytes"}:
+        texts = map(block.samples().__getitem__, cuts)  # even where a whole batch is missing
+        return map(tuple, texts) if place.in_sequence else texts
+    if len(cuts) > 1:  # the rows of each batch may yet be alike
+        return map(partial(_one_batch, block, place), cuts)
+    return iter([collate(block.samples(), place)])
+
+
+def _one_batch(block: Block, place: Place, cut: slice) -> Any:
+    part = block.take(cut)
+    return next(_batches(part, [slice(0, len(part))], place))
+
+
+def _by_member(
+    keys: Any, columns: list[Block], cuts: Sequence[slice], place: Place, in_sequence: bool
+) -> Iterator[tuple[Any, ...]]:
+    places = (place.enter(key, in_sequence=in_sequence) for key in keys)
+    return zip(*map(_batches, columns, [cuts] * len(columns), places), strict=True)
+
+
+def _is_record(lists: Lists, is_padded: bool) -> bool:
+    """Whether lists of one length are batched member by member, and not padded as numbers."""
+    members = lists.members.parts if isinstance(lists.members, Union) else [lists.members]
+    may_be_numbers = is_padded and any(m.form.kind in (*NUMBERS, "scalar") for m in members)
+    return bool(
+        lists.lengths[0] and (lists.lengths == lists.lengths[0]).all() and not may_be_numbers
+    )
+
+
+def _is_stackable(dtype: np.dtype[Any]) -> bool:
+    return dtype.isnative and dtype.kind in "biufc" and dtype.char not in "gG"
+
+
+def _padded(block: Ragged, cuts: Sequence[slice], place: Place) -> Iterator[torch.Tensor]:
+    data, form, convert = block.data, block.form, to_tensor(block.form)
+    dtype = np.dtype(NUMBERS[form.detail]) if form.kind == "numbers" else data.dtype
+    starts, shapes, filler = block.starts.astype(np.intp), block.shapes.astype(np.intp), None
+    for cut in cuts:
+        largest = shapes[cut].max(axis=0).tolist()
+        if filler is None and (shapes[cut] != largest).any():
+            filler = np.zeros(1, dtype)
+            convert(filler).fill_(filler_as(convert(filler).dtype, place))
+        yield convert(_pad(data, starts[cut], shapes[cut], largest, dtype, filler))
+
+
+def _pad(data: Any, starts: Any, shapes: Any, largest: list[int], dtype: Any, filler: Any) -> Any:
+    width, rest = largest[0], int(np.prod(largest[1:])) if len(largest) > 1 else 1
+    count = len(data) - width * rest + 1
+    is_flat = len(largest) == 1 or (shapes[:, 1:] == largest[1:]).all()
+    if is_flat and width * rest <= 4096 and starts.max() < count:
+        # Each row takes its neighbours' values along, and those are then overwritten.
+        windows = as_strided(data, (count, width * rest), data.strides * 2, writeable=False)
+        batch = windows[starts].astype(dtype, copy=False).reshape(len(starts), *largest)
+        if filler is not None:
+            batch[np.arange(width) >= shapes[:, :1]] = filler[0]
+        return batch
+    batch = np.full((len(starts), *largest), 0 if filler is None else filler[0], dtype)
+    stops = starts + shapes.prod(axis=1)
+    for target, start, stop, shape in zip(batch, starts, stops, shapes.tolist(), strict=True):
+        target[tuple(map(slice, shape))] = data[start:stop].reshape(shape)
+    return batch

@@ -1,0 +1,36 @@
+"""Numbers of several types in one array, only where none of them changes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+
+def rounded(values: Any, array: NDArray[Any]) -> int | None:
+    """Return the first integer among `values` that `array` does not hold exactly."""
+    if array.dtype.kind not in "fc":
+        return None
+    large = np.flatnonzero(np.abs(array) >= 2.0**53).tolist() if array.itemsize >= 8 else []
+    integers = (
+        (int(values[n]), array[n]) for n in large if isinstance(values[n], int | np.integer)
+    )
+    return next((value for value, held in integers if value != int(held.real)), None)
+
+
+def would_round(what: str, value: int) -> ValueError:
+    return ValueError(
+        f"{what} holds {value}, which the floats beside it, or the NaN for a missing value, would "
+        "round. Keep it as a field of its own and fill in what is missing, or read it as text."
+    )
+
+
+def as_floats(values: Sequence[Any], what: str) -> NDArray[np.float64]:
+    """Return numbers as floats, with NaN for a missing one."""
+    array = np.array([np.nan if v is None or v is pd.NA else v for v in values], np.float64)
+    if (value := rounded(values, array)) is not None:
+        raise would_round(what, value)
+    return array
