@@ -6,7 +6,8 @@ import operator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from partition._order.shuffles import Index, index_type
 
 
 def whole_number(name: str, value: Any, *, least: int | None = None) -> int:
@@ -29,9 +30,10 @@ def share(name: str, value: Any) -> float:
     return float(value)
 
 
-def row_numbers(rows: Any, total: int) -> NDArray[np.int64]:
+def row_numbers(rows: Any, total: int) -> Index | range:
     """Return a read-only copy of `rows`, all of which lie among `total` rows."""
-    numbers = np.asarray(rows)
+    # A range stays one, and is judged by its ends.
+    numbers = np.asarray([*rows[:1], *rows[-1:]] if type(rows) is range else rows)
     if numbers.dtype == bool:
         raise ValueError("rows= takes row numbers, not a mask. Pass numpy.flatnonzero(mask).")
     if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
@@ -39,12 +41,14 @@ def row_numbers(rows: Any, total: int) -> NDArray[np.int64]:
             f"rows= must be a flat sequence of integers, not a {type(rows).__name__} of "
             f"{numbers.dtype} values with shape {numbers.shape}."
         )
-    outside = numbers[(numbers < 0) | (numbers >= total)]
-    if outside.size:
+    if numbers.size and not 0 <= numbers.min() <= numbers.max() < total:
+        outside = next(row for row in rows if not 0 <= row < total)
         raise ValueError(
-            f"rows= holds {outside[0]}, but the data has {total} rows. "
+            f"rows= holds {int(outside)}, but the data has {total} rows. "
             f"Pass row numbers from 0 to {total - 1}."
         )
-    numbers = numbers.astype(np.int64)
+    if type(rows) is range:
+        return rows
+    numbers = numbers.astype(index_type(total))
     numbers.flags.writeable = False
     return numbers

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from partition._order import guards
 from partition._order.checks import whole_number
 from partition._order.fold import Fold, origin_of
-from partition._order.schedule import Order, Schedule
-from partition._order.sharding import Assignment, History
+from partition._order.schedule import Known, Order, Schedule
+from partition._order.sharding import History, Sharding
 from partition._order.state import LoaderState
 from partition.integrations import _lightning
 
@@ -20,19 +20,20 @@ class Holder:
 
     is_whole = False  # whether an index is a row of the data, and not a position in the fold
     source: str | None = None  # a digest of the data
-    known: tuple[History, Assignment] | None = None  # saves replaying the trades
+    is_default = False  # whether nobody chose the fold, so that a framework's seed may count
+    known: Known = None
     generation: Any = None  # changes with the rows, if they can change
 
     def __init__(self, fold: Fold) -> None:
-        sharding, self.world, _ = origin_of(fold)
+        sharding, self.world, _, _ = origin_of(fold)
         self.length = sharding.count if self.is_whole else sharding.length(self.world.rank)
-        self._fold = fold
+        self._fold, self.seed = fold, fold.seed  # its first, whatever an exchange makes of it
 
     @property
     def fold(self) -> Fold:
         return self._fold
 
-    def follow(self, history: History) -> None:
+    def follow(self, history: History, seed: int) -> None:
         """Become the fold at the end of `history`."""
         raise NotImplementedError
 
@@ -60,19 +61,51 @@ class Cursor:
     def __init__(self, holder: Holder, shuffle: bool) -> None:
         self.holder, self.shuffle, self.exchange = holder, shuffle, 0.0
         self.epoch, self.world = holder.fold.epoch, holder.world
+        self.seed: int | None = None
+        self.make_schedule: Callable[[Sharding, int, bool], Schedule] = Schedule
+        self.facts: dict[str, Any] = {}  # what else the order follows from
+        self._steps: tuple[Any, int] = None, 0
         self.resume: LoaderState | None = None  # loaded, and not begun yet
         self.current: Pass | None = None
         self._passes = 0  # since set_epoch
         self._offset = 0
         self._has_warned = False
 
+    def suggest_seed(self, seed: int | None) -> None:
+        """Take a framework's seed, unless the user has chosen a seed or a fold."""
+        if self.seed is None and self.holder.is_default:
+            self.seed = seed
+
+    @property
+    def sharding(self) -> Sharding:
+        """The holder's, under the seed of the order."""
+        sharding = origin_of(self.holder.fold).sharding
+        if self.seed in (None, sharding.seed) or not (self.shuffle or self.exchange):
+            return sharding
+        return replace(sharding, seed=self.seed)
+
     @property
     def schedule(self) -> Schedule:
-        return Schedule(origin_of(self.holder.fold).sharding, self.world.rank, self.holder.is_whole)
+        holder = self.holder  # a fixed fold keeps the rows of its own seed
+        sharding = self.sharding if holder.is_whole else origin_of(holder.fold).sharding
+        return self.make_schedule(sharding, self.world.rank, holder.is_whole)
+
+    @property
+    def resumes_inside(self) -> bool:
+        return self.resume is not None and bool(self.resume.consumed)
+
+    def steps(self) -> int:
+        """Return the length of this epoch, for a schedule that makes its own batches."""
+        schedule: Any = self.schedule
+        key = (self.epoch, self.seed, self.holder.generation) if schedule.budget.rows_change else ()
+        if self._steps[0] != key:
+            self._steps = key, schedule.steps(self.fresh())
+        return self._steps[1]
 
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number("epoch", epoch)
         guards.check_split(self.world)
+        self.suggest_seed(_lightning.seed())
         if _lightning.is_fabric_counting():
             self._offset = self._offset if self.resume is None else self.resume.epoch - epoch
             epoch += self._offset
@@ -92,28 +125,32 @@ class Cursor:
         """Bring the holder to the rows of this epoch."""
         if self.exchange:
             guards.check_world(self.world)
-            sharding, _, history = origin_of(self.holder.fold)
+            sharding, history = self.sharding, origin_of(self.holder.fold).history
             history = history if self.resume is None else self._here(self.resume).history
-            self.holder.follow(sharding.advance(history, self.epoch, self.exchange))
+            self.holder.follow(sharding.advance(history, self.epoch, self.exchange), sharding.seed)
         if self.resume is not None and self.resume.epoch != self.epoch:
             self.resume = None
 
     def _here(self, state: LoaderState) -> LoaderState:
         """Return a state for this world, which deals anew unless trades must be replayed."""
-        fresh = self.schedule.sharding.start(state.history[0].epoch)
+        fresh = self.sharding.start(state.history[0].epoch)
         return replace(state, history=fresh) if len(state.history) == 1 else state
 
     def fresh(self) -> LoaderState:
         """Return the start of this epoch."""
-        sharding, _, history = origin_of(self.holder.fold)
-        is_other = self.shuffle and self.epoch != history[-1].epoch
-        if is_other and self.holder.is_whole:
-            return LoaderState(self.epoch, sharding.start(self.epoch))
-        return LoaderState(self.epoch, history, mixed=is_other)
+        sharding, (own, _, history, _) = self.sharding, origin_of(self.holder.fold)
+        seed = None if sharding.seed == self.holder.seed else sharding.seed
+        is_other = self.shuffle and (self.epoch != history[-1].epoch or sharding.seed != own.seed)
+        if self.holder.is_whole and self.shuffle and (is_other or not own.shuffle):
+            return LoaderState(
+                self.epoch, sharding.start(self.epoch), mixed=not own.shuffle, seed=seed
+            )
+        return LoaderState(self.epoch, history, mixed=is_other, seed=seed)
 
     def begin(self) -> Pass:
         """Start a pass: from the loaded state if there is one, else from the epoch's start."""
         guards.check_world(self.world)
+        self.suggest_seed(_lightning.seed())
         self._passes += 1
         if self._passes == 2 and (self.shuffle or self.exchange) and not self._has_warned:
             self._has_warned = True
@@ -131,7 +168,8 @@ class Cursor:
                 )
             guards.check_skip()
             start = self._here(resume)
-        order = self.schedule.at(start, self.holder.known)
+        known = self.holder.known if self.sharding.seed == self.holder.fold.seed else None
+        order = self.schedule.at(start, known)
         self.current = Pass(start, order, self.holder.generation)
         return self.current
 
@@ -139,7 +177,11 @@ class Cursor:
         return current.start.after(self.world.size, min(current.received, current.order.longest))
 
     def identity(self) -> dict[str, Any]:
-        return {**self.schedule.identity(), "source": self.holder.source}
+        return {
+            **self.schedule.identity(),
+            "seed": self.holder.seed,
+            "source": self.holder.source,
+        } | self.facts
 
     def state_dict(self) -> dict[str, Any]:
         return self._state().to_json(self.identity())
@@ -154,7 +196,8 @@ class Cursor:
                 "from another loader over its sampler. Pass batch_size=, and iterate this loader."
             )
         if not current.left:
-            return LoaderState(current.start.epoch + 1, current.start.history, follows_end=True)
+            start = current.start
+            return LoaderState(start.epoch + 1, start.history, follows_end=True, seed=start.seed)
         if not current.is_ordered:
             raise RuntimeError("With in_order=False a state can be saved only between epochs.")
         return self.reached(current)
@@ -164,3 +207,4 @@ class Cursor:
 
     def load(self, state: LoaderState) -> None:
         self.resume, self.epoch, self._passes, self.current = state, state.epoch, 0, None
+        self.seed = self.holder.seed if state.seed is None else state.seed

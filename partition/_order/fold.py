@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from partition._order import guards
 from partition._order.checks import row_numbers, whole_number
+from partition._order.content import content_digest
 from partition._order.sharding import Assignment, History, Sharding
 from partition._order.strata import class_codes
 from partition._order.world import World, find_world
@@ -23,6 +24,7 @@ class Origin(NamedTuple):
     sharding: Sharding
     world: World
     history: History
+    content: str | None = None  # a digest of the rows, if the fold has seen them
 
 
 class Fold:
@@ -34,8 +36,11 @@ class Fold:
     """
 
     def __init__(self, origin: Origin, assignment: Assignment | None = None) -> None:
-        sharding, world, history = self._origin = origin
-        items = sharding.items(assignment or sharding.assign(history), world.rank)
+        self._origin, (sharding, world, history, _) = origin, origin
+        if assignment is None:
+            items = sharding.own_items(history, world.rank)
+        else:
+            items = sharding.items(assignment, world.rank)
         self._indices = sharding.row_numbers(items)
         self._indices.flags.writeable = False
 
@@ -100,7 +105,7 @@ class Fold:
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickles and cache keys hold these names.
-        return dict(zip(_STATE, (*self._origin, self._indices), strict=True))
+        return dict(zip(_STATE, (*self._origin[:3], self._indices), strict=True))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         *origin, self._indices = map(state.__getitem__, _STATE)
@@ -110,6 +115,11 @@ class Fold:
 
 def origin_of(fold: Fold) -> Origin:
     return fold._origin
+
+
+def note_content(fold: Fold, content: str | None) -> None:
+    """Tell a fold that was made from a count which rows it is used for."""
+    fold._origin = fold._origin._replace(content=fold._origin.content or content)
 
 
 def partition(
@@ -142,6 +152,7 @@ def partition(
     """
     total = _count(data)
     world = find_world(rank, world_size, process_group)
+    guards.check_source(data, world)
     chosen = None if rows is None else row_numbers(rows, total)
     sharding = Sharding(
         total=total,
@@ -153,7 +164,12 @@ def partition(
         rows=chosen,
         classes=None if stratify is None else class_codes(stratify, total, chosen),
     )
-    return Fold(Origin(sharding, world, sharding.start(whole_number("epoch", epoch))))
+    content = content_digest(data) if world.size > 1 and _has_length(data) else None
+    return Fold(Origin(sharding, world, sharding.start(whole_number("epoch", epoch)), content))
+
+
+def _has_length(data: Any) -> bool:
+    return isinstance(data, Sized) and getattr(data, "ndim", 1) != 0
 
 
 def _count(data: Any) -> int:
@@ -162,6 +178,6 @@ def _count(data: Any) -> int:
             f"partition() takes a count or something with a length, not the path {data!r}. "
             "Pass Table(path)."
         )
-    if isinstance(data, Sized) and getattr(data, "ndim", 1) != 0:
+    if _has_length(data):
         return len(data)
     return whole_number("data (a row count, unless it has a length)", data, least=0)

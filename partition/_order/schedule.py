@@ -16,6 +16,8 @@ from partition._order.sharding import Assignment, History, Sharding
 from partition._order.shuffles import Index, index_type, keyed_permutation
 from partition._order.state import LoaderState
 
+Known = tuple[History, Assignment] | None  # saves replaying the trades
+
 
 class Order(NamedTuple):
     """What one rank has left to visit."""
@@ -23,6 +25,7 @@ class Order(NamedTuple):
     indices: Index
     longest: int  # the most that any rank has
     padding: int = -1  # which of the indices only repeats a row
+    edges: Index | None = None  # of the batches, if it makes them; `longest` then counts those
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,10 @@ class Schedule:
     def identity(self) -> dict[str, Any]:
         return self.sharding.identity
 
-    def at(self, state: LoaderState, known: tuple[History, Assignment] | None = None) -> Order:
+    def at(self, state: LoaderState, known: Known = None) -> Order:
+        if self.is_whole and state.mixed:  # its fold is in order, but all rows are at hand
+            shuffled = replace(self, sharding=replace(self.sharding, shuffle=True))
+            return shuffled.at(replace(state, mixed=False))
         sharding, (earlier, done) = self.sharding, state.split(self.sharding.world_size)
         if earlier:
             positions, longest = self._redealt(replace(state, consumed=earlier))
@@ -47,7 +53,7 @@ class Schedule:
             items = sharding.items(sharding.assign(state.history, known), self.rank)
             indices = np.asarray(items[positions], index_type(sharding.count))
         padding = np.flatnonzero(positions >= sharding.real(self.rank)).tolist()
-        return Order(indices, max(0, longest - done), *padding[:1])
+        return Order(indices, max(0, longest - done), padding[0] if padding else -1)
 
     def _redealt(self, state: LoaderState) -> tuple[Index, int]:
         """Return the positions that other worlds left unseen, and the most that any rank has."""
@@ -67,9 +73,9 @@ class Schedule:
 
 def _positions(sharding: Sharding, state: LoaderState, rank: int) -> Index:
     """Return a fold's positions in visiting order."""
-    length = sharding.length(rank)
+    length, seed = sharding.length(rank), state.seed_over(sharding)
     if state.mixed:
-        return keyed_permutation(length, "epoch", sharding.seed, state.epoch, rank)
+        return keyed_permutation(length, "epoch", seed, state.epoch, rank)
     return np.arange(length, dtype=index_type(length))
 
 

@@ -19,8 +19,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from partition._order.shuffles import Index, index_type, inverse, keyed_permutation, permutation
-from partition._order.strata import stratified
+from partition._order.shuffles import (
+    CHUNK,
+    Index,
+    index_type,
+    inverse,
+    keyed_permutation,
+    permutation,
+    pick,
+)
+from partition._order.strata import fillers, stratified
 
 
 class Exchange(NamedTuple):
@@ -50,7 +58,7 @@ class Sharding:
     shuffle: bool = True
     drop_last: bool = False
     pad: bool = True
-    rows: NDArray[np.int64] | None = None
+    rows: Index | range | None = None
     classes: Index | None = None
 
     @property
@@ -73,7 +81,7 @@ class Sharding:
         return len(range(rank, self.count, self.world_size))
 
     def row_numbers(self, items: Index) -> NDArray[np.int64]:
-        return items.astype(np.int64, copy=False) if self.rows is None else self.rows[items]
+        return items.astype(np.int64, copy=False) if self.rows is None else pick(self.rows, items)
 
     def start(self, epoch: int) -> History:
         """Return the history of a new assignment."""
@@ -94,7 +102,10 @@ class Sharding:
 
     def __getstate__(self) -> dict[str, Any]:
         # Cache keys hold these names.
-        return {"facts" if name == "identity" else name: held for name, held in vars(self).items()}
+        state = {"facts" if name == "identity" else name: held for name, held in vars(self).items()}
+        if self.rows is not None and len(self.rows) <= 8 * CHUNK:
+            state["rows"] = self.row_numbers(np.arange(self.count))
+        return state
 
     def advance(self, history: History, epoch: int, fraction: float) -> History:
         """Return the history at `epoch` of a run that exchanges `fraction` before every epoch."""
@@ -120,17 +131,35 @@ class Sharding:
             known = history[:1], self._first(history[0])
         return reduce(self.trade, history[len(known[0]) :], known[1])
 
-    def _first(self, first: Exchange) -> Assignment:
+    def _order(self, first: Exchange) -> Index:
         if self.shuffle:
-            order = permutation(self.count, self.seed + first.epoch)
-        else:
-            order = np.arange(self.count, dtype=index_type(self.count))
-        fillers = order
+            return permutation(self.count, self.seed + first.epoch)
+        return np.arange(self.count, dtype=index_type(self.count))
+
+    def _padding(self, order: Index) -> Index:
+        count = max(0, self.dealt - self.count)
+        some = order if self.classes is None else fillers(order, self.classes, count)
+        return some[np.arange(count) % max(1, len(some))]
+
+    def _first(self, first: Exchange) -> Assignment:
+        order = dealt = self._order(first)
         if self.classes is not None:
             kept = self.count - (self.count % first.world_size if self.drop_last else 0)
-            order, fillers = stratified(order, self.classes, first.world_size, kept)
-        padding = fillers[np.arange(self.dealt - self.count) % max(1, len(fillers))]
-        return Assignment(order, padding)
+            dealt = np.empty_like(order)
+            for items, places in stratified(order, self.classes, first.world_size, kept):
+                dealt[places] = items
+        return Assignment(dealt, self._padding(order))
+
+    def own_items(self, history: History, rank: int) -> NDArray[np.int64]:
+        """Return one rank's fold. A stratified one is found without laying out the others'."""
+        world = self.world_size
+        if self.classes is None or history != self.start(history[0].epoch):
+            return self.items(self.assign(history), rank)
+        order, kept = self._order(history[0]), min(self.count, self.dealt)
+        strata = stratified(order, self.classes, world, kept)
+        own = [items[(places % world == rank) & (places < kept)] for items, places in strata]
+        padding = self._padding(order)[(rank - self.count) % world :][:1]
+        return np.concatenate([*own, padding], dtype=np.int64)[: self.length(rank)]
 
     def trade(self, assignment: Assignment, step: Exchange) -> Assignment:
         """Pool `fraction` of each rank's items, deal those again, and reshuffle every fold."""
@@ -183,6 +212,10 @@ class Sharding:
         return where
 
 
-def digest(numbers: Index) -> str:
+def digest(numbers: Index | range) -> str:
     """Return a short name for these numbers that is the same on every machine."""
-    return hashlib.sha256(np.ascontiguousarray(numbers, "<i8").data).hexdigest()[:16]
+    found = hashlib.sha256()
+    for first in range(0, len(numbers), CHUNK):
+        part = pick(numbers, np.arange(first, min(len(numbers), first + CHUNK)))
+        found.update(part.astype("<i8", copy=False).data)
+    return found.hexdigest()[:16]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from partition._order.sharding import Exchange, History
+from partition._order.sharding import Exchange, History, Sharding
 
 VERSION = 1
 
@@ -25,6 +26,10 @@ class LoaderState:
     consumed: tuple[Consumed, ...] = ()
     mixed: bool = False
     follows_end: bool = False  # saved after the last batch of the epoch before
+    seed: int | None = None  # of the order, if it is not the fold's
+
+    def seed_over(self, sharding: Sharding) -> int:
+        return sharding.seed if self.seed is None else self.seed
 
     def after(self, world_size: int, samples: int) -> LoaderState:
         """Return the state once each rank has consumed that many more."""
@@ -54,43 +59,56 @@ class LoaderState:
             "mixed": self.mixed,
             "route": runs,
             "data": dict(identity),
-        }
+        } | ({} if self.seed is None else {"seed": self.seed})
 
     @classmethod
     def from_json(cls, state: Mapping[str, Any], identity: Mapping[str, Any]) -> LoaderState:
         """Read a state, refusing one that was saved for other rows."""
-        try:
-            if state["version"] != VERSION:
-                raise ValueError(
-                    f"The loader state has version {state['version']!r}, and this release reads "
-                    f"version {VERSION}. Upgrade torch-partition."
-                )
-            _require_same(state["data"], identity)
+        with read_state(state, identity):
             history = tuple(
                 Exchange(epoch, fraction, world_size)
                 for first, last, fraction, world_size in state["route"]
                 for epoch in range(first, last + 1)
             )
             legs = tuple(Consumed(*leg) for leg in state["legs"])
-            found = cls(state["epoch"], history, legs, state["mixed"], state["follows_end"])
+            found = cls(
+                state["epoch"],
+                history,
+                legs,
+                state["mixed"],
+                state["follows_end"],
+                state.get("seed"),
+            )
             if not history or any(leg.world_size < 1 or leg.samples < 0 for leg in legs):
                 raise TypeError("impossible counts")
-        except (KeyError, TypeError) as error:
-            raise ValueError(
-                f"This is not a loader state ({error!r}). Pass what state_dict() returned."
-            ) from None
         return found
 
 
+@contextmanager
+def read_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Iterator[None]:
+    """Refuse a state of other rows or another order, and one whose parts are not as expected."""
+    try:
+        if state["version"] != VERSION:
+            raise ValueError(
+                f"The loader state has version {state['version']!r}, and this release reads "
+                f"version {VERSION}. Upgrade torch-partition."
+            )
+        _require_same(state["data"], identity)
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"This is not a loader state ({error!r}). Pass what state_dict() returned."
+        ) from None
+
+
 def _require_same(saved: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    # A state holds only the facts that were known to the release that saved it.
-    for name in ["row count", *(name for name in identity if name in saved)]:
-        ours = identity[name]
-        is_unknown = name == "source" and None in (saved[name], ours)
-        if saved[name] != ours and not is_unknown:
+    # A fact that a state lacks is None, so that a release can add one.
+    for name in dict.fromkeys(["sampler", *identity, *saved]):
+        theirs, ours = saved.get(name), identity.get(name)
+        if theirs != ours and not (name == "source" and None in (theirs, ours)):
             escape = " If only the file's form changed, set state['data']['source'] = None."
             raise ValueError(
-                f"The loader state was saved with {name} {saved[name]!r}, but this dataset has "
+                f"The loader state was saved with {name} {theirs!r}, but this dataset has "
                 f"{ours!r}. Build it as before, or start without the state."
                 + (escape if name == "source" else "")
             )

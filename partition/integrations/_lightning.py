@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,16 @@ REPLACED_SAMPLER = (
 )
 
 
+def seed() -> int | None:
+    """Return the seed that Lightning or Fabric gives its own samplers, if it is calling."""
+    text = os.environ.get("PL_GLOBAL_SEED")
+    is_calling = text and any(callers("lightning.", "pytorch_lightning.", "lightning_fabric."))
+    return int(text) if text and is_calling else None
+
+
 def is_fabric_counting() -> bool:
     """Whether set_epoch comes from Fabric, which counts from 0 whatever was resumed."""
-    return any(callers("lightning.fabric.wrappers"))
+    return any(callers("lightning.fabric.wrappers", "lightning_fabric.wrappers"))
 
 
 def adapt(attributes: dict[str, Any], methods: dict[str, Callable[..., Any]]) -> None:

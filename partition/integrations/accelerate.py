@@ -118,7 +118,7 @@ def _gather_for_metrics(
     gathered, loader = stock(*args, **options), accelerator.gradient_state.active_dataloader
     if not isinstance(loader, _Prepared):
         return gathered
-    sharding, current = loader.cursor.schedule.sharding, loader.cursor.current
+    sharding, current = loader.cursor.sharding, loader.cursor.current
     if current is None or sharding.dealt <= sharding.count:
         return gathered
     flags = [int(position != current.order.padding) for position in loader._span]

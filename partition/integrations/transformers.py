@@ -142,7 +142,7 @@ class _Steps:
 
     def __init__(self, dataset: Any, size: int, accelerator: Any) -> None:
         fold, self.accelerator = dataset.fold, accelerator
-        (sharding, own, history), world = origin_of(fold), fold.world_size
+        (sharding, own, history, _), world = origin_of(fold), fold.world_size
         guards.check_world(own)
         count = min(sharding.count, sharding.dealt)
         if world != accelerator.num_processes or not sharding.length(world - 1):
