@@ -11,7 +11,9 @@ from partition._cache.fingerprint import RELEASED_NAMES
 from partition._order.fold import Fold
 from partition._order.sharding import Exchange, Sharding
 from partition._order.world import World
-from partition._preload.placements import FoldPlacement, MachinePlacement, Placement
+from partition._preload.fold_placement import FoldPlacement
+from partition._preload.machine_placement import MachinePlacement
+from partition._preload.placements import Placement
 from partition._serve.dataset import PreloadedDataset
 from partition._serve.loader import FoldLoader
 from partition._serve.sampler import FoldSampler

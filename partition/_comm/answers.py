@@ -22,9 +22,11 @@ def _asking(purpose: str, values: Any, fold: Fold) -> Iterator[tuple[Collective,
     """Give the collective, and this rank's values without their padding."""
     if not isinstance(fold, Fold):
         raise TypeError(f"{purpose} takes the values, then their Fold, such as dataset.fold.")
-    sharding, world, _ = origin_of(fold)
+    sharding, world, _, content = origin_of(fold)
     with together(world, purpose) as ranks:
         ranks.require_equal({**sharding.identity, "epoch": fold.epoch})
+        known = next(filter(None, ranks.all_gather(content)), None)
+        ranks.require_equal({"source and its order": content or known})
         if isinstance(values, dict | str) or not hasattr(values, "__len__"):
             raise TypeError(
                 f"{purpose} takes an array, list or frame, not {type(values).__name__}."

@@ -12,7 +12,6 @@ from partition._comm.collective import Collective
 from partition._order.shuffles import Index
 from partition._store.block import Block
 from partition._store.schema import concatenate
-from partition._store.writer import Writer
 
 _ROUND_BYTES = 4 << 20
 _PEER_BYTES = 128 << 10  # each peer's part of a round must be worth the cost of handling it
@@ -25,16 +24,28 @@ def round_bytes(ranks: Collective) -> int:
     return _ROUND_BYTES * min(16, max(1, ranks.size * _PEER_BYTES >> 22))
 
 
+def in_rounds(ranks: Collective, blocks: Iterable[Block]) -> Iterator[Block]:
+    """Join small blocks, since every round waits for every rank."""
+    waiting, size = list[Block](), 0
+    for block in blocks:
+        waiting.append(block)
+        if (size := size + int(block.sizes().sum()) + 16 * len(block)) >= round_bytes(ranks):
+            yield concatenate(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield concatenate(waiting)
+
+
 def move(
-    ranks: Collective, blocks: Iterable[Block], items: Index, where: Destinations, writer: Writer
-) -> None:
-    """Send `blocks`, whose rows are `items`, and give `writer` what any rank sends here."""
+    ranks: Collective, blocks: Iterable[Block], items: Index, where: Destinations
+) -> Iterator[tuple[Block, Index]]:
+    """Send `blocks`, whose rows are `items`. Yield what any rank sends here, and its positions."""
     for parcels in chain(_parcels(ranks.size, blocks, items, where), repeat([None] * ranks.size)):
         received = [parcel for parcel in ranks.all_to_all(parcels) if parcel is not None]
         if not received:
             return
         parts, positions = zip(*received, strict=True)
-        writer.append(concatenate(parts), np.concatenate(positions))
+        yield concatenate(parts), np.concatenate(positions)
 
 
 def _parcels(

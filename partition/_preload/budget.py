@@ -13,6 +13,7 @@ import numpy as np
 
 from partition._preload import resources
 
+_INDEX = 8  # bytes for each row of a fold
 _STRIDE = 32 << 20
 _FEWEST, _ENOUGH = 32, 200  # samples for a forecast
 _UNITS = "KMGT"
@@ -58,7 +59,28 @@ class Limits:
     ranks: int
     max_memory: int | None
     tag: str
+    row_peak: int  # the bytes that a row takes for a moment however small it is, in indices
     applies: bool = True
+
+    def check_rows(self, rows: int, total: int) -> None:
+        """Raise if the indices of a fold alone would not fit, before any is made."""
+        need = max(rows * self.row_peak, 4 * total + _INDEX * rows)
+        rooms = (
+            [room.available // (self.ranks if room.is_shared else 1) for room in resources.rooms()]
+            if need > _STRIDE
+            else []
+        )
+        if self.max_memory is not None and need > self.max_memory:
+            has = f"max_memory allows {readable(self.max_memory)}"
+        elif rooms and need > 2 * min(rooms):  # neighbours may hold theirs already
+            has = f"{readable(min(rooms))} is available to it"
+        else:
+            return
+        raise MemoryError(
+            f"The data will not fit: this rank needs about {readable(need)} only to keep track of "
+            f"its {rows:,} samples, but {has}. Make fewer, larger samples, such as blocks of "
+            "tokens in the rows of a matrix."
+        )
 
     def spare(self) -> int:
         """Return the bytes that a rank may hold beside its samples for a while."""
@@ -73,7 +95,10 @@ class Budget:
     the sizes of n random ones. It is called once at most, before a refusal.
     """
 
-    def __init__(self, count: int, limits: Limits, sample: Callable[[int], Any] | None) -> None:
+    def __init__(
+        self, count: int, limits: Limits, sample: Callable[[int], Any] | None, is_uneven: bool
+    ) -> None:
+        self._is_uneven, self._row_peak = is_uneven, limits.row_peak  # if so, no mean is sure
         self._count, self._ranks, self._tag = count, limits.ranks, limits.tag
         self._max_memory = max_memory = limits.max_memory
         self._sample, self._done, self._held = sample, 0, 0
@@ -85,7 +110,7 @@ class Budget:
 
     def check(self, sizes: Any) -> None:
         """Count more samples, and raise MemoryError if all will not fit. Most calls are quick."""
-        self._later.append(_moments(sizes))
+        self._later.append(self._moments(sizes))
         done = self._done = self._done + len(sizes)
         held = self._held = self._held + int(self._later[-1][1])
         if done < self._next_count and held < self._next_bytes:
@@ -98,16 +123,21 @@ class Budget:
         while kept > done / 2 and len(self._later) > 1:
             kept -= self._later.popleft()[0]
         mean, sure = _means(self._later)
-        left = self._count - done
+        sure = min(moments[3] for moments in self._later) / 4 if self._is_uneven else sure
+        left = max(0, self._count - done)
         likely = held + left * mean
         least = held + left * sure * (done >= self._first_forecast)
         refusal = self._verdict(done, held, likely, least)
         if refusal and self._sample and least > held:
             count = int(np.clip(2 * _STRIDE / (mean + 1), 8, _ENOUGH // 2))
-            self._sampled, self._sample = _means([_moments(self._sample(count))]), None
+            self._sampled, self._sample = _means([self._moments(self._sample(count))]), None
             refusal = self._verdict(done, held, likely, least)
         if refusal:
             raise refusal
+
+    def _moments(self, sizes: Any) -> tuple[float, ...]:
+        sizes = np.maximum(sizes + float(_INDEX), self._row_peak)
+        return len(sizes), sizes.sum(), np.square(sizes).sum(), sizes.min()
 
     def _verdict(self, done: int, held: int, likely: float, least: float) -> MemoryError | None:
         """Judge a final size that is `likely`, and all but sure to be at `least`."""
@@ -130,16 +160,12 @@ class Budget:
     def _refusal(self, done: int, size: float, ranks: int, has: str) -> MemoryError:
         together = f", or {readable(size * ranks)} for the {ranks} ranks on this machine"
         return MemoryError(
-            f"The data will not fit: judging by {done:,} of its {self._count:,} samples, this "
+            f"The data will not fit: judging by {done:,} of its {max(done, self._count):,} "
+            "samples, this "
             f"rank needs about {readable(size)}{together if ranks > 1 else ''}, but {has}. "
             "Use more machines; or store compressed bytes and decode them in transform=; or "
             "pass cache=DIR to keep the samples in files."
         )
-
-
-def _moments(sizes: Any) -> tuple[float, ...]:
-    sizes = sizes.astype(np.float64)
-    return len(sizes), sizes.sum(), np.square(sizes).sum(), sizes.min()
 
 
 def _means(blocks: Any) -> tuple[float, float]:

@@ -2,229 +2,229 @@
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
+import random
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
+import torch
 
 from partition._comm.collective import Collective
-from partition._order.shuffles import Index, inverse
-from partition._order.world import local_rank
+from partition._order.sharding import digest
+from partition._order.shuffles import Index
+from partition._preload import reading
 from partition._preload.budget import Budget, Limits
-from partition._preload.threads import in_order
-from partition._sources.source import Blocks, Source, Unread
+from partition._preload.fetching import Guarded
+from partition._preload.loading import Chunk, Loaded, Loader
+from partition._preload.processes import in_processes
+from partition._preload.progress import Progress
+from partition._preload.resources import share_of_cores
+from partition._preload.threads import Stopped, in_order
+from partition._sources.source import Source, Unread
 from partition._store.block import Block
-from partition._store.encoding import BLOCK_BYTES, encode
+from partition._store.encoding import BLOCK_BYTES, Encoder
 from partition._store.segment import Segment
 from partition._store.writer import Writer
 
-Job = tuple[int, Any, Callable[[Any], Any] | None]  # a row, its item, and what fetches the item
+BATCH_ROWS = 1000  # where the blocks of a batched load must be the same on any number of ranks
 
 
 @dataclass(frozen=True)
 class Pipeline:
     source: Source
-    load: Callable[[Any], Any] | None
+    loader: Loader
     ranks: Collective
-    rank: int
     limits: Limits
     folder: str | None = None  # for scratch files, if the samples need not fit in memory
     threads: int = 1
+    workers: int = 0
     progress: bool | None = False
 
     def writer(self, length: int) -> Writer:
         return Writer(Segment.create(self.folder, self.limits.tag), length)
+
+    def without_load(self) -> Pipeline:
+        return replace(self, loader=Loader(self.loader.fetch, None, self.loader.rank))
 
     def run(self, rows: Index, blocks: Iterable[Block] | None = None) -> Writer:
         """Return a sample for each of `rows`. A repeated row is loaded once.
 
         `blocks` has the rows as the source gives them, if they have been read already.
         """
-        by_row = self.source.is_sequential and self.load is None
-        turns = _Turns(rows, len(self.source), by_row) if blocks is None else _Turns(rows)
-        with ExitStack() as stack, ExitStack() as on_failure:
+        source, loader = self.source, self.loader
+        by_row = source.is_sequential and (loader.load is None or loader.batched)
+        parts: Iterable[reading.Turns] = [reading.Turns(rows)]
+        if blocks is None and by_row:
+            parts = reading.by_row(rows, len(source))
+        elif blocks is None:
+            parts = [reading.as_given(rows, len(source))]
+        is_sorted = (
+            by_row or (np.diff(rows[:4096]) > 0).mean(dtype=float) > 0.9 if len(rows) > 1 else False
+        )
+        budget = self.budget(len(rows), partial(self._sizes, rows) if is_sorted else None)
+        with ExitStack() as on_failure, closing(self.bar(len(rows))) as bar:
             writer = on_failure.enter_context(self.writer(len(rows)))
-            if blocks is None:
-                blocks = stack.enter_context(closing(self._read(turns.rows)))
-            bar, budget, done = (
-                stack.enter_context(self._bar(len(turns.rows))),
-                self._budget(turns),
-                0,
-            )
-            for block in stack.enter_context(closing(self._loaded(blocks, turns.rows, bar))):
-                self.ranks.check()
-                placed, positions = turns.place(block, done)
-                done += len(block)
-                bar.update(max(0, done - bar.n))
-                if budget is not None:
-                    budget.check(placed.sizes())
-                writer.append(placed, positions)
+            for turns in parts:
+                done = 0
+                with closing(self.loaded(turns.rows, bar, len(writer), blocks)) as results:
+                    for loaded in results:
+                        block, positions = turns.place(loaded.block, done)
+                        done += loaded.rows
+                        if budget is not None:
+                            budget.check(block.sizes())
+                        writer.append(block, positions)
             if len(writer) != len(rows):
-                raise RuntimeError(f"Rank {self.rank} loaded {len(writer)} of {len(rows)} rows.")
+                raise RuntimeError(f"Rank {loader.rank} loaded {len(writer)} of {len(rows)} rows.")
+            bar.reach(len(rows))
             on_failure.pop_all()
         return writer
 
-    def _read(self, rows: Index) -> Blocks:
-        """Yield rows in any order, which those of a file must first be held for."""
-        if not self.source.is_sequential or (rows[1:] > rows[:-1]).all():
-            yield from self.source.read(rows)
-            return
-        room, step = self.limits.spare() if self.folder is None else None, len(rows)
-        while len(rows):
-            turns, done = _Turns(rows[:step], len(self.source), True), 0
-            with (
-                self.writer(len(turns.rows)) as held,
-                closing(self.source.read(turns.rows)) as read,
-            ):
-                for block in read:
-                    self.ranks.check()
-                    held.append(*turns.place(block, done))
-                    done += len(block)
-                    if room is not None and held.nbytes > room and step > 1:
-                        step = max(1, done // 2)  # the file is read once for each part that fits
-                        break
-                else:
-                    yield from held.blocks()
-                    rows = rows[step:]
-
-    def _loaded(self, blocks: Iterable[Block], rows: Index, bar: tqdm[Any]) -> Blocks:
-        blocks = iter(blocks)
-        if (first := next(blocks, None)) is None:
-            return
-        if self.load is None and not isinstance(first, Unread):
-            yield first
-            del first
-            yield from blocks
-            return
-        jobs, stop = _jobs(first, blocks, rows), []  # type: ignore[var-annotated]
-        del first
-        if self.threads == 1:
-            yield from encode(self._samples(jobs, bar, stop))
-            return
-        size, done = 1, 0
-
-        def work(chunk: list[Job]) -> list[Block]:
-            return list(encode(self._samples(chunk, None, stop)))
-
-        # A chunk is large enough to hide the cost of handing it over, and bounds the memory.
-        chunks = iter(lambda: list(islice(jobs, size)), [])
-        with closing(in_order(work, chunks, self.threads, self.ranks.check)) as results:
-            try:
-                for block in (block for made in results for block in made):
-                    done += len(block)
-                    fitting = int(BLOCK_BYTES / (block.sizes().mean() + 1))
-                    size = max(
-                        1, min(256, size + 1, fitting, (len(rows) - done) // (4 * self.threads))
-                    )
-                    yield block
-            finally:
-                stop.append(True)
-
-    def _samples(
-        self, jobs: Iterable[Job], bar: tqdm[Any] | None, stop: list[bool]
-    ) -> Iterator[Any]:
-        load, check, bar = self.load, self.ranks.check, None if bar is None or bar.disable else bar
-        for row, item, fetch in jobs:
-            if stop:
+    def loaded(
+        self, rows: Index, bar: Progress, before: int, blocks: Iterable[Block] | None, run: int = 0
+    ) -> Generator[Loaded, None, None]:
+        """Yield what becomes of these rows, in turn. No chunk crosses a multiple of `run`."""
+        pace, done = _Pace(self, len(rows), run), before
+        with closing(self._chunks(rows, blocks, pace)) as chunks:
+            first = next(chunks, None)
+            if first is None:
                 return
-            check()
-            try:
-                item = item if fetch is None else fetch(row)
-                yield item if load is None else load(item)
-            except Exception as error:
-                stop.append(True)
-                kind = MemoryError if isinstance(error, MemoryError) else RuntimeError
-                cause = f"{type(error).__name__}: {error}".rstrip(": .")
-                raise kind(
-                    f"Rank {self.rank} could not load row {row}{_hint(item)}: {cause}."
-                ) from error
-            if bar is not None:
-                bar.update()
+            is_stored = self.loader.load is None and isinstance(first.items, Block)
+            every = chain([first], chunks)
+            del first
+            if is_stored and not self.loader.flatten:
+                results: Any = (Loaded(c.first, len(c.rows), c.items, []) for c in every)
+            else:
+                results = self._execute(every, rows, bar, before)
+            with closing(results):
+                for loaded in results:
+                    self.ranks.check()
+                    pace.note(loaded)
+                    bar.reach(done := done + loaded.rows)
+                    yield loaded
 
-    def _budget(self, turns: _Turns) -> Budget | None:
+    def _chunks(self, rows: Index, blocks: Any, pace: _Pace) -> Generator[Chunk, None, None]:
+        source, done = self.source, 0
+        with ExitStack() as stack:
+            if blocks is None and self.loader.batched and source.is_table:
+                for frame in stack.enter_context(closing(source.frames(rows, pace.next_size))):
+                    yield Chunk(done, rows[done : done + len(frame)], frame)
+                    done += len(frame)
+                return
+            if blocks is None and self.loader.batched:
+                blocks = [Unread(source.fetch, rows)]
+            elif blocks is None:
+                room = self.limits.spare() if self.folder is None else np.inf
+                read = reading.in_turn(source, rows, self.writer, room, self.ranks.check)
+                blocks = stack.enter_context(closing(read))
+            for block in blocks:
+                start = done
+                while done < start + len(block):
+                    size = pace.next_size(start + len(block) - done, not isinstance(block, Unread))
+                    part = (
+                        block
+                        if size == len(block)
+                        else block.take(slice(done - start, done - start + size))
+                    )
+                    yield Chunk(
+                        done,
+                        rows[done : done + size],
+                        None if isinstance(part, Unread) else part.pack(),
+                    )
+                    done += size
+
+    def _execute(
+        self, chunks: Iterator[Chunk], rows: Index, bar: Progress, before: int
+    ) -> Iterator[Loaded]:
+        loader, check = self.loader, self.ranks.check
+        if not self.source.is_safe and (self.threads > 1 or loader.batched):
+            loader = replace(loader, fetch=Guarded(loader.fetch, may_relax=loader.load is None))
+        if self.workers:
+            salt = f"{loader.rank} {digest(rows[:1024])}".encode()
+            made = in_processes(
+                partial(_run_whole, loader), chunks, min(self.workers, len(rows)), salt
+            )
+        elif self.threads > 1:
+            made = in_order(
+                partial(_run_whole, loader), chunks, min(self.threads, len(rows)), check
+            )
+        else:
+            encoder, begun = Encoder(), count(before)
+
+            def tick() -> None:
+                check()
+                bar.reach(next(begun))
+
+            for chunk in chunks:
+                yield from loader.run(chunk, encoder, tick if bar.is_shown else check)
+            return
+        with closing(made):
+            yield from chain.from_iterable(made)
+
+    def budget(self, rows: int, sample: Any, is_uneven: bool = False) -> Budget | None:
         if self.folder is not None or not self.limits.applies:
             return None
-        rows = turns.rows
-        is_in_file_order = (np.diff(rows[:4096]) > 0).sum() > 0.9 * len(rows[:4096])
-        return Budget(
-            turns.length, self.limits, partial(self._sizes, rows) if is_in_file_order else None
-        )
+        return Budget(rows, self.limits, sample, is_uneven)
 
     def _sizes(self, rows: Index, count: int) -> Index:
         some = np.sort(np.random.default_rng(0).choice(rows, min(count, len(rows)), replace=False))
         quiet = replace(self, limits=replace(self.limits, applies=False), progress=False)
-        with quiet.run(some) as writer:
+        with _same_random_numbers(), quiet.run(some) as writer:
             return np.concatenate([block.sizes() for block in writer.blocks()])
 
-    def _bar(self, count: int) -> tqdm[Any]:
-        is_shown = self.progress
-        if is_shown is None:
-            is_shown = sys.stderr is not None and sys.stderr.isatty()
-        options = {"desc": "Preloading", "unit": " rows", "delay": 0 if self.progress else 2}
-        return tqdm(total=count, disable=not (is_shown and local_rank() == 0), **options)  # type: ignore[call-overload, no-any-return]
+    def bar(self, rows: int) -> Progress:
+        has_work = self.loader.load is not None or not self.source.is_safe
+        is_alone = (
+            has_work and self.threads == 1 and not self.workers and self.progress is not False
+        )
+        return Progress(rows, self.progress, share_of_cores(self.limits.ranks) if is_alone else 0)
 
 
-class _Turns:
-    """The order in which distinct `rows` are read, and the positions that each then fills."""
-
-    def __init__(self, rows: Index, total: int | None = None, by_row: bool = False) -> None:
-        self.rows, self.length = rows, len(rows)
-        self._positions: Index | None = None
-        self._turns: Index | None = None
-        if total is None or (rows[1:] > rows[:-1]).all():
-            return
-        seen = np.zeros(total, bool)
-        seen[rows] = True
-        if np.count_nonzero(seen) < len(rows):
-            turns: Index
-            self.rows, firsts, turns = np.unique(rows, return_index=True, return_inverse=True)
-            if not by_row:
-                order = np.argsort(firsts)
-                self.rows, turns = self.rows[order], inverse(order)[turns]
-            self._positions = np.argsort(turns, kind="stable")
-            self._turns = turns[self._positions]
-        elif by_row:
-            self._positions = np.argsort(rows)
-            self.rows = rows[self._positions]
-
-    def place(self, block: Block, first: int) -> tuple[Block, Index | None]:
-        """Return the samples and positions for a block whose first row has this turn."""
-        if self._positions is None:
-            return block, None
-        if self._turns is None:
-            return block, self._positions[first : first + len(block)]
-        span = slice(*np.searchsorted(self._turns, (first, first + len(block))))
-        return block.take(self._turns[span] - first), self._positions[span]
+def _run_whole(loader: Loader, chunk: Chunk, stopped: Stopped | None = None) -> list[Loaded]:
+    return list(loader.run(chunk, Encoder(len(chunk.rows)), (stopped or Stopped()).check))
 
 
-def _jobs(block: Block | None, later: Iterator[Block], rows: Index) -> Iterator[Job]:
-    done = 0
-    while block is not None:
-        for first in range(0, len(block), 1024):
-            part = block.take(slice(first, first + 1024))
-            numbers = rows[done + first : done + first + len(part)].tolist()
-            if isinstance(part, Unread):
-                yield from ((row, None, part.fetch) for row in numbers)
-            else:
-                yield from zip(numbers, part.samples(), [None] * len(part), strict=True)
-        done += len(block)
-        block = next(later, None)
+@contextmanager
+def _same_random_numbers() -> Iterator[None]:
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    yield
+    torch.set_rng_state(states[0])
+    np.random.set_state(states[1])
+    random.setstate(states[2])
 
 
-def _hint(item: Any) -> str:
-    """Return the text in a row that is likeliest to be its path."""
-    fields = item if isinstance(item, Mapping) else {"": item}
-    texts = {k: os.fspath(v) for k, v in fields.items() if isinstance(v, str | os.PathLike)}
-    if not texts:
-        return ""
-    key = max(
-        texts, key=lambda key: bool(os.path.splitext(texts[key])[1]) and " " not in texts[key]
-    )
-    return f" ({key}{'=' if key != '' else ''}{texts[key][:200]!r})"
+class _Pace:
+    """The sizes of chunks: large enough to hide their overhead, and small enough to bound memory.
+
+    They follow the bytes seen so far and never the clock, so that a seeded run repeats.
+    """
+
+    def __init__(self, pipeline: Pipeline, rows: int, run: int) -> None:
+        loader, helpers = pipeline.loader, max(pipeline.threads, pipeline.workers)
+        self._left, self._run, self._given, self._helpers = rows, run, 0, helpers
+        self._is_direct = loader.load is None and not loader.flatten
+        self._room = BLOCK_BYTES
+        if loader.batched and loader.flatten:
+            self._size, self._most, self._helpers = BATCH_ROWS, 0, 1
+        elif loader.batched:
+            self._size, self._most, self._room = 256, 1 << 16, 16 * BLOCK_BYTES
+        else:
+            self._size, self._most = (1, 256) if helpers > 1 or pipeline.workers else (4096, 0)
+
+    def next_size(self, available: int = 1 << 62, is_block: bool = False) -> int:
+        size = available if is_block and self._is_direct else self._size
+        if self._helpers > 1 and size == self._size:
+            size = min(size, max(1, self._left // (2 * self._helpers)))
+        size = min(
+            size, available, self._left, self._run - self._given % self._run if self._run else size
+        )
+        self._left, self._given = self._left - size, self._given + size
+        return size
+
+    def note(self, loaded: Loaded) -> None:
+        if self._most and loaded.rows:
+            fitting = self._room * loaded.rows // (int(loaded.block.sizes().sum()) + 1)
+            self._size = max(1, min(self._most, 4 * loaded.rows + self._size // 2, fitting))

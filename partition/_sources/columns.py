@@ -23,12 +23,19 @@ from partition._store.encoding import (
     stacked,
     with_nones,
 )
+from partition._store.numbers import rounded, would_round
 from partition._store.schema import concatenate
 
 _TILE = 1 << 17
 
 
-def vector_dtype(key: Any, members: Sequence[pa.Field]) -> np.dtype[Any]:
+def vectors_of(fields: Fields, schema: Mapping[Any, pa.Field]) -> dict[Any, Any]:
+    """Return the dtype of each field that is a list of columns."""
+    lists = {key: held for key, held in fields.items() if isinstance(held, list)}
+    return {key: _vector_dtype(key, [schema[name] for name in held]) for key, held in lists.items()}
+
+
+def _vector_dtype(key: Any, members: Sequence[pa.Field]) -> np.dtype[Any]:
     """Return the type that holds all of a vector's columns, with NaN for missing values."""
     for member in members:
         if not is_plain(member.type):
@@ -44,9 +51,7 @@ def vector_dtype(key: Any, members: Sequence[pa.Field]) -> np.dtype[Any]:
 def to_block(columns: Mapping[Any, pa.Array], fields: Fields, vectors: Mapping[Any, Any]) -> Block:
     """Return a dict of `fields` for each row. `vectors` has the dtype of those that are lists."""
     members = [
-        _vector([columns[name] for name in held], vectors[key])
-        if key in vectors
-        else _column(columns[held])
+        _vector(held, columns, vectors[key]) if key in vectors else column_block(columns[held])
         for key, held in fields.items()
     ]
     return record(tuple(fields), members)
@@ -59,11 +64,14 @@ def _numbers(column: pa.Array) -> NDArray[Any]:
     return column.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
 
 
-def _vector(columns: list[pa.Array], dtype: Any) -> Block:
-    members, vectors = (
-        list(map(_numbers, columns)),
-        np.empty((len(columns[0]), len(columns)), dtype),
-    )
+def _vector(names: list[Any], columns: Mapping[Any, pa.Array], dtype: Any) -> Block:
+    for name in names if dtype.kind == "f" else ():
+        if columns[name].type in (pa.int64(), pa.uint64()):
+            integers = _numbers(columns[name].drop_null())
+            if (value := rounded(integers, integers.astype(dtype))) is not None:
+                raise would_round(f"Column {name!r}", value)
+    members = [_numbers(columns[name]) for name in names]
+    vectors = np.empty((len(members[0]), len(members)), dtype)
     # Turning columns into rows a tile at a time keeps the rows in the processor's cache.
     step = max(1024, _TILE // vectors[:1].nbytes)
     for first in range(0, len(vectors), step):
@@ -72,7 +80,7 @@ def _vector(columns: list[pa.Array], dtype: Any) -> Block:
     return stacked(vectors)
 
 
-def _column(column: pa.Array) -> Block:
+def column_block(column: pa.Array) -> Block:
     if column.null_count and not types.is_floating(column.type):
         present = _raw(column.drop_null())
         block = None if present is None else with_nones(present, _numbers(column.is_valid()))

@@ -10,10 +10,11 @@ import pandas as pd
 from torch.utils.data import IterableDataset
 
 from partition._order.fold import Fold
+from partition._sources.frames import FrameSource
 from partition._sources.objects import Array, HuggingFace, Indexed
 from partition._sources.source import Fields, Source, columns_of
 from partition._sources.tables import Table
-from partition._sources.tabular import FrameSource, TableSource
+from partition._sources.tabular import TableSource
 from partition._store.encoding import is_raw
 
 
@@ -31,10 +32,6 @@ def parse_columns(columns: Any) -> Fields | None:
     fields = {key: _names(held) for key, held in columns.items()}
     if not fields or [] in fields.values():
         raise ValueError(f"columns={columns!r} leaves a sample or a field empty. Name a column.")
-    if not all(type(key) in (str, int) for key in fields):
-        raise TypeError(
-            f"The fields of columns= must be named by text or integers: {list(fields)}."
-        )
     return fields
 
 

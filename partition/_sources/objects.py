@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from partition._cache.fingerprint import Opaque, fingerprint
+from partition._order.content import content_digest
 from partition._order.shuffles import Index
 from partition._sources.sampling import sampled_digest
 from partition._sources.source import Blocks, Fields, Source, Unread, columns_of, select
 from partition._store.encoding import stacked
+from partition._store.packed_list import PackedList
 
 
 class Indexed(Source):
@@ -20,20 +23,23 @@ class Indexed(Source):
         self._fields = fields
         is_array = isinstance(data, np.ndarray | torch.Tensor)
         self._is_plain = is_array or type(data) in (list, tuple, range)
+        self.is_safe = self._is_plain or type(data) is PackedList
 
     def __len__(self) -> int:
         return len(self._data)
 
-    def _fetch(self, row: int) -> Any:
+    def fetch(self, row: int) -> Any:
         return select(self._data[row], self._fields)
 
     def read(self, rows: Index) -> Blocks:
-        fetch = self._data.__getitem__ if self._fields is None else self._fetch
         for first in range(0, len(rows), 4096):
-            yield Unread(fetch, rows[first : first + 4096])
+            yield Unread(self.fetch, rows[first : first + 4096])
 
     def sampled_identity(self) -> str | None:
         return sampled_digest(len(self), self._data.__getitem__) if self._is_plain else None
+
+    def rows_digest(self) -> str | None:
+        return content_digest(self._data)
 
     def identity(self) -> Any:
         if not self._is_plain:
@@ -61,3 +67,22 @@ class HuggingFace(Indexed):
 
     def identity(self) -> Any:
         return self._data._fingerprint
+
+
+class Unmade(Source):
+    """Rows that exist only once `make` has been called, on one rank."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.make = make
+
+    def __len__(self) -> int:
+        return 0
+
+    def read(self, rows: Index) -> Blocks:
+        yield from ()
+
+    def content(self) -> Any:
+        return getattr(self.make, "__qualname__", None)
+
+    def identity(self) -> Any:
+        return fingerprint(self.make)

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from partition._store.encoding import as_array, is_image
-from partition._store.forms import dumps, encode_image, is_dense
+from partition._store.encoding import as_array
+from partition._store.forms import dumps, is_dense
+from partition._store.images import encode_frame, is_image
 
 
 def sampled_digest(length: int, row: Callable[[int], Any]) -> str:
@@ -42,6 +43,6 @@ def _parts(value: Any, depth: int) -> Iterator[bytes]:
     elif (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmM":
         yield value.tobytes()
     elif is_image(value):
-        yield encode_image(value)
+        yield encode_frame(value)
     else:  # pickles differ between processes, and a row that cannot be pickled counts for nothing
         dumps(value)

@@ -8,20 +8,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from partition._order.shuffles import Index
 from partition._store.block import Block
 from partition._store.encoding import encode
+from partition._store.numbers import as_floats, rounded, would_round
 from partition._store.schema import concatenate
 
 # A sample's field is one column, or a list of columns that becomes a vector.
 Fields = dict[Any, Any]
 Blocks = Generator[Block, None, None]
+Frames = Generator[pd.DataFrame, None, None]
 
 
 class Source(ABC):
     # Whether `read` runs through a file, and so takes only sorted, distinct rows.
     is_sequential = False
+    is_table = False
+    # Whether several threads may fetch at once, and no fetch changes what an earlier one gave.
+    is_safe = True
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -29,6 +35,22 @@ class Source(ABC):
     @abstractmethod
     def read(self, rows: Index) -> Blocks:
         """Yield these rows in turn, a few at a time."""
+
+    def fetch(self, row: int) -> Any:
+        """Return a row that `read` has left Unread."""
+        raise NotImplementedError
+
+    def frames(self, rows: Index, next_size: Callable[[], int]) -> Frames:
+        """Yield a table's rows as pandas has them, for a batched load."""
+        raise NotImplementedError
+
+    def rows_digest(self) -> str | None:
+        """Return what ranks compare to know that they have the same rows in the same order."""
+        return self.sampled_identity()
+
+    def content(self) -> Any:
+        """Return that, with whatever else decides the values."""
+        return self.rows_digest()
 
     @abstractmethod
     def identity(self) -> Any:
@@ -76,11 +98,26 @@ def select(row: Any, fields: Fields | None) -> Any:
         )
     try:
         return {
-            key: np.array([row[name] for name in names]) if isinstance(names, list) else row[names]
+            key: _vector(key, [row[name] for name in names])
+            if isinstance(names, list)
+            else row[names]
             for key, names in fields.items()
         }
     except KeyError as error:
         raise ValueError(f"there is no column {error} among {list(row)}") from None
+
+
+def _vector(key: Any, values: list[Any]) -> Any:
+    numbers = [isinstance(value, int | float | np.number | np.bool_) for value in values]
+    missing = [value is None or value is pd.NA for value in values]
+    if any(missing) and sum(numbers) + sum(missing) == len(values):
+        return as_floats(values, f"The vector {key!r}")
+    vector = np.array(values)
+    if any(numbers) and vector.dtype.kind in "US":
+        raise ValueError(f"the vector {key!r} has both text and numbers, and needs numbers alone")
+    if vector.ndim == 1 and (value := rounded(values, vector)) is not None:
+        raise would_round(f"The vector {key!r}", value)
+    return vector
 
 
 def columns_of(fields: Fields) -> list[Any]:
@@ -88,3 +125,13 @@ def columns_of(fields: Fields) -> list[Any]:
         name for held in fields.values() for name in (held if isinstance(held, list) else [held])
     )
     return list(dict.fromkeys(names))
+
+
+def renamed(fields: Fields, resolve: Callable[[list[Any]], list[Any]]) -> Fields:
+    """Return the fields with the real names of their columns."""
+    asked = columns_of(fields)
+    real = dict(zip(asked, resolve(asked), strict=True))
+    return {
+        key: [real[name] for name in held] if isinstance(held, list) else real[held]
+        for key, held in fields.items()
+    }

@@ -1,5 +1,7 @@
 """Scanned batches put together as a pandas frame."""
 
+from collections.abc import Callable, Generator
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from partition._sources.tables.arrow_types import has_no_nan, is_plain, objects
 from partition._sources.tables.cells import cells
 from partition._sources.tables.file_reader import Indices, as_record
 from partition._sources.tables.table_reader import TableReader
+
+_HELD_ROWS = 1 << 16
 
 
 def frame(source: TableReader, rows: Indices) -> pd.DataFrame:
@@ -31,9 +35,58 @@ def frame(source: TableReader, rows: Indices) -> pd.DataFrame:
         for name in list(group):
             values = group.pop(name).finish(order)
             series = pd.Series(values, index=index, dtype=values.dtype, copy=False)
-            columns[name] = _as_asked(source, name, series)
+            columns[name] = _as_asked(source, name, series, _asked(source, name))
     pa.default_memory_pool().release_unused()
     return pd.DataFrame(columns, index=index, copy=False)
+
+
+def frames_of(
+    source: TableReader,
+    rows: Indices,
+    schema: dict[str, pa.Field],
+    scan: Callable[[Indices, dict[str, pa.Field]], Generator[dict[str, pa.Array], None, None]],
+    next_size: Callable[[], int],
+) -> Generator[pd.DataFrame, None, None]:
+    """Yield the rows as frames of `next_size()`, in one scan where they are in order."""
+    if source.raw or (rows[1:] <= rows[:-1]).any():
+        while len(rows):
+            sizes = [next_size()]
+            while sum(sizes) < min(len(rows), _HELD_ROWS):
+                sizes.append(next_size())
+            part, rows = np.split(rows, [sum(sizes)])
+            whole = (raw_frame if source.raw else frame)(source, part)[list(schema)]
+            yield from (
+                whole.iloc[stop - n : stop] for n, stop in zip(sizes, np.cumsum(sizes), strict=True)
+            )
+        return
+    dtypes = {name: _asked(source, name) for name in schema}
+    held: dict[str, pa.Array] = {}
+    with closing(scan(rows, schema)) as batches:
+        while len(rows):
+            part, rows = np.split(rows, [next_size()])
+            columns, left = (
+                {name: _Column(field, len(part)) for name, field in schema.items()},
+                len(part),
+            )
+            while left:
+                held = held or next(batches)
+                count = min(left, available := len(next(iter(held.values()))))
+                for name, column in columns.items():
+                    column.append(held[name].slice(0, count))
+                held = {
+                    name: array.slice(count) for name, array in held.items() if count < available
+                }
+                left -= count
+            index, found = (
+                pd.Index(part),
+                {name: column.finish(None) for name, column in columns.items()},
+            )
+            series = {
+                n: pd.Series(values, index, values.dtype, copy=False) for n, values in found.items()
+            }
+            yield pd.DataFrame(
+                {n: _as_asked(source, n, s, dtypes[n]) for n, s in series.items()}, copy=False
+            )
 
 
 def raw_frame(source: TableReader, rows: Indices) -> pd.DataFrame:
@@ -89,18 +142,23 @@ def _is_pandas_time(kind: pa.DataType) -> bool:
     return bool(pa.types.is_timestamp(kind) or pa.types.is_duration(kind))
 
 
-def _as_asked(source: TableReader, name: str, series: "pd.Series[Any]") -> "pd.Series[Any]":
+def _asked(source: TableReader, name: str) -> Any:
+    """Return the dtype of pandas' own that a column is to have, if any."""
     dtype = source.wanted(name).pandas
-    if dtype is None:
-        return series
-    if not isinstance(dtype, pd.CategoricalDtype):
-        return series.astype(dtype)
-    if dtype.categories is None:
+    if isinstance(dtype, pd.CategoricalDtype) and dtype.categories is None:
         # Categories taken from one fold would give each rank its own codes.
         seen: set[Any] = set()
         for batch in source.scan(np.arange(source.count()), [name]):
             seen.update(batch.column(0).unique().to_pylist())
         dtype = pd.CategoricalDtype(sorted(v for v in seen if not pd.isna(v)), dtype.ordered)
+    return dtype
+
+
+def _as_asked(
+    source: TableReader, name: str, series: "pd.Series[Any]", dtype: Any
+) -> "pd.Series[Any]":
+    if not isinstance(dtype, pd.CategoricalDtype):
+        return series if dtype is None else series.astype(dtype)
     unknown = series[series.notna() & ~series.isin(dtype.categories)]
     if len(unknown):
         raise ValueError(

@@ -6,6 +6,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from partition._order import guards
+from partition._order.fold import Fold
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.frames import frame, raw_frame
 from partition._sources.tables.listing import Location
@@ -115,7 +117,13 @@ class Table:
     def take(self, rows: Any) -> pd.DataFrame:
         """Return a Fold's rows, or these row numbers, in their order and with their repeats."""
         build = raw_frame if self._reader.raw else frame
-        return build(self._reader, _row_numbers(rows, len(self), self._reader.label))
+        taken = build(self._reader, _row_numbers(rows, len(self), self._reader.label))
+        if isinstance(rows, Fold):
+            guards.mark_taken(taken, rows)
+        return taken
+
+    def _content_digest(self) -> str:
+        return self._reader.signature()
 
     def __getattr__(self, name: str) -> Any:
         # One pickled by the first release opens its files on first use: they may not be here.

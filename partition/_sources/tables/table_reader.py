@@ -185,7 +185,9 @@ class TableReader:
             for number, local in parts:
                 yield from self._scan_file(number, local, schema)
 
-    def records(self, rows: Indices, names: Sequence[str] | None) -> Iterator[list[Any]]:
+    def records(
+        self, rows: Indices, names: Sequence[str] | None
+    ) -> Generator[list[Any], None, None]:
         """Yield these sorted, distinct rows in short lists, as `json.loads` or `to_pylist` would.
 
         `names` are real names, or None for all that `columns=` leaves. A row has only those that
@@ -275,6 +277,11 @@ class TableReader:
     def signature(self) -> str:
         """Return a short digest that is the same for a copy of the files elsewhere."""
         return signature(self._files)
+
+    def request(self) -> Any:
+        """Return what the user asked of the files, which decides the values as much as they do."""
+        dtypes = sorted((name, repr(want)) for name, want in self._dtype.items())
+        return self._columns, dtypes, repr(self._one_dtype), self._options.given()
 
     def decisions(self) -> dict[str, Any]:
         """Return the first file's format and dialect, under the keywords that override them."""

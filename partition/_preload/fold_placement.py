@@ -1,0 +1,166 @@
+"""Each rank holds the rows that it visits, and trades them to visit others."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from partition._comm import moving
+from partition._comm.collective import Collective, alone, together
+from partition._order.cursor import Holder
+from partition._order.fold import Fold, Origin, origin_of
+from partition._order.sharding import Assignment, digest
+from partition._order.shuffles import Index, pick
+from partition._order.world import World
+from partition._preload.placements import Load, Placement, stretch
+from partition._preload.twins import Twin
+from partition._preload.uneven import Made
+from partition._store.block import Block
+from partition._store.fields import field
+from partition._store.pages import trim_heap
+from partition._store.segment import Segment
+from partition._store.store import Store
+from partition._store.versioned import VersionedStore
+from partition._store.writer import Writer
+
+
+class FoldPlacement(Placement):
+    index_hint = " An index is a position in the fold, not a row number."
+    twin: Twin | None = None
+
+    def __init__(self, fold: Fold, store: Store, source: str | None, load: Load | None = None):
+        Holder.__init__(self, fold)
+        folder = load.entry.folder if load and load.entry else None
+        self._versions = VersionedStore(
+            store, folder if folder and os.access(folder, os.W_OK) else None
+        )
+        self._seen, self.source, self._spare = 0, source, None
+        store.is_lent = folder is not None  # to other jobs
+        # Kept only if an exchange would need the row that drop_last cut from this fold.
+        if load and len(store) < origin_of(fold).sharding.real(fold.rank):
+            self._spare = replace(load.pipeline, ranks=alone(), progress=False)
+
+    @classmethod
+    def rows_held(cls, fold: Fold | None, world: World, ranks: Collective) -> list[Any]:
+        if fold is None:
+            return ["default", world.rank, world.size]
+        return ["fold", fold.total, digest(fold.indices)]
+
+    @classmethod
+    def fill(cls, load: Load) -> Store:
+        with _own_rows(load) as writer:
+            if load.entry is None:
+                return writer.finish(Segment.create(tag=load.pipeline.limits.tag))
+            segment, path = load.entry.draft(load.on_failure)
+            return load.entry.commit(writer.finish(segment), path, load.note)
+
+    @property
+    def store(self) -> Store:
+        return self._versions.current()
+
+    @property
+    def generation(self) -> int:
+        return self._versions.generation
+
+    def expect(self, generation: int) -> None:
+        self._versions.expect(generation)
+
+    @property
+    def fold(self) -> Fold:
+        if (generation := self.generation) != self._seen:  # in a worker, after its rank's exchange
+            (history, seed), old = self._versions.note(), origin_of(self._fold)
+            self._fold = Fold(
+                old._replace(sharding=replace(old.sharding, seed=seed), history=history)
+            )
+            self._seen = generation
+        return self._fold
+
+    def array(self, name: Any) -> NDArray[Any]:
+        values = super().array(name)
+        self.store.is_lent |= not values.flags.owndata  # so an exchange leaves these bytes alone
+        return values
+
+    def column(self, name: Any) -> NDArray[Any]:
+        return field(self.store.rows, name, np.arange(self.length))
+
+    def _reassign(self, old: Origin, new: Origin) -> Assignment:
+        sharding, world, current, _ = old
+        with ExitStack() as stack, together(world, "exchange()") as ranks:
+            store, before = self.store, sharding.assign(current, self.known)
+            known = (current, before) if new.sharding is sharding else None
+            after, held = (
+                new.sharding.assign(new.history, known),
+                sharding.held(before, world.rank).copy(),
+            )
+            ranks.require_equal(
+                {
+                    "source": self.source,
+                    **new.sharding.identity,
+                    "current fold": current[-1],
+                    "epoch and fraction": new.history[-1][:2],
+                    "order of rows": (digest(before.order[:4096]), digest(after.order[:4096])),
+                }
+            )
+            Twin.require_same(self.twin, ranks)
+            del before, known
+            spare = self._load_cut(sharding.row_numbers(held[len(store) :]))
+            length = sharding.real(world.rank) if sharding.drop_last else self.length
+            writer = stack.enter_context(self._versions.writer(length))
+            ranks.all_gather(None)  # until every rank has come this far, a failure leaves all whole
+            self._versions.withdraw()
+            own = store.scan(moving.round_bytes(ranks), free=not store.is_lent)
+            for parcel in moving.move(ranks, chain(own, spare), held, sharding.destinations(after)):
+                writer.append(*parcel)
+            self._versions.publish(writer, (new.history, new.sharding.seed))
+        self._spare, self._seen = None, self.generation
+        trim_heap()
+        return after
+
+    def _load_cut(self, rows: Index) -> list[Block]:
+        if not len(rows):
+            return []
+        if self._spare is None:
+            raise RuntimeError("A pickled dataset cannot load the row that drop_last left out.")
+        with self._spare.run(rows) as writer:
+            return list(writer.blocks())
+
+    def __getstate__(self) -> dict[str, Any]:
+        # `load` may be a lambda, and workers have no use for it.
+        changed = {"_spare": None, "twin": None, "_seen": self._versions.pickled_generation}
+        return super().__getstate__() | changed
+
+
+def _own_rows(load: Load) -> Writer:
+    ranks, pipeline, rows = load.ranks, load.pipeline, load.fold.indices
+    sharding, world, history, _ = origin_of(load.fold)
+    # Other sources than files are read by row, so nothing would be read twice. A batched load
+    # takes its frames straight from the file.
+    is_dealt = load.is_cooperative and ranks.size > 1 and pipeline.source.is_sequential
+    if load.made is None and (not is_dealt or pipeline.loader.batched):
+        return pipeline.run(rows)
+    anywhere = sharding.destinations(sharding.assign(history))
+    if load.made is not None:  # a sample that drop_last cuts is kept: it cannot be loaded again
+        return load.receive(
+            load.made, anywhere, sharding.real(world.rank) if sharding.drop_last else len(rows)
+        )
+
+    def where(items: Index) -> Any:
+        found = anywhere(items)
+        return [part[found[2] < len(rows)] for part in found] if sharding.drop_last else found
+
+    # Each rank reads one stretch of the file, and the rows travel to their owners.
+    items = stretch(sharding.count, ranks.rank, ranks.size)
+    if sharding.rows is not None:
+        items = np.argsort(pick(sharding.rows, np.arange(sharding.count)), kind="stable")[items]
+    read = pipeline.without_load().run(sharding.row_numbers(items))
+    received = load.receive(Made(read, items, sharding.count, []), where, len(rows))
+    if pipeline.loader.load is None:
+        return received
+    with received:
+        return pipeline.run(rows, received.blocks())

@@ -1,0 +1,81 @@
+"""The ranks of a machine each load a part, and all map the whole."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from partition._comm import moving, sharing
+from partition._comm.collective import Collective
+from partition._order.fold import Fold, origin_of
+from partition._order.shuffles import Index
+from partition._order.world import World
+from partition._preload.placements import Load, Placement, stretch
+from partition._store.store import Store
+
+
+class MachinePlacement(Placement):
+    is_whole, purpose = True, "shared=True"
+
+    @classmethod
+    def rows_held(cls, fold: Fold | None, world: World, ranks: Collective) -> list[Any]:
+        return ["whole", None if fold is None else origin_of(fold).sharding.identity["rows"]]
+
+    @classmethod
+    def fill(cls, load: Load) -> Store:
+        count, mates = origin_of(load.fold).sharding.count, sharing.neighbours(load.ranks)
+        machines = machines_of(load.ranks, mates)
+
+        def where(items: Index) -> Any:
+            found = [
+                (np.asarray(machine), *owners(items, count, len(machine))) for machine in machines
+            ]
+            ranks = np.concatenate([machine[parts] for machine, parts, _ in found])
+            return (
+                np.tile(np.arange(len(items)), len(found)),
+                ranks,
+                np.concatenate([f[2] for f in found]),
+            )
+
+        return fill_machine(
+            load, mates, stretch(count, mates.index(load.ranks.rank), len(mates)), where
+        )
+
+
+def machines_of(ranks: Collective, mates: list[int]) -> list[tuple[int, ...]]:
+    return sorted(set(ranks.all_gather(tuple(mates))))
+
+
+def owners(items: Index, count: int, parts: int) -> tuple[Index, Index]:
+    """Return which of `parts` equal stretches each item lies in, and its position there."""
+    edges = np.array([count * part // parts for part in range(parts)], np.int64)
+    found = np.searchsorted(edges, items, "right") - 1
+    return found, items - edges[found]
+
+
+def fill_machine(load: Load, mates: list[int], items: Index, where: moving.Destinations) -> Store:
+    """Return the store in which each of a machine's ranks has put its `items`, in turn."""
+    ranks, entry, limits, offered = load.ranks, load.entry, load.pipeline.limits, None
+    with ExitStack() as stack:
+        if ranks.rank == mates[0]:
+            offered = (
+                entry.draft(load.on_failure) if entry else sharing.open_segment(stack, limits.tag)
+            )
+        target = sharing.attach(ranks, mates[0], offered)
+    load.on_failure.callback(target.close)
+    load = replace(
+        load,
+        pipeline=replace(
+            load.pipeline, limits=replace(limits, ranks=max(len(mates), limits.ranks))
+        ),
+    )
+    if load.made is None:
+        part = load.pipeline.run(origin_of(load.fold).sharding.row_numbers(items))
+    else:
+        part = load.receive(load.made, where, len(items))
+    with part:
+        store = sharing.merge(ranks, mates, part, target)
+    return entry.commit(store, offered[1], load.note) if entry and offered else store

@@ -1,0 +1,63 @@
+"""PreloadedDataset's options, checked once."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from partition._order.checks import whole_number
+from partition._order.fold import Fold, origin_of, partition
+
+
+@dataclass(frozen=True)
+class Options:
+    load: Callable[[Any], Any] | None
+    columns: Any
+    fold: Fold | None
+    threads: int | None
+    progress: bool | None
+    cooperative: bool
+    shared: bool | Literal["job"]
+    cache: str | os.PathLike[str] | None
+    cache_key: Any
+    max_memory: int | str | None
+    num_workers: int
+    batched: bool
+    flatten: bool
+    max_errors: int
+
+    def __post_init__(self) -> None:
+        if self.fold is not None and not isinstance(self.fold, Fold):
+            raise TypeError(
+                f"fold= takes what partition() returns, not a {type(self.fold).__name__}. "
+                "To choose rows, pass partition(source, rows=...)."
+            )
+        if self.cache_key is not None and self.cache is None:
+            raise ValueError("cache_key= names an entry of a cache. Pass cache=DIR as well.")
+        whole_number("max_errors", self.max_errors, least=0)
+        threads = 1 if self.threads is None else whole_number("threads", self.threads, least=1)
+        if whole_number("num_workers", self.num_workers, least=0) and threads > 1:
+            raise ValueError(
+                "Pass threads= or num_workers=, not both: threads for a load that waits, and "
+                "workers for one that computes in Python."
+            )
+        if self.batched and self.load is None:
+            raise ValueError("batched=True says how load is called. Pass load= as well.")
+        if (
+            self.flatten
+            and self.fold is not None
+            and origin_of(self.fold).sharding.classes is not None
+        ):
+            raise ValueError(
+                "stratify= has a label for each row, but flatten=True deals samples. Leave it out."
+            )
+
+    def fold_of(self, total: int) -> Fold:
+        if self.fold is not None and self.fold.total != total:
+            raise ValueError(
+                f"The fold was made for {self.fold.total} rows, but the source has {total}. "
+                "Make it with partition(source); rows= picks a subset."
+            )
+        return partition(total) if self.fold is None else self.fold

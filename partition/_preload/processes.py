@@ -1,0 +1,98 @@
+"""Run a function over many chunks in worker processes, giving the results in order.
+
+They are a DataLoader's: those take chunks in turn, so a seeded run repeats, and they end with
+their parent. Results are arrays, which cross a pipe and need no room in /dev/shm.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import multiprocessing
+import pickle
+import random
+import signal
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from partition._preload.loading import Chunk
+
+
+class _Work(Dataset[Any]):
+    def __init__(self, work: Callable[[Chunk], Any]) -> None:
+        self._work = work
+
+    def __getitem__(self, chunk: Chunk) -> tuple[Any, BaseException | None, str]:
+        try:
+            return self._work(chunk), None, ""
+        except (RuntimeError, MemoryError, TypeError, KeyboardInterrupt) as error:
+            return None, type(error)(*map(str, error.args)), traceback.format_exc()
+
+
+def _seed(seeds: list[bytes], worker: int) -> None:
+    seeders: list[Any] = [torch.manual_seed, np.random.seed, random.seed]
+    for seed, seeder in zip(seeds, seeders, strict=True):
+        seeder(int.from_bytes(hashlib.sha256(seed + b"%d" % worker).digest()[:4], "little"))
+
+
+def in_processes(
+    work: Callable[[Chunk], Any], chunks: Iterator[Chunk], count: int, salt: bytes
+) -> Generator[Any, None, None]:
+    """Each library's numbers follow from its state here, which stays as it is, and from `salt`."""
+    states = torch.get_rng_state().numpy().tobytes(), np.random.get_state(), random.getstate()
+    sent: deque[tuple[int, Any]] = deque()
+
+    def feed() -> Iterator[Chunk]:
+        for number, chunk in enumerate(chunks):
+            sent.append((number % count, chunk.rows))
+            yield chunk
+
+    can_fork = "fork" in multiprocessing.get_all_start_methods()
+    results: Any = iter(
+        DataLoader(
+            _Work(work),
+            batch_size=None,
+            sampler=feed(),
+            num_workers=count,
+            collate_fn=tuple,
+            worker_init_fn=partial(_seed, [pickle.dumps(state) + salt for state in states]),
+            multiprocessing_context="fork" if can_fork else None,  # so that a lambda works
+            generator=torch.Generator("cpu"),
+        )
+    )
+    workers = list(results._workers)
+    try:
+        for result, error, trace in results:
+            if error is not None:
+                raise error from RuntimeError(f"In a worker:\n{trace}")
+            sent.popleft()
+            yield result
+    except RuntimeError as error:
+        if "DataLoader worker" not in str(error):
+            raise
+        raise _death(workers, sent) or error from error
+    finally:
+        for worker in workers:
+            worker.terminate()  # or torch would wait for a slow call
+        results._shutdown_workers()
+
+
+def _death(workers: list[Any], sent: deque[tuple[int, Any]]) -> RuntimeError | None:
+    for number, worker in enumerate(workers):
+        if (code := worker.exitcode) is not None:
+            how = (
+                f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+            )
+            rows: list[int] = next((rows.tolist() for owner, rows in sent if owner == number), [])
+            return RuntimeError(
+                f"Load worker {number} (pid {worker.pid}) {how} while it had {len(rows)} rows, "
+                f"beginning with {rows[:8]}. If memory ran out, lower num_workers=; to find a "
+                "crash in load, pass num_workers=0."
+            )
+    return None
