@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import Dataset, default_collate
 
+from partition._order.schedule import Order
 from partition._order.shuffles import Index
-from partition._serve.dataset import PreloadedDataset, placement_of
-from partition._store.collation import batches
+from partition._serve.parts import Parts
+from partition._store.batches import batches
+from partition._store.block import Block
+from partition._store.collate import Place, collate
+from partition._store.schema import concatenate
 
 _MOST_AT_ONCE = 2048
 
@@ -20,6 +27,7 @@ class Run(NamedTuple):
 
     indices: Index
     cuts: Sequence[slice]
+    fetched: Mapping[int, Block] = {}  # by dataset, the rows that came from other machines
 
 
 @lru_cache(maxsize=8)
@@ -27,49 +35,112 @@ def _cuts(count: int, size: int) -> list[slice]:
     return [slice(at, at + size) for at in range(0, count, size)]
 
 
-def runs(indices: Index, size: int, rows: int) -> Iterator[Run]:
-    """Cut indices into runs of whole batches, of about `rows` in all."""
-    step = size * max(1, rows // size)
-    parts = (indices[at : at + step] for at in range(0, len(indices), step))
-    return (Run(part, _cuts(len(part), size)) for part in parts)
+def single(indices: Index) -> Run:
+    return Run(indices, (slice(0, len(indices)),))
+
+
+def runs(order: Order, size: int, rows: int) -> Iterator[Run]:
+    """Cut an order into runs of whole batches, of about `rows` in all."""
+    indices, edges = order.indices, order.edges
+    if edges is None:
+        step = size * max(1, rows // size)
+        for at in range(0, len(indices), step):
+            yield Run(part := indices[at : at + step], _cuts(len(part), size))
+        return
+    step = max(1, rows * (len(edges) - 1) // max(1, len(indices)))
+    for at in range(0, len(edges) - 1, step):
+        own = edges[at : at + step + 1]
+        yield Run(
+            indices[own[0] : own[-1]], [slice(*pair) for pair in pairwise((own - own[0]).tolist())]
+        )
 
 
 class Batcher(Dataset[Any]):
     """Makes what a stock loader's fetcher would. To a worker it is a dataset indexed by Runs."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], is_batched: bool) -> None:
-        self.dataset, self._collate, self._is_batched = dataset, collate, is_batched
-        is_stock = type(dataset).__getitem__ is PreloadedDataset.__getitem__
-        is_stored = is_stock and not hasattr(dataset, "__getitems__")
-        self.placement = placement_of(dataset) if is_stored else None
-        self.is_gathered = is_stored and dataset.transform is None and collate is default_collate
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[Any], Any],
+        is_batched: bool,
+        pad: Any,
+        batch_transform: Callable[[Any], Any] | None,
+    ) -> None:
+        self.dataset, self.parts, self._pad = dataset, Parts(dataset), pad
+        self._is_batched, self._batch_transform = is_batched, batch_transform
+        is_default = collate_fn is default_collate
+        self._collate = partial(collate, place=Place(pad)) if is_default else collate_fn
+        is_plain = self.parts.is_stored and all(
+            leaf.transform is None for leaf in self.parts.datasets
+        )
+        self.is_gathered = is_plain and is_default and is_batched
+        self.is_pure = self.is_gathered and batch_transform is None  # so it draws no random number
+        self.placements = [placement for placement in self.parts.placements if placement]
+        self.row_bytes = max([1.0, *(placement.row_bytes for placement in self.placements)])
 
     def rows_in(self, nbytes: int) -> int:
         """Return how many rows to take together, for about `nbytes`."""
-        if self.placement is None:
-            return 1
-        return min(_MOST_AT_ONCE, int(nbytes / max(1, self.placement.row_bytes)))
+        return min(_MOST_AT_ONCE, int(nbytes / self.row_bytes)) if self.parts.is_stored else 1
 
     def __getitem__(self, run: Run) -> list[Any]:
         return list(self.batches(run))
 
     def batches(self, run: Run) -> Iterator[Any]:
-        if self.placement is None:
-            parts = (self._fetch(run.indices[cut].tolist()) for cut in run.cuts)
-        elif self.is_gathered:
-            return batches(self.placement.take(run.indices), run.cuts)
+        if not run.cuts:
+            return iter(())
+        if self.is_gathered:
+            made = batches(self._gather(run), run.cuts, self._pad)
         else:
-            parts = map(
-                self._transformed,
-                map(self.placement.take(run.indices).samples().__getitem__, run.cuts),
-            )  # type: ignore[assignment]
-        return map(self._collate, parts if self._is_batched else (part[0] for part in parts))
+            parts = self._stored(run) if self.parts.is_stored else self._own(run)
+            made = map(self._collate, parts if self._is_batched else (part[0] for part in parts))
+        return made if self._batch_transform is None else map(self._batch_transform, made)
 
-    def _transformed(self, samples: list[Any]) -> list[Any]:
-        transform = self.dataset.transform
-        return samples if transform is None else list(map(transform, samples))
+    def _blocks(self, run: Run) -> list[tuple[int, Any, Block]]:
+        placements: Any = self.parts.placements
+        return [
+            (
+                number,
+                which,
+                run.fetched[number] if number in run.fetched else placements[number].take(own),
+            )
+            for number, which, own in self.parts.locate(run.indices)
+        ]
 
-    def _fetch(self, indices: list[int]) -> Any:
-        if self._is_batched and getattr(self.dataset, "__getitems__", None):
-            return self.dataset.__getitems__(indices)
-        return [self.dataset[index] for index in indices]
+    def _gather(self, run: Run) -> Block:
+        blocks = self._blocks(run)
+        if isinstance(blocks[0][1], slice):
+            return blocks[0][2]
+        places = np.argsort(np.concatenate([which for _, which, _ in blocks]))
+        return concatenate([block.pack() for _, _, block in blocks]).take(places)
+
+    def _stored(self, run: Run) -> Iterator[list[Any]]:
+        """Gather once, and hand out rows. Each transform runs when its batch is asked for."""
+        blocks, datasets = self._blocks(run), self.parts.datasets
+        if isinstance(blocks[0][1], slice):
+            samples, transform = blocks[0][2].samples(), datasets[blocks[0][0]].transform
+            for cut in run.cuts:
+                yield samples[cut] if transform is None else list(map(transform, samples[cut]))
+            return
+        pairs: list[Any] = [None] * len(run.indices)
+        for number, which, block in blocks:
+            for place, sample in zip(which.tolist(), block.samples(), strict=True):
+                pairs[place] = datasets[number].transform, sample
+        for cut in run.cuts:
+            yield [
+                sample if transform is None else transform(sample)
+                for transform, sample in pairs[cut]
+            ]
+
+    def _own(self, run: Run) -> Iterator[Any]:
+        dataset, placements = self.dataset, list[Any](self.parts.placements)
+        for cut in run.cuts:
+            with ExitStack() as stack:
+                for number, _, own in self.parts.locate(run.indices) if run.fetched else ():
+                    if number in run.fetched:
+                        stack.enter_context(placements[number].at_hand(own, run.fetched[number]))
+                indices = run.indices[cut].tolist()
+                has_many = self._is_batched and getattr(dataset, "__getitems__", None)
+                samples = (
+                    dataset.__getitems__(indices) if has_many else [dataset[i] for i in indices]
+                )
+            yield samples

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import Dataset
 
 from partition._order import guards
 from partition._order.checks import share, whole_number
-from partition._order.cursor import Holder
 from partition._order.fold import Fold, origin_of
+from partition._order.world import World
+from partition._preload.options import Options
 from partition._preload.placements import Placement
-from partition._preload.preload import Options, preload
-from partition._store.collation import batches
+from partition._preload.preload import preload
+from partition._preload.uneven import error_frame
+from partition._sources.objects import Unmade
+from partition._store.batches import batches
+from partition._store.collate import collate
 from partition._store.packed_list import position_in
+
+D = TypeVar("D", bound="PreloadedDataset")
 
 
 class Position(int):
@@ -47,11 +54,18 @@ class PreloadedDataset(Dataset[Any]):
         threads: How many run `load`. By default it runs in the caller's, as a plain loop would.
         progress: Whether to show a bar. By default long loads do, on a terminal.
         cooperative: Collective. Each rank parses a part of the file and sends the rows on.
-        shared: Collective. Keep one whole copy a machine; `dataset[i]` is then row `i`.
+        shared: Collective. Keep one whole copy a machine (True) or one in the job ("job");
+            `dataset[i]` is then row `i`.
         cache: A folder in which to keep the packed samples, for this run and the next.
         cache_key: Stands for `load`, and for a source whose changes cannot be seen.
         max_memory: This rank's own limit, in bytes or as text such as "20GB".
+        num_workers: How many processes run `load`, for work that holds the GIL.
+        batched: `load` gets many rows, as a DataFrame or a list, and returns columns.
+        flatten: Collective. `load` returns or yields any number of samples for a row.
+        max_errors: Collective. How many rows of the job may fail to load, and be left out.
     """
+
+    _watch: guards.LoaderWatch | None = None
 
     def __init__(
         self,
@@ -64,18 +78,53 @@ class PreloadedDataset(Dataset[Any]):
         threads: int | None = None,
         progress: bool | None = None,
         cooperative: bool = False,
-        shared: bool = False,
+        shared: bool | Literal["job"] = False,
         cache: str | os.PathLike[str] | None = None,
         cache_key: str | None = None,
         max_memory: int | str | None = None,
+        num_workers: int = 0,
+        batched: bool = False,
+        flatten: bool = False,
+        max_errors: int = 0,
     ) -> None:
         for name, function in (("load", load), ("transform", transform)):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, not {function!r}.")
-        options = Options(
-            fold, threads, progress, cooperative, shared, cache, cache_key, max_memory
-        )
-        self._placement, self.transform = preload(source, columns, load, options), transform
+        how = threads, progress, cooperative, shared, cache, cache_key, max_memory, num_workers
+        options = Options(load, columns, fold, *how, batched, flatten, max_errors)
+        self._placement, self.transform = preload(source, options), transform
+        self._watch = guards.LoaderWatch(self._placement.length) if self._split_among() else None
+
+    @classmethod
+    def build_once(cls: type[D], make: Callable[[], Any], **options: Any) -> D:
+        """Return `PreloadedDataset(list(make()), **options)`, calling `make` on one rank alone.
+
+        Collective. `make` returns a Dataset or any iterable of samples, which is then freed.
+
+        >>> list(PreloadedDataset.build_once(lambda: (n * n for n in range(3)), shared=True))
+        [0, 1, 4]
+        """
+        if not callable(make):
+            raise TypeError(
+                f"build_once takes a function that makes the dataset, not a {type(make).__name__}, "
+                "which every rank has built already. Pass lambda: MyDataset(...)."
+            )
+        dataset = cls.__new__(cls)
+        PreloadedDataset.__init__(dataset, Unmade(make), **options)
+        return dataset
+
+    def with_transform(self: D, function: Callable[[Any], Any] | None) -> D:
+        """Return a view of the same stored samples, with `function` in place of the transform."""
+        if function is not None and not callable(function):
+            raise TypeError(f"transform must be a function, not {function!r}.")
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), transform=function)
+        return view
+
+    @property
+    def errors(self) -> pd.DataFrame:
+        """The rows that `max_errors` left out, and why. It is the same on every rank."""
+        return error_frame(list(self._placement.errors))
 
     @property
     def fold(self) -> Fold:
@@ -87,13 +136,24 @@ class PreloadedDataset(Dataset[Any]):
         """The size of the packed samples and their index."""
         return self._placement.store.nbytes
 
+    def _split_among(self) -> World | None:
+        """Return the ranks among which the rows are divided, unless all are here."""
+        placement = self._placement
+        is_split = not placement.is_whole and placement.world.size > 1
+        return placement.world if is_split else placement.split_among
+
+    def _content_digest(self) -> str | None:
+        return origin_of(self.fold).content
+
     def __len__(self) -> int:
-        if not self._placement.is_whole:
-            guards.check_split(self._placement.world)
+        if world := self._split_among():
+            guards.check_split(world)
         return self._placement.length
 
     def __getitem__(self, index: Any) -> Any:
         placement = self._placement
+        if self._watch is not None:
+            self._watch.fetching()
         generation = index.generation if type(index) is Position else placement.generation
         try:
             if isinstance(index, slice | list) or getattr(index, "ndim", 0) > 0:
@@ -113,7 +173,7 @@ class PreloadedDataset(Dataset[Any]):
         block = self._placement.take(positions.astype(np.int64) % length)
         if self.transform is None:
             return next(batches(block, [slice(0, len(block))]))
-        return default_collate(list(map(self.transform, block.samples())))
+        return collate(list(map(self.transform, block.samples())))
 
     def __iter__(self) -> Iterator[Any]:
         generation = self._placement.generation
@@ -127,15 +187,30 @@ class PreloadedDataset(Dataset[Any]):
         values.flags.writeable = False
         return values
 
+    def array(self, name: Any) -> NDArray[Any]:
+        """Return one field of the stored sample at every index, read-only.
+
+        It is no copy where the field has one shape and lies on this machine. With
+        `shared="job"`, call it on every rank.
+        """
+        values = self._placement.array(name)
+        values.flags.writeable = False
+        return values
+
     def exchange(self, epoch: int, fraction: float = 1.0) -> None:
         """Trade rows with the other ranks, so as to hold `epoch`'s fold. Collective.
 
         With a `fraction` below 1, only that share of each fold is dealt again.
         """
         epoch, fraction = whole_number("epoch", epoch), share("fraction", fraction)
-        sharding, _, history = origin_of(self.fold)
+        sharding, _, history, _ = origin_of(self.fold)
         if fraction:
-            self._placement.follow(sharding.extend(history, epoch, fraction))
+            self._placement.follow(sharding.extend(history, epoch, fraction), sharding.seed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._watch is not None:
+            guards.check_loader()  # a spawned worker will not see who started it
+        return {name: held for name, held in vars(self).items() if name != "_watch"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -149,33 +224,3 @@ class PreloadedDataset(Dataset[Any]):
 
 def placement_of(dataset: PreloadedDataset) -> Placement:
     return dataset._placement
-
-
-def holder_of(dataset: Any) -> Holder:
-    """Return the rows of a dataset that has a `.fold`."""
-    fold = getattr(dataset, "fold", None)
-    if not isinstance(fold, Fold):
-        raise TypeError(
-            f"A {type(dataset).__name__} has no .fold. Set self.fold = partition(...) in its "
-            "__init__. For train and validation sets, use partition(rows=...), not Subset."
-        )
-    holder = placement_of(dataset) if isinstance(dataset, PreloadedDataset) else _Own(dataset)
-    if len(dataset) != holder.length:
-        raise ValueError(
-            f"The dataset has {len(dataset)} samples, but its fold has {holder.length} rows. Keep "
-            "one sample for each row; filter before the split, with partition(rows=...). "
-            "A dataset that holds every row takes a stock DistributedSampler."
-        )
-    return holder
-
-
-class _Own(Holder):
-    """The rows of a user's own class, which may replace its fold."""
-
-    def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset.fold)
-        self._dataset = dataset
-
-    @property
-    def fold(self) -> Fold:
-        return self._dataset.fold  # type: ignore[no-any-return]

@@ -1,27 +1,25 @@
-"""FoldLoader: a DataLoader over a fold, which can exchange rows and resume mid-epoch."""
+"""FoldLoader: a DataLoader that gathers whole batches, and resumes mid-epoch."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Number
 from typing import Any
 
-import psutil
-import torch
-from torch.utils.data import DataLoader
+import numpy as np
+from torch.utils.data import DataLoader, default_collate
 
-from partition._order.checks import share
+from partition._order.checks import share, whole_number
+from partition._order.cursor import Cursor
 from partition._order.fold import origin_of
-from partition._serve.batcher import Batcher, runs
-from partition._serve.dataset import PreloadedDataset
+from partition._order.sampler_cursor import SamplerCursor
+from partition._serve.dataset import PreloadedDataset, placement_of
+from partition._serve.delivery import Delivery
+from partition._serve.ordering import configure, is_whole, view_digest
+from partition._serve.parts import leaves
 from partition._serve.sampler import FoldSampler, cursor_of
-from partition._serve.workers import WORTH_SHARING, Workers
-from partition._store.pages import trim_heap
 from partition.integrations import _lightning
-
-_AT_ONCE_BYTES = 576 << 10  # what stays in the processor's cache
-_WORTH_A_WORKER = 1 << 20  # gathering less takes less time than receiving it from a worker would
 
 
 class FoldLoader(DataLoader[Any]):
@@ -33,11 +31,18 @@ class FoldLoader(DataLoader[Any]):
     [tensor([4, 0, 1]), tensor([3, 2])]
 
     Args:
-        dataset: Any dataset with a `.fold`.
+        dataset: Any dataset with a `.fold`, or Subsets and ConcatDatasets of whole ones.
         exchange: The share of each fold to trade with the other ranks in `set_epoch`. At 1.0
             every epoch has `DistributedSampler`'s order.
-        **dataloader_options: As for `DataLoader`. Small batches of stored samples are gathered
-            in this process whatever `num_workers` says, since a worker would only add delay.
+        seed: Seeds the order. By default the fold's, or the framework's for a default fold.
+        weights: One for each index, or the name of a stored field. Rows are drawn by them.
+        max_tokens: Make batches of similar length, whose samples times the longest is at most this.
+            Over a fold, making the loader is then collective.
+        pad: What sequences of unequal length are padded with, or a dict of that by field.
+        batch_transform: Runs on each collated batch.
+        **dataloader_options: As for `DataLoader`. A whole dataset takes any `sampler` or
+            `batch_sampler`. Small batches of stored samples are gathered in this process whatever
+            `num_workers` says, since a worker would only add delay.
     """
 
     def __init__(
@@ -47,125 +52,149 @@ class FoldLoader(DataLoader[Any]):
         shuffle: bool | None = False,
         *,
         exchange: float = 0.0,
+        seed: int | None = None,
+        weights: Any = None,
+        max_tokens: int | None = None,
+        pad: Any = None,
+        batch_transform: Callable[[Any], Any] | None = None,
         **dataloader_options: Any,
     ) -> None:
-        # Frameworks rebuild a loader around the sampler or the batch sampler that it had.
-        sampler = dataloader_options.pop("sampler", None)
-        batch_sampler = dataloader_options.get("batch_sampler")
-        if batch_sampler is not None:
-            order = getattr(batch_sampler, "sampler", None)
+        # Frameworks rebuild a loader from these attributes, around the sampler that it had.
+        self.seed, self.weights, self.max_tokens = seed, weights, max_tokens
+        self.pad, self.batch_transform = pad, batch_transform
+        _check_batching(self, batch_size, dataloader_options)
+        sampler, batch_sampler = map(dataloader_options.get, ("sampler", "batch_sampler"))
+        if sampler is None and batch_sampler is None:
+            is_drawn = weights is not None or max_tokens is not None
+            sampler = FoldSampler(dataset, shuffle=bool(shuffle) or is_drawn)
+            dataloader_options["sampler"] = sampler
+        order = sampler if batch_sampler is None else getattr(batch_sampler, "sampler", None)
+        is_ours = isinstance(order, FoldSampler) and order.dataset is dataset
+        self._cursor: Cursor | SamplerCursor
+        if is_ours and not (batch_sampler is not None and is_whole(dataset)):
+            self._cursor = self._own_order(dataset, order, exchange, batch_size)  # type: ignore[arg-type]
+            super().__init__(dataset, batch_size, **dataloader_options)
         else:
-            order = sampler = (
-                FoldSampler(dataset, shuffle=bool(shuffle)) if sampler is None else sampler
+            _check_users_order(self, dataset, exchange)
+            super().__init__(dataset, batch_size, shuffle, **dataloader_options)
+            ours = next(leaf for leaf in leaves(dataset) if isinstance(leaf, PreloadedDataset))
+            is_batched, world = self.batch_sampler is not None, placement_of(ours).world
+            indices = self.batch_sampler if is_batched else self.sampler
+            self._cursor = SamplerCursor(
+                indices, is_batched, len(dataset), world, view_digest(dataset)
             )
-        if not isinstance(order, FoldSampler) or order.dataset is not dataset:
-            raise ValueError(
-                "FoldLoader orders the rows itself, so it takes no sampler but its dataset's "
-                f"FoldSampler. Leave that out, or use a DataLoader. {_lightning.REPLACED_SAMPLER}"
-            )
-        self._cursor = cursor_of(order)
-        if share("exchange", exchange):
-            _require_exchangeable(dataset, exchange)
-            self._cursor.exchange = float(exchange)
-        super().__init__(dataset, batch_size, sampler=sampler, **dataloader_options)
-        self._workers: Workers | None = None  # if they persist
-        self._has_seeded = False
+        self._delivery = Delivery()
         names = ("state_dict", "load_state_dict")
         own = [name for name in names if getattr(type(self), name) is getattr(FoldLoader, name)]
         _lightning.adapt(vars(self), {name: getattr(self._cursor, name) for name in own})
 
+    def _own_order(
+        self, dataset: Any, sampler: FoldSampler, exchange: float, size: int | None
+    ) -> Cursor:
+        cursor = cursor_of(sampler)
+        if share("exchange", exchange) and not (
+            cursor.holder.is_whole and not hasattr(dataset, "fold")
+        ):
+            _require_exchangeable(dataset, exchange)
+            cursor.exchange = float(exchange)
+        if self.seed is not None:
+            cursor.seed = whole_number("seed", self.seed)
+        configure(
+            cursor, dataset, self.weights, self.max_tokens, size if size != 1 else None, self.pad
+        )
+        return cursor
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. With `exchange=` this is collective, and moves the rows."""
-        order = self.sampler if isinstance(self.sampler, FoldSampler) else self._cursor
-        order.set_epoch(epoch)
+        is_own = isinstance(self._cursor, Cursor) and isinstance(self.sampler, FoldSampler)
+        (self.sampler if is_own else self._cursor).set_epoch(epoch)  # type: ignore[union-attr]
+
+    def __len__(self) -> int:
+        return super().__len__() if self.max_tokens is None else self._cursor.steps()  # type: ignore[union-attr]
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if not isinstance(self.sampler, FoldSampler):
-            return super().__iter__()
-        # A stock loader draws its workers' seed here, and dropout's masks come after that draw.
-        source = self.generator or torch.default_generator
-        generator = torch.Generator(source.device).set_state(source.get_state())
-        if not (self._has_seeded and self.persistent_workers):
-            torch.empty((), dtype=torch.int64, device=source.device).random_(generator=source)
-        self._has_seeded = True
-        return self._batches(generator)
-
-    def _batches(self, generator: torch.Generator) -> Iterator[Any]:
-        # This runs at the first next(), since frameworks may call iter() before set_epoch().
-        cursor, size = self._cursor, self.batch_size or 1
-        current, expect = cursor.begin(), cursor.holder.expect
-        if cursor.holder.length > 1 << 18:
-            trim_heap()  # the whole order was needed for a moment
-        indices, longest, padding = current.order
-        if self.drop_last:
-            indices = indices[: len(indices) - len(indices) % size]
-            current.order = type(current.order)(indices, longest - longest % size, padding)
-        current.is_counted = True
-        current.is_ordered = not self.num_workers or getattr(self, "in_order", True)
-        batches, is_persistent = self._deliver(indices, size, generator), self.persistent_workers
-        for _ in range(0, len(indices), size):
-            expect(current.generation)
-            if is_persistent and cursor.current not in (current, None):
-                raise RuntimeError("A newer pass has taken over this loader's persistent workers.")
-            batch = next(batches)
-            current.received += size
-            yield batch
-        next(batches, None)  # lets workers end
-        current.received += current.left
-
-    def _deliver(self, indices: Any, size: int, generator: torch.Generator) -> Iterator[Any]:
-        batcher = Batcher(self.dataset, self.collate_fn, self.batch_size is not None)
-        count = self.num_workers if self._needs_workers(batcher, size) else 0
-        if not count and not self.pin_memory:
-            parts = runs(indices, size, batcher.rows_in(_AT_ONCE_BYTES))
-            return chain.from_iterable(map(batcher.batches, parts))
-        workers = self._workers or Workers(self, batcher, count, generator)
-        self._workers = workers if count and self.persistent_workers else None
-        # Where random numbers may be drawn, each batch must go to the worker that stock's would.
-        rows = batcher.rows_in(WORTH_SHARING // 2) if workers.batcher.is_gathered else 1
-        return workers.batches(runs(indices, size, rows))
-
-    def _needs_workers(self, batcher: Batcher, size: int) -> bool:
-        if batcher.placement is None or not batcher.is_gathered or self.worker_init_fn is not None:
-            return True
-        store = batcher.placement.store
-        waits_for_disk = (
-            store.segment.folder and store.nbytes > psutil.virtual_memory().available / 16
-        )
-        is_large = batcher.placement.row_bytes * size >= _WORTH_A_WORKER
-        return bool(waits_for_disk) or is_large or store.needs_decoding
+        return self._delivery.start(self, self._cursor)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return where the caller is: a few JSON values, the same on every rank.
+        """Return where the caller is, as JSON values. For our own orders all ranks' are the same.
 
         `state["epoch"]` is the epoch to go on with.
         """
         return self._cursor.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, in a world of any size."""
+        """Make the next pass go on from `state`: for our own orders, in a world of any size."""
         self._cursor.load_state_dict(state)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_workers": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_cursor" not in state:  # pickled by the first release
-            for name in ("_delivery", "_progress", "state_dict", "load_state_dict"):
+            for name in ("_progress", "_has_seeded", "state_dict", "load_state_dict"):
                 vars(self).pop(name, None)
-            self._cursor, self._workers = cursor_of(vars(self).pop("_order")), None
+            self.seed = self.weights = self.max_tokens = self.pad = self.batch_transform = None
+            self._cursor, self._delivery = cursor_of(vars(self).pop("_order")), Delivery()
+
+
+def cursor_in(loader: FoldLoader) -> Cursor | SamplerCursor:
+    return loader._cursor
+
+
+def _check_batching(loader: FoldLoader, batch_size: int | None, options: dict[str, Any]) -> None:
+    if loader.batch_transform is not None and not callable(loader.batch_transform):
+        raise TypeError(f"batch_transform must be a function, not {loader.batch_transform!r}.")
+    if loader.pad is not None:
+        _check_pad(loader.pad)
+        if options.get("collate_fn") not in (None, default_collate) or batch_size is None:
+            raise ValueError(
+                "pad= is part of the default collation, so it takes no collate_fn and needs a "
+                "batch_size. For further work on a padded batch, pass batch_transform=."
+            )
+    if loader.max_tokens is not None and (options.get("drop_last") or batch_size is None):
+        raise ValueError(
+            "max_tokens= makes its own batches and leaves no row out. Leave out drop_last=True "
+            "and batch_size=None."
+        )
+    if options.get("batch_sampler") is not None and loader.max_tokens is not None:
+        raise ValueError("max_tokens= and batch_sampler= both make batches. Pass one of them.")
+
+
+def _check_pad(pad: Any) -> None:
+    if isinstance(pad, Mapping):
+        for value in pad.values():
+            _check_pad(value)
+    elif not isinstance(pad, Number | np.bool_):
+        raise TypeError(f"pad= takes a number, or a dict from field to number, not {pad!r}.")
+
+
+def _check_users_order(loader: FoldLoader, dataset: Any, exchange: float) -> None:
+    if not is_whole(dataset):
+        raise ValueError(
+            "Over a fold, FoldLoader orders the rows itself, and takes no sampler but the "
+            "dataset's FoldSampler. For a sampler of your own, make the dataset whole with "
+            'shared=True or shared="job". To stay with folds, pass weights= or max_tokens=. '
+            + _lightning.REPLACED_SAMPLER
+        )
+    given = {"weights": loader.weights, "max_tokens": loader.max_tokens, "seed": loader.seed}
+    for name in (
+        name
+        for name, value in (given | {"exchange": exchange or None}).items()
+        if value is not None
+    ):
+        raise ValueError(
+            f"{name}= is for FoldLoader's own order, which a sampler replaces. Pass one of them."
+        )
 
 
 def _require_exchangeable(dataset: Any, fraction: float) -> None:
     if not isinstance(dataset, PreloadedDataset):
         raise TypeError(
             f"exchange= moves a PreloadedDataset's samples, and cannot reach those of a "
-            f"{type(dataset).__name__}. Subclass PreloadedDataset, or pass your reader as load=."
+            f"{type(dataset).__name__}. Build it with PreloadedDataset.build_once, or pass your "
+            "reader as load=."
         )
     if fraction == 1 and not origin_of(dataset.fold).sharding.shuffle:
         warnings.warn(
             "The fold was made with shuffle=False, so exchange=1.0 gives every epoch the same "
             "rows in the same order.",
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -11,15 +11,16 @@ from torch.utils.data import DistributedSampler
 from partition._order import guards
 from partition._order.cursor import Cursor, Pass
 from partition._order.state import LoaderState
-from partition._serve.dataset import Position, holder_of
+from partition._serve.dataset import Position
+from partition._serve.ordering import holder_of
 
 
 class FoldSampler(DistributedSampler[int]):
     """Yields the positions of a dataset that has a `.fold`, without splitting it again.
 
     At the fold's own epoch that is fold order, which is `DistributedSampler`'s. At other epochs
-    it is a permutation drawn from the seed, the epoch and the rank. Over a dataset with
-    `shared=True` it is `DistributedSampler`'s order in every epoch.
+    it is a permutation drawn from the seed, the epoch and the rank. Over a whole dataset, or
+    Subsets and ConcatDatasets of such, it is `DistributedSampler`'s order in every epoch.
 
     >>> from partition import PreloadedDataset
     >>> list(FoldSampler(PreloadedDataset(["a", "b", "c"])))
@@ -28,8 +29,8 @@ class FoldSampler(DistributedSampler[int]):
 
     def __init__(self, dataset: Any, *, shuffle: bool = True) -> None:
         # DistributedSampler.__init__ is not called: it would compute the split again.
-        self.dataset, self._cursor = dataset, Cursor(holder_of(dataset), shuffle)
-        sharding, world = self._cursor.schedule.sharding, self._cursor.world
+        self.dataset, self._cursor = dataset, Cursor(holder_of(dataset, shuffle), shuffle)
+        sharding, world = self._cursor.sharding, self._cursor.world
         self.rank, self.num_replicas, self.seed = world.rank, world.size, sharding.seed
         self.num_samples, self.total_size = sharding.length(world.rank), sharding.dealt
         self.drop_last = sharding.drop_last
@@ -56,7 +57,7 @@ class FoldSampler(DistributedSampler[int]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_cursor" not in state:  # pickled by the first release
-            cursor = self._cursor = Cursor(holder_of(self.dataset), vars(self).pop("shuffle"))
+            cursor = self._cursor = Cursor(holder_of(self.dataset, True), vars(self).pop("shuffle"))
             cursor.epoch, cursor.exchange = map(vars(self).pop, ("epoch", "_exchange"))
 
 

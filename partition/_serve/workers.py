@@ -1,4 +1,4 @@
-"""Run a Batcher through torch's own workers and pinning."""
+"""Run a Batcher through torch's own workers, and the thread that pins their batches."""
 
 from __future__ import annotations
 
@@ -26,17 +26,15 @@ OPTIONS = (
 class Workers:
     """An inner DataLoader whose indices are Runs."""
 
-    def __init__(self, loader: DataLoader[Any], batcher: Batcher, count: int, generator: Any):
-        options = {
-            name: getattr(loader, name) for name in OPTIONS if count and hasattr(loader, name)
-        }
+    def __init__(self, loader: DataLoader[Any], batcher: Batcher, generator: Any):
+        options = {name: getattr(loader, name) for name in OPTIONS if hasattr(loader, name)}
         self.batcher, self._feed = batcher, _Feed()
         self._inner = DataLoader(
             batcher,
             batch_size=None,
             sampler=self._feed,
-            num_workers=count,
-            collate_fn=_crossing if count else list,
+            num_workers=loader.num_workers,
+            collate_fn=_crossing,
             worker_init_fn=partial(_start, loader.worker_init_fn),
             pin_memory=loader.pin_memory,
             pin_memory_device=loader.pin_memory_device,
@@ -46,7 +44,7 @@ class Workers:
 
     def batches(self, runs: Iterator[Run]) -> Iterator[Any]:
         self._feed.runs = runs
-        return chain.from_iterable(self._inner)
+        return chain.from_iterable(iter(self._inner))
 
 
 class _Feed:
@@ -80,7 +78,8 @@ def _crossing(value: Any) -> Any:
         return kind(map(_crossing, value))
     if kind is torch.Tensor:
         try:
-            return _AsArray(value) if value.nbytes < WORTH_SHARING else value
+            is_plain = value.nbytes < WORTH_SHARING and value.is_contiguous()  # or strides change
+            return _AsArray(value) if is_plain else value
         except (TypeError, RuntimeError):  # a type, layout or device that NumPy lacks
             return value
     return value

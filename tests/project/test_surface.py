@@ -18,12 +18,16 @@ SIGNATURES = {
     "PackedList": "(items)",
     "PreloadedDataset": "(source, load=None, *, fold=None, columns=None, transform=None, "
     "threads=None, progress=None, cooperative=False, shared=False, cache=None, cache_key=None, "
-    "max_memory=None)",
+    "max_memory=None, num_workers=0, batched=False, flatten=False, max_errors=0)",
+    "PreloadedDataset.build_once": "(make, **options)",
+    "PreloadedDataset.array": "(self, name)",
+    "PreloadedDataset.with_transform": "(self, function)",
     "PreloadedDataset.column": "(self, name)",
     "PreloadedDataset.exchange": "(self, epoch, fraction=1.0)",
     "FoldSampler": "(dataset, *, shuffle=True)",
     "FoldSampler.set_epoch": "(self, epoch)",
-    "FoldLoader": "(dataset, batch_size=1, shuffle=False, *, exchange=0.0, **dataloader_options)",
+    "FoldLoader": "(dataset, batch_size=1, shuffle=False, *, exchange=0.0, seed=None, "
+    "weights=None, max_tokens=None, pad=None, batch_transform=None, **dataloader_options)",
     "FoldLoader.set_epoch": "(self, epoch)",
     "FoldLoader.state_dict": "(self)",
     "FoldLoader.load_state_dict": "(self, state)",
@@ -33,7 +37,7 @@ PROPERTIES = {
     "Fold": {"indices", "is_padding", "total", "rank", "world_size", "seed", "epoch"},
     "Table": {"columns"},
     "PackedList": {"nbytes"},
-    "PreloadedDataset": {"fold", "nbytes"},
+    "PreloadedDataset": {"fold", "nbytes", "errors"},
 }
 # integrations._* know the frameworks without importing them, and lie below everything.
 LAYERS = "integrations._ _order _store _comm _cache _sources _preload _serve integrations _cli"
@@ -56,7 +60,7 @@ def test_the_public_names_and_signatures_are_as_promised():
             if isinstance(value, property) and not member.startswith("_"):
                 properties.setdefault(name, set()).add(member)
             elif not member.startswith("_"):
-                calls[f"{name}.{member}"] = signature(value)
+                calls[f"{name}.{member}"] = signature(getattr(public, member))
     del calls["Fold"]  # only partition() makes one
     assert (calls, properties) == (SIGNATURES, PROPERTIES)
 

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
 from partition._comm import moving
+from partition._store.writer import Writer
 from support.data import assert_same, ids, ragged, sampler_rows, segments
 from support.ranks import on_ranks
 
@@ -151,8 +152,8 @@ def test_an_iterator_from_the_old_epoch_raises_and_never_yields_wrong_rows():
 
 def held_while_exchanging(rank):
     dataset = PreloadedDataset(range(4000), lambda n: np.full(2500, n))
-    held, add = [], moving.Writer.append
-    moving.Writer.append = lambda *args: add(*args) or held.append(sum(segments().values()))
+    held, add = [], Writer.append
+    Writer.append = lambda *args: add(*args) or held.append(sum(segments().values()))
     for epoch in range(1, 5):
         dataset.exchange(epoch)
     return max(held) / dataset.nbytes, sum(segments().values()) / dataset.nbytes

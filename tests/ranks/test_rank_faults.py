@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from partition import PreloadedDataset, describe, gather, partition
 from partition._comm import moving
+from partition._store.writer import Writer
 from support.data import frame, sampler_rows
 from support.ranks import DIED, failure, on_ranks
 
@@ -102,7 +103,7 @@ def test_ranks_that_disagree_say_who_differs(meta):
 
 
 def fail_midway(rank, is_killed):
-    moving._ROUND_BYTES, add, rounds = 500, moving.Writer.append, []
+    moving._ROUND_BYTES, add, rounds = 500, Writer.append, []
     dataset = PreloadedDataset(range(300))
 
     def add_records(*args):
@@ -112,7 +113,7 @@ def fail_midway(rank, is_killed):
                 os.kill(os.getpid(), signal.SIGKILL)
             raise OSError("no luck")
 
-    moving.Writer.append = add_records
+    Writer.append = add_records
     return failure(dataset.exchange, 1), failure(dataset.__getitem__, 0), failure(dataset.column, 0)
 
 
