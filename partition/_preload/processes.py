@@ -14,6 +14,7 @@ import signal
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,12 +26,13 @@ from partition._preload.loading import Chunk
 
 
 class _Work(Dataset[Any]):
-    def __init__(self, work: Callable[[Chunk], Any]) -> None:
-        self._work = work
+    def __init__(self, work: Callable[[Chunk], Any], device: torch.device) -> None:
+        self._work, self._device = work, device
 
     def __getitem__(self, chunk: Chunk) -> tuple[Any, BaseException | None, str]:
         try:
-            return self._work(chunk), None, ""
+            with self._device if self._device.type != "cpu" else nullcontext():
+                return self._work(chunk), None, ""
         except (RuntimeError, MemoryError, TypeError, KeyboardInterrupt) as error:
             return None, type(error)(*map(str, error.args)), traceback.format_exc()
 
@@ -53,19 +55,20 @@ def in_processes(
             sent.append((number % count, chunk.rows))
             yield chunk
 
+    default = torch.empty(0).device
     can_fork = "fork" in multiprocessing.get_all_start_methods()
-    results: Any = iter(
-        DataLoader(
-            _Work(work),
-            batch_size=None,
-            sampler=feed(),
-            num_workers=count,
-            collate_fn=tuple,
-            worker_init_fn=partial(_seed, [pickle.dumps(state) + salt for state in states]),
-            multiprocessing_context="fork" if can_fork else None,  # so that a lambda works
-            generator=torch.Generator("cpu"),
-        )
+    loader = DataLoader(
+        _Work(work, default),
+        batch_size=None,
+        sampler=feed(),
+        num_workers=count,
+        collate_fn=tuple,
+        worker_init_fn=partial(_seed, [pickle.dumps(state) + salt for state in states]),
+        multiprocessing_context="fork" if can_fork else None,  # so that a lambda works
+        generator=torch.Generator("cpu"),
     )
+    with torch.device("cpu") if default.type != "cpu" else nullcontext():  # torch draws a seed
+        results: Any = iter(loader)
     workers = list(results._workers)
     try:
         for result, error, trace in results:

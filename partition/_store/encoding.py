@@ -170,7 +170,7 @@ def _family(kind: Any) -> str | None:
         own = [
             vars(base)
             for base in kind.__mro__
-            if base.__module__ not in ("builtins", "collections")
+            if base.__module__.partition(".")[0] not in ("builtins", "collections")
         ]
         return None if any({"__setitem__", "clear"} & names.keys() for names in own) else "mapping"
     hooks = {name for base in kind.__mro__[:-1] for name in vars(base)}

@@ -100,3 +100,21 @@ def test_a_stratified_fold_does_not_train_one_class_at_a_time():
     labels = np.repeat([0, 1], 500)
     fold = partition(1000, rank=0, world_size=2, stratify=labels)
     assert 30 < labels[fold.indices[:100]].sum() < 70
+
+
+@pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"pad": False}])
+@pytest.mark.parametrize("count", [2, 50, 301])
+def test_working_in_chunks_changes_no_fold(monkeypatch, count, options):
+    labels = np.array([None, "b", "a", "a", "c", "a", "b"] * 50, object)[:count]
+    chosen = range(count - 1, 0, -2)
+
+    def folds(rows):
+        return [
+            list(partition(count, rank=r, world_size=4, rows=rows, stratify=labels, **options))
+            for r in range(4)
+        ]
+
+    whole = folds(list(chosen))
+    for module in ("shuffles", "strata", "sharding"):
+        monkeypatch.setattr(f"partition._order.{module}.CHUNK", 7)
+    assert folds(chosen) == whole

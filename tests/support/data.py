@@ -1,6 +1,8 @@
 """Small datasets, and independent answers about them."""
 
+import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +40,10 @@ def ids(batches):
 def assert_same(ours, theirs):
     """Compare types and values, all the way down."""
     assert type(ours) is type(theirs), (ours, theirs)
-    if isinstance(ours, dict):
+    if dataclasses.is_dataclass(ours):
+        ours, theirs = ([getattr(v, f.name) for f in dataclasses.fields(v)] for v in (ours, theirs))
+    if isinstance(ours, Mapping):
+        assert getattr(ours, "note", None) == getattr(theirs, "note", None)
         assert list(ours) == list(theirs)
         ours, theirs = list(ours.values()), list(theirs.values())
     if isinstance(ours, list | tuple):
@@ -49,7 +54,7 @@ def assert_same(ours, theirs):
     elif isinstance(ours, np.ndarray | np.generic | float):
         np.testing.assert_array_equal(ours, theirs, strict=True)
     else:
-        assert ours == theirs
+        assert ours is theirs or ours == theirs
 
 
 class Own(Dataset):

@@ -100,6 +100,11 @@ def failure(function, *args, **options):
     return None
 
 
+def on_machines(rank, machines):
+    """Put this rank on the machine that `machines[rank]` names, as torchrun's agents would."""
+    os.environ["GROUP_RANK"] = str(machines[rank])
+
+
 def as_launched():
     """Set the variables by which frameworks know that torchrun started this rank."""
     os.environ.update(
