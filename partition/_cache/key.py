@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from partition._cache.entry import Entry
-from partition._cache.fingerprint import Opaque, fingerprint
+from partition._cache.evidence import DatasetState, Evidence, Unwatched, digest_of
+from partition._cache.fingerprint import Opaque, Walk
+from partition._cache.modules import Watch
+from partition._cache.released import released_fingerprint
 
 
 def entry_for(
@@ -20,24 +23,77 @@ def entry_for(
     cache_key: Any,
     rows: Any,
     threads: int,
+    all_gather: Callable[[Any], list[Any]] = lambda value: [value],
 ) -> Entry:
     """Return an entry whose name changes with the source, the columns, `load` and the `rows` held.
 
-    Entries outlive releases, so what goes into the name must never change.
+    Ranks that load for each other all call this, with their `all_gather`. Entries outlive
+    releases, so what goes into the name must never change.
     """
+    if sys.platform == "win32":
+        raise RuntimeError(
+            "cache= does not work on Windows, where a file in use cannot be given its name and an "
+            "entry's owner is not checked. Leave cache= out, or run under WSL."
+        )
+    watch, has_key = Watch(), cache_key is not None
+    source_walk, load_walk = Walk(watch), Walk(watch)
+    content, dataset = _content(source, source_walk, has_key)
+    subject = ("cache_key", cache_key) if has_key else load
+    released_code = partial(released_fingerprint, subject, load_walk.imported)
     try:
-        content = source.identity()
+        code = load_walk.digest(subject)
+        if load_walk.gaps:
+            _require_accepted(released_code, load_walk)
     except Opaque as reason:
-        if cache_key is None:
+        raise _unknown("cache_key" if has_key else "load", reason) from None
+    evidence = Evidence(
+        None if has_key else watch,
+        source_walk.may_reach_any_module or load_walk.may_reach_any_module,
+        load_walk.files if dataset else load_walk.files | source_walk.files,
+        dataset,
+    )
+    evidence.pool(all_gather)
+    name = digest_of([content, Walk(Watch()).digest(fields), sorted({*all_gather(code)}), rows])
+
+    def released_name() -> str | None:
+        try:
+            content = source.identity()
+        except Opaque:
+            content = len(source)
+        columns = None if fields is None else list(fields.items())
+        try:
+            return digest_of([content, columns, released_code(), rows])
+        except Opaque:
+            return None
+
+    return Entry(folder, name, evidence, released_name, threads)
+
+
+def _content(source: Any, walk: Walk, has_key: bool) -> tuple[Any, DatasetState | None]:
+    """Return what names the source, and its state if only its length can name it."""
+    identity = None
+    try:
+        if type(identity := source.cache_identity()) is Unwatched:
+            identity = identity.data
+            raise Opaque(f"a {type(identity).__name__}, whose rows may come from anywhere")
+        content = walk.digest(identity)
+        if walk.gaps and has_key:
+            raise Opaque(walk.gaps[0])
+        if walk.gaps:
+            _require_accepted(source.identity, walk)
+    except Opaque as reason:
+        if not has_key:
             raise _unknown("source", reason) from None
-        content = len(source)
+        return len(source), DatasetState(source, identity)
+    return content, None
+
+
+def _require_accepted(released_digest: Callable[[], Any], walk: Walk) -> None:
+    """Raise Opaque unless the gaps lie where the first release did not look: its programs run."""
     try:
-        code = fingerprint(load if cache_key is None else ("cache_key", cache_key))
-    except Opaque as reason:
-        raise _unknown("load" if cache_key is None else "cache_key", reason) from None
-    columns = None if fields is None else list(fields.items())
-    parts = json.dumps([content, columns, code, rows], default=str)
-    return Entry(folder, hashlib.sha256(parts.encode()).hexdigest()[:32], threads)
+        released_digest()
+    except Opaque:
+        raise Opaque(walk.gaps[0]) from None
 
 
 def _unknown(argument: str, reason: Opaque) -> ValueError:
