@@ -78,6 +78,9 @@ class Placement(Holder, ABC):
     def column(self, name: Any) -> NDArray[Any]:
         """Return one field of the fold's samples."""
 
+    def cache_identity(self) -> Any:
+        return self.fold, self.store
+
     def follow(self, history: History) -> None:
         origin = origin_of(self.fold)
         if history != origin.history:
@@ -240,7 +243,12 @@ class MachinePlacement(Placement):
         limits = replace(limits, ranks=max(len(mates), limits.ranks))
         with replace(load.pipeline, limits=limits).run(sharding.row_numbers(items)) as part:
             store = sharing.merge(ranks, mates, part, target)
-        return entry.commit(store, offered[1], load.note) if entry and offered else store
+        if entry is None:
+            return store
+        # Another machine may have committed the entry first, and then the draft is gone.
+        kept = entry.commit(store, offered[1], load.note) if offered else None
+        receipt = ranks.all_gather(entry.receipt)[mates[0]]
+        return entry.follow(receipt) if kept is None else kept
 
     def column(self, name: Any) -> NDArray[Any]:
         sharding, world, history = origin_of(self.fold)

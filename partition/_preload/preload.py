@@ -94,7 +94,9 @@ def _place(
 
     if options.cache is not None:
         rows, cores = kind.rows_held(options.fold, world), min(16, share_of_cores(limits.ranks))
-        entry = entry_for(options.cache, source, fields, load, options.cache_key, rows, cores)
+        entry = entry_for(
+            options.cache, source, fields, load, options.cache_key, rows, cores, ranks.all_gather
+        )
         if (found := entry.open()) and found.note != note(
             fold := options.fold_of(found.note["total"])
         ):

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from partition._cache.fingerprint import Opaque, fingerprint
+from partition._cache.evidence import Unwatched
+from partition._cache.fingerprint import Opaque
+from partition._cache.released import released_fingerprint
 from partition._order.shuffles import Index
 from partition._sources.sampling import sampled_digest
 from partition._sources.source import Blocks, Fields, Source, Unread, columns_of, select
@@ -38,7 +40,10 @@ class Indexed(Source):
     def identity(self) -> Any:
         if not self._is_plain:
             raise Opaque(f"a {type(self._data).__name__}, whose rows may come from anywhere")
-        return fingerprint(self._data)
+        return released_fingerprint(self._data)
+
+    def cache_identity(self) -> Any:
+        return self._data if self._is_plain else Unwatched(self._data)
 
 
 class Array(Indexed):
@@ -61,3 +66,6 @@ class HuggingFace(Indexed):
 
     def identity(self) -> Any:
         return self._data._fingerprint
+
+    def cache_identity(self) -> Any:
+        return self.identity(), self._data.format["format_kwargs"]  # which holds any transform

@@ -32,7 +32,14 @@ class Source(ABC):
 
     @abstractmethod
     def identity(self) -> Any:
-        """Return what changes whenever the content does, or raise Opaque."""
+        """Return what changes whenever the content does, or raise Opaque.
+
+        For a kind that the first release had, this is what that release's cache keys held.
+        """
+
+    def cache_identity(self) -> Any:
+        """Return any value that stands for the content exactly. The cache digests it."""
+        return self.identity()
 
     def sampled_identity(self) -> str | None:
         """Return a digest of some of the content: cheap, and the same on every machine."""

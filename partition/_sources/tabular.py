@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from partition._cache.fingerprint import fingerprint
+from partition._cache.released import released_fingerprint
 from partition._order.shuffles import Index
 from partition._sources.columns import to_block, vector_dtype
 from partition._sources.sampling import sampled_digest
@@ -65,6 +65,9 @@ class TableSource(Source):
 
     def identity(self) -> Any:
         return self._reader.identity()
+
+    def cache_identity(self) -> Any:
+        return self._reader
 
 
 def _aligned(batches: Iterator[Any], held: list[deque[Any]], most: int) -> Iterator[dict[str, Any]]:
@@ -122,7 +125,11 @@ class FrameSource(Source):
         return sampled_digest(self._length, self._row)
 
     def identity(self) -> Any:
-        return [(n, str(s.dtype), fingerprint(s.to_numpy())) for n, s in self._series.items()]
+        held = self._series.items()
+        return [(n, str(s.dtype), released_fingerprint(s.to_numpy())) for n, s in held]
+
+    def cache_identity(self) -> Any:
+        return self._fields, [series.array for series in self._series.values()]
 
 
 def _renamed(fields: Fields, resolve: Callable[[list[str]], list[str]]) -> Fields:

@@ -31,14 +31,14 @@ def killed_at(rank, point, cache, scratch):
         os.kill(os.getpid(), signal.SIGKILL)
 
     os.environ["TMPDIR"] = str(scratch)
-    if point in ("fsync", "replace"):
+    if point in ("fsync", "link"):
         setattr(os, point, die)
     load = lambda row: die() if row == point else large(row)  # noqa: E731
     PreloadedDataset(range(100), load, cache=cache, cache_key=cache and "k")
 
 
 @pytest.mark.parametrize(
-    ("point", "is_cached"), [(3, False), (3, True), ("fsync", True), ("replace", True)]
+    ("point", "is_cached"), [(3, False), (3, True), ("fsync", True), ("link", True)]
 )
 def test_sigkill_leaves_nothing_that_affects_the_next_run(tmp_path, point, is_cached):
     cache, scratch = tmp_path / "cache", tmp_path / "scratch"

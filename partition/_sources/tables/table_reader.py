@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from partition._cache.local_file import LocalFile
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import TEXT, conform, has_no_nan, unify, with_element
 from partition._sources.tables.dtypes import Wanted, wanted
@@ -239,6 +240,15 @@ class TableReader:
         """Return a digest that changes with the files, the columns, the types or an override."""
         given = self._options.given()
         return identity(self._files, self._columns, self._dtype, self._one_dtype, given)
+
+    def cache_identity(self) -> Any:
+        """Return the same facts, with the local files as they are, for the cache to judge."""
+        places = [(LocalFile.at(f.path) if f.is_local else None, f.hive) for f in self._files]
+        for file in self._files:
+            if file.is_local:
+                file.verify()
+        remote, given = [f for f in self._files if not f.is_local], self._options.given()
+        return places, identity(remote, self._columns, self._dtype, self._one_dtype, given)
 
     def signature(self) -> str:
         """Return a short digest that is the same for a copy of the files elsewhere."""
