@@ -78,4 +78,9 @@ def fill_machine(load: Load, mates: list[int], items: Index, where: moving.Desti
         part = load.receive(load.made, where, len(items))
     with part:
         store = sharing.merge(ranks, mates, part, target)
-    return entry.commit(store, offered[1], load.note) if entry and offered else store
+    if entry is None:
+        return store
+    # Another machine may have committed the entry first, and then the draft is gone.
+    kept = entry.commit(store, offered[1], load.note) if offered else None
+    receipt = ranks.all_gather(entry.receipt)[mates[0]]
+    return entry.follow(receipt) if kept is None else kept

@@ -110,6 +110,9 @@ class Placement(Holder, ABC):
     def lengths(self) -> Lengths:
         return lengths_of(self.store.rows.take(slice(0, self.length)))
 
+    def cache_identity(self) -> Any:
+        return self.fold, self.store
+
     def follow(self, history: History, seed: int) -> None:
         old = origin_of(self.fold)
         if (history, seed) != (old.history, old.sharding.seed):

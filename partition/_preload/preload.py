@@ -172,7 +172,14 @@ class _Preload:
             rows += [] if self.kind.is_whole else dealt
         cores = min(16, share_of_cores(limits.ranks))
         return entry_for(
-            options.cache, self.source, self.fields, options.load, options.cache_key, rows, cores
+            options.cache,
+            self.source,
+            self.fields,
+            options.load,
+            options.cache_key,
+            rows,
+            cores,
+            self.ranks.all_gather,
         )
 
     def _fold_name(self, fold: Fold) -> str | None:

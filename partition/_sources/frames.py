@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from partition._cache.fingerprint import fingerprint
+from partition._cache.released import released_fingerprint
 from partition._order.content import content_digest
 from partition._order.shuffles import Index
 from partition._sources.columns import column_block, to_block, vectors_of
@@ -117,7 +117,11 @@ class FrameSource(Source):
         return sampled_digest(len(self), row)
 
     def identity(self) -> Any:
-        return [(str(n), str(s.dtype), fingerprint(s.to_numpy())) for n, s in self._series.items()]
+        held = self._series.items()
+        return [(str(n), str(s.dtype), released_fingerprint(s.to_numpy())) for n, s in held]
+
+    def cache_identity(self) -> Any:
+        return self.fields, [series.array for series in self._series.values()]
 
 
 def with_fields(columns: Any, fields: Fields) -> pd.DataFrame:

@@ -169,8 +169,12 @@ SLOW = """
 import sys, time, psutil
 from partition import PreloadedDataset
 
+def load(row):
+    print(row, flush=True)
+    time.sleep(600)
+
 try:
-    PreloadedDataset(range(99), lambda row: print(row, flush=True) or time.sleep(600), num_workers=2, cache=sys.argv[1], max_errors=99)
+    PreloadedDataset(range(99), load, num_workers=2, cache=sys.argv[1], max_errors=99)
 except KeyboardInterrupt:
     sys.exit(7 + len(psutil.Process().children()))
 """

@@ -1,8 +1,10 @@
 """flatten, max_errors, batched and build_once, against the list that one process makes."""
 
 import gc
+import time
 import warnings
 import weakref
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -196,8 +198,6 @@ class Streaming(IterableDataset):
 
 
 def build_slowly(rank):
-    import time
-
     gc.disable()
     made = []
 
@@ -213,7 +213,7 @@ def build_slowly(rank):
             {"columns": ["id"]},
         ):
             dataset = PreloadedDataset.build_once(
-                lambda: make(kind, seconds * (not options)), **options
+                partial(make, kind, seconds * (not options)), **options
             )
             assert_same(
                 list(dataset), list(PreloadedDataset(list(map(ragged, range(20))), **options))
@@ -254,5 +254,5 @@ def test_a_batched_load_gets_the_frames_that_take_gives(tmp_path):
     ):
         with pytest.raises(TypeError, match=f"With batched=True, load .*{message}"):
             PreloadedDataset(table, load, batched=True)
-    with pytest.raises(RuntimeError, match="could not load row 5 .*bad 5"):
+    with pytest.raises(RuntimeError, match=r"could not load row 5 .*bad 5"):
         PreloadedDataset(table, brittle_batch, batched=True)
