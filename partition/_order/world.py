@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,16 +12,7 @@ import torch
 import torch.distributed as dist
 
 from partition._order.checks import whole_number
-
-# torchrun inside one MPI or SLURM task inherits "rank 0 of 1", so RANK comes first.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
-_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
-_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+from partition._order.launchers import launched_here, launched_local_rank, launched_rank
 
 ARGUMENTS = "the arguments"
 SUBGROUP = "process_group="
@@ -79,30 +69,7 @@ def find_world(rank: Any = None, world_size: Any = None, group: Any = None) -> W
         return World(dist.get_rank(group), dist.get_world_size(group), SUBGROUP, group)
     if group_is_up():
         return World(dist.get_rank(), dist.get_world_size(), DEFAULT_GROUP)
-    return _from_environment()
-
-
-def _from_environment() -> World:
-    for names in _LAUNCHERS:
-        missing = [name for name in names if name not in os.environ]
-        if not missing:
-            return World(_variable(names[0]), _variable(names[1]), " and ".join(names))
-        # sbatch without srun sets SLURM_PROCID for its one process, and starts no step.
-        if len(missing) == 1 and missing != ["SLURM_STEP_NUM_TASKS"]:
-            (present,) = set(names) - set(missing)
-            raise ValueError(
-                f"{present}={os.environ[present]} is set but {missing[0]} is not, so the rank is "
-                "unknown. Set both, pass rank= and world_size=, or build the dataset once the "
-                "process group is up (in Lightning, in setup())."
-            )
-    return World(0, 1, NO_LAUNCHER)
-
-
-def _variable(name: str) -> int:
-    text = os.environ[name]
-    if not re.fullmatch(r"\s*-?[0-9]+\s*", text):
-        raise ValueError(f"{name}={text!r} is not an integer. Correct it or unset it.")
-    return int(text)
+    return World(*launched_rank() or (0, 1, NO_LAUNCHER))
 
 
 def job_world() -> World:
@@ -115,14 +82,11 @@ def job_world() -> World:
 
 def local_size() -> int:
     """Return how many ranks run on this machine, as far as is known without asking them."""
-    for name in _LOCAL_SIZES:
-        if name in os.environ:
-            return max(1, _variable(name))
     world = job_world().size
+    if here := launched_here(world):
+        return here
     if world == 1:
         return 1
-    if tasks := _slurm_tasks_here():
-        return tasks
     if os.environ.get("MASTER_ADDR", "").startswith(("127.", "localhost", "::1")):
         return world
     if (parent := multiprocessing.parent_process()) is not None:
@@ -132,21 +96,9 @@ def local_size() -> int:
 
 def local_rank() -> int:
     """Return this rank's number on its machine."""
-    for name in _LOCAL_RANKS:
-        if name in os.environ:
-            return _variable(name)
-    return job_world().rank % local_size()
-
-
-def _slurm_tasks_here() -> int:
-    """Read this node's entry from a list such as "8(x2),4"."""
-    node = int(os.environ.get("SLURM_NODEID", "0"))
-    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
-    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed):
-        node -= int(nodes or 1)
-        if node < 0:
-            return int(tasks)
-    return 0
+    world = job_world()
+    told = launched_local_rank(world.size)
+    return world.rank % local_size() if told is None else told
 
 
 def _spawned_by(pid: int | None) -> int:
