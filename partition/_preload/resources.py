@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
+from partition._order.world import local_size
 from partition._store.segment import MEMORY_PREFIX
 
 PROC = Path("/proc")
@@ -30,6 +31,7 @@ class Room(NamedTuple):
     available: int
     name: str
     is_shared: bool = True  # among the ranks on this machine
+    in_memory_files: int | None = None  # the bytes under this limit that such files take
 
 
 def _control_groups(controller: str) -> list[Path]:
@@ -64,34 +66,49 @@ def _folders(membership: str, mounts: list[list[str]], controller: str) -> Itera
 def rooms() -> list[Room]:
     """Return what is left of the machine's RAM and of each cgroup limit above this process."""
     memory = psutil.virtual_memory()
-    found = [Room(memory.available, "this machine's RAM")]
+    found = [Room(memory.available, "this machine's RAM", True, getattr(memory, "shared", None))]
     for folder in _control_groups("memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):  # absent, or "max"
                 limit = int((folder / limit_file).read_text())
                 if limit >= memory.total:
                     continue
-                used = int((folder / usage_file).read_text()) - _page_cache(folder, prefix)
+                counts = _memory_counts(folder)
+                used = int((folder / usage_file).read_text()) - _reclaimable(counts, prefix)
                 # SLURM gives each task a group of its own, inside the job's.
                 is_shared = not folder.name.startswith("task_")
-                found.append(Room(max(0, limit - used), f"the cgroup {folder}", is_shared))
+                left, in_files = max(0, limit - used), counts.get(f"{prefix}shmem")
+                found.append(Room(left, f"the cgroup {folder}", is_shared, in_files))
     return found
 
 
-def _page_cache(folder: Path, prefix: str) -> int:
+def _memory_counts(folder: Path) -> dict[str, int]:
+    counts = {}
+    with contextlib.suppress(OSError):
+        lines = map(str.split, (folder / "memory.stat").read_text().splitlines())
+        counts = {name: int(value) for name, value in lines}
+        # Version 1 does not say how much of the kernel's memory is slab that can be reclaimed.
+        # Where there is much, it is the inodes and names of the files that were read.
+        counts["total_slab_reclaimable"] = int((folder / "memory.kmem.usage_in_bytes").read_text())
+    return counts
+
+
+def _reclaimable(counts: dict[str, int], prefix: str) -> int:
     """Return the bytes that the kernel would reclaim before it kills anything."""
-    try:
-        counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    except OSError:
-        return 0
-    return sum(int(counts.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+    names = ("active_file", "inactive_file", "slab_reclaimable")
+    return sum(counts.get(prefix + name, 0) for name in names)
 
 
 def held_by_others(tag: str) -> int:
-    """Return the bytes that other processes hold in segments with this tag."""
+    """Return the bytes that other processes hold in segments with this tag.
+
+    Ranks in other containers cannot be looked into, so any memory file may then be theirs.
+    """
     name, sizes, own = f"/memfd:{MEMORY_PREFIX}{tag} (deleted)", {}, set()
+    programs = {}
     for folder in PROC.glob("[0-9]*"):
         with contextlib.suppress(OSError):  # another user's, or gone
+            programs[folder.name] = os.readlink(folder / "exe")
             for link in (folder / "fd").iterdir():
                 with contextlib.suppress(OSError):
                     if os.readlink(link) == name:
@@ -99,7 +116,11 @@ def held_by_others(tag: str) -> int:
                         sizes[status.st_ino] = status.st_blocks * 512
                         if folder.name == str(os.getpid()):
                             own.add(status.st_ino)
-    return sum(size for inode, size in sizes.items() if inode not in own)
+    held, ours = sum(sizes.values()), programs.get(str(os.getpid()))
+    if ours and list(programs.values()).count(ours) < local_size():
+        bounds = [room.in_memory_files for room in rooms() if room.is_shared]
+        held = max(held, min((bound for bound in bounds if bound is not None), default=0))
+    return held - sum(sizes[inode] for inode in own)
 
 
 def share_of_cores(ranks: int) -> int:
