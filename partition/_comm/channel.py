@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import hashlib
 import os
-from collections import Counter
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -14,12 +15,12 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from partition._comm.rendezvous import Rendezvous, UnreachableError
 from partition._order.world import SUBGROUP, World, group_is_up
 
 Bytes = NDArray[np.uint8]
 
 _channels: dict[Any, Channel] = {}
-_opened: Counter[str] = Counter()
 # A gloo group that is still alive when the interpreter shuts down can abort the process.
 atexit.register(_channels.clear)
 
@@ -33,40 +34,68 @@ class Channel:
 
     def __init__(self, group: Any) -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        self._group, self._gloo = group, None
+        self._group, self._lock, self._is_abandoned = group, threading.Lock(), False
+        self._store: Any = dist.distributed_c10d._get_process_group_store(group)
+        self._gloo: Any = None
         self.owner = os.getpid()
+        # Siblings from split_group() have one name and one store prefix in torch 2.7 to 2.9.
+        members = repr(sorted(dist.get_process_group_ranks(group))).encode()
+        self._prefix = f"partition/{hashlib.sha256(members).hexdigest()[:16]}"
+
+    def open(self) -> Any:
+        """Return the gloo group that `all_to_all` uses. Collective the first time."""
+        with self._lock:
+            if self._is_abandoned:
+                raise RuntimeError("The connection was given up after an earlier failure.")
+            gloo = self._gloo = self._gloo or self._meet()
+            return gloo
 
     def connect(self) -> Any:
-        """Return a new gloo group of these ranks. Collective."""
-        name = self._group.group_name
-        _opened[name] += 1  # a store can outlive its group, and its old addresses with it
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.distributed_c10d._get_process_group_store(self._group)
-        store = torch._C._distributed_c10d.PrefixStore(
-            f"partition/{attempt}/{_opened[name]}", store
-        )
-        return dist.ProcessGroupGloo(store, self.rank, self.size, self.timeout())
+        """Return a new gloo group of these ranks, or raise within the timeout. Collective."""
+        self.open()  # another thread may be at it, and all ranks must connect in the same order
+        with self._lock:
+            return self._meet()
+
+    def _meet(self) -> Any:
+        store = torch._C._distributed_c10d.PrefixStore(self._prefix, self._store)
+        return Rendezvous(store, self.rank, self.size, self.timeout()).connect()
 
     def timeout(self) -> timedelta:
+        """Return the training group's timeout."""
         for device in self._group._device_types:
             with contextlib.suppress(AttributeError, RuntimeError):
-                return timedelta() + self._group._get_backend(device).options._timeout  # type: ignore[no-any-return]
-        return dist.default_pg_timeout
+                backend = self._group._get_backend(device)
+                backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL
+                return timedelta() + backend.options._timeout  # type: ignore[no-any-return]
+        # This backend does not say, but init_process_group gave its store the same.
+        return self._store.timeout or dist.default_pg_timeout
 
     def all_to_all(self, data: Bytes, sent: list[int], expected: list[int]) -> Bytes:
-        if self._gloo is None:
-            self._gloo = self.connect()
-        assert self._gloo is not None
-        received = np.empty(sum(expected), np.uint8)
+        gloo, received = self.open(), np.empty(sum(expected), np.uint8)
         data = data if data.flags.writeable else data.copy()
-        self._gloo.alltoall_base(
+        gloo._set_default_timeout(self.timeout())  # trainers shorten it once they are under way
+        gloo.alltoall_base(
             torch.from_numpy(received), torch.from_numpy(data), expected, sent
         ).wait()
         return received
 
     def abandon(self) -> None:
-        """Make sure that a connection in an unknown state is not used again."""
-        _channels.pop(self._group, None)
+        """Hang up a connection in an unknown state, so that no rank uses it or waits on it."""
+        self._gloo, self._is_abandoned = None, True
+        if _channels.get(self._group) is self:
+            del _channels[self._group]
+
+    def explain(self, purpose: str, error: Exception) -> RuntimeError:
+        """Return what to tell the user about an error of this connection."""
+        if isinstance(error, UnreachableError):
+            return RuntimeError(f"{purpose} could not connect the ranks: {error}")
+        return RuntimeError(
+            f"{purpose} lost contact between rank {self.rank} and another: one was killed or is "
+            "frozen, or did not make the same call within the group's timeout of "
+            f"{self.timeout().total_seconds():g} s. If it was still loading, pass a longer "
+            "timeout= to init_process_group, or load with cooperative=True, under which the "
+            f"ranks wait for each other. ({str(error)[:300]})"
+        )
 
 
 def channel_for(world: World, purpose: str) -> Channel:
@@ -81,7 +110,7 @@ def channel_for(world: World, purpose: str) -> Channel:
     group = world.group or dist.group.WORLD
     for old in [old for old in _channels if old not in dist.distributed_c10d._world.pg_map]:
         del _channels[old]
-    channel = _channels.setdefault(group, Channel(group))
+    channel = _channels[group] = _channels.get(group) or Channel(group)
     if (channel.rank, channel.size) != (world.rank, world.size):
         raise ValueError(
             f"{purpose} needs the fold's ranks to be a process group, but the fold is rank "
@@ -91,3 +120,18 @@ def channel_for(world: World, purpose: str) -> Channel:
     if channel.owner != os.getpid():
         raise RuntimeError(f"{purpose} is collective, so a DataLoader worker cannot do it.")
     return channel
+
+
+def require_connection(world: World, purpose: str) -> None:
+    """Connect now, so that a network that will not do fails before any training is lost.
+
+    It is collective until the ranks are connected, and free from then on. Without a process group
+    it does nothing, since one may yet come before the ranks have to talk.
+    """
+    if world.size == 1 or not group_is_up():
+        return
+    channel = channel_for(world, purpose)
+    try:
+        channel.open()
+    except Exception as error:
+        raise channel.explain(purpose, error) from error

@@ -115,10 +115,7 @@ class Collective:
             self._failure = self._rounds(channel)
         except Exception as error:
             channel.abandon()
-            self._failure = RuntimeError(
-                f"{self._purpose} lost contact between rank {self.rank} and another: one was "
-                f"killed, or did not make the same call in time. ({str(error)[:300]})"
-            )
+            self._failure = channel.explain(self._purpose, error)
         if self._failure is not None:
             self._replies.put(None)
 

@@ -1,0 +1,138 @@
+"""Make a gloo group on the training group's store, or raise within its timeout.
+
+The store outlives the ranks when torchrun restarts them, and still holds their dead addresses.
+No count of restarts is the same on all machines, so each connection gets a new random name:
+
+    the others   draw a ticket, a number that the store has never given out, and await its answer
+    rank 0       answers the newest tickets with the name, until all have signed in under it
+"""
+
+from __future__ import annotations
+
+import json
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from partition._comm.network import GLOO_VARIABLE, Endpoint, endpoint
+
+_SLOWEST_POLL = 0.2
+_GRACE = 0.5  # lets the thread reach its own deadline, and not be left behind in a call
+_ADVICE = f"Set {GLOO_VARIABLE} on every machine to the interface that connects them."
+
+
+class UnreachableError(RuntimeError):
+    """All ranks came, and the network keeps them apart."""
+
+
+class Rendezvous:
+    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+        self._deadline = time.monotonic() + timeout.total_seconds()
+        self._overdue: Exception = TimeoutError("no answer from rank 0, or from the group's store")
+
+    def connect(self) -> Any:
+        """Return the group. Collective."""
+        # A call to a store whose host is frozen never returns, whatever the store's timeout.
+        outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def attempt() -> None:
+            try:
+                outcomes.put(self._connect())
+            except Exception as error:
+                outcomes.put(error)
+
+        thread = threading.Thread(target=attempt, name="partition-rendezvous", daemon=True)
+        thread.start()
+        try:
+            outcome = outcomes.get(timeout=self._timeout.total_seconds() + _GRACE)
+        except queue.Empty:
+            raise self._overdue from None
+        thread.join()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _connect(self) -> Any:
+        own = endpoint()
+        name = self._follow(own) if self._rank else self._lead(own)
+        is_spread, fault = json.loads(self._read(f"{name}/verdict"))
+        if fault:
+            raise UnreachableError(f"{fault}. {_ADVICE}")
+        failed = f"rank {self._rank} found the others, but could not reach them"
+        self._overdue = UnreachableError(f"{failed} in time. {_ADVICE} Check the firewall too.")
+        try:
+            # Ranks on one machine have no reason to listen on an outward interface.
+            return self._gloo(f"{name}/gloo", own.address if is_spread else None)
+        except RuntimeError as error:
+            raise UnreachableError(f"{failed} ({str(error)[:300]}). {_ADVICE}") from error
+
+    def _lead(self, own: Endpoint) -> str:
+        name, endpoints, answered = secrets.token_hex(16), [own], 0
+        for _ in self._polls():
+            newest = self._store.add("tickets", 0)
+            for ticket in range(max(answered, newest - self._size + 1), newest):
+                self._store.set(f"answer/{ticket + 1}", name)
+            answered = newest
+            while self._store.check([key := f"{name}/{len(endpoints)}"]):
+                endpoints.append(Endpoint(*json.loads(self._store.get(key))))
+            if len(endpoints) == self._size:
+                break
+            self._overdue = TimeoutError(f"rank {len(endpoints)} did not come")
+        self._store.set(f"{name}/verdict", json.dumps(verdict(endpoints)))
+        return name
+
+    def _follow(self, own: Endpoint) -> str:
+        name = self._read(f"answer/{self._store.add('tickets', 1)}")
+        self._store.set(f"{name}/{self._rank}", json.dumps(own))
+        self._overdue = TimeoutError("rank 0 came, and its error names the one that did not")
+        return name
+
+    def _read(self, key: str) -> str:
+        # A blocking get() would hold the store's lock against the training group.
+        for _ in self._polls():
+            if self._store.check([key]):
+                break
+        return str(self._store.get(key).decode())
+
+    def _polls(self) -> Iterator[None]:
+        start = time.monotonic()
+        while (now := time.monotonic()) < self._deadline:
+            yield
+            time.sleep(min(_SLOWEST_POLL, 0.001 + (now - start) / 8))
+        raise self._overdue
+
+    def _gloo(self, prefix: str, address: str | None) -> Any:
+        kind: Any = dist.ProcessGroupGloo
+        options: Any = self._timeout
+        if address is not None:
+            options = kind._Options()
+            options._devices = [kind.create_device(hostname=address)]
+            options._timeout = self._timeout
+        gloo = kind(
+            torch._C._distributed_c10d.PrefixStore(prefix, self._store),
+            self._rank,
+            self._size,
+            options,
+        )
+        # gloo may put off connecting a pair until its first message.
+        sent, received = (torch.from_numpy(np.zeros(self._size, np.uint8)) for _ in range(2))
+        gloo.alltoall_base(received, sent, [], []).wait()
+        return gloo
+
+
+def verdict(endpoints: list[Endpoint]) -> tuple[bool, str | None]:
+    """Return whether the ranks are on several machines, and why they cannot connect, if so."""
+    is_spread = len({one.network for one in endpoints}) > 1
+    for rank, one in enumerate(endpoints):
+        if fault := one.fault or (is_spread and one.fault_if_spread):
+            return is_spread, f"rank {rank} {fault}"
+    return is_spread, None
