@@ -4,46 +4,170 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import socket
+import sys
 import tempfile
+import warnings
+from collections.abc import Sequence
 from functools import reduce
-from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from partition._comm.collective import Collective
+from partition._comm.network import kernel
 from partition._store.schema import Schema, merged
-from partition._store.segment import OPEN_FLAGS, Segment
+from partition._store.segment import MEMORY_PREFIX, OPEN_FLAGS, Segment, writing_to
 from partition._store.store import HEADER, Store
 from partition._store.writer import Writer
 
+# The ways to a segment, best first. A memory file has no size limit, but its only path is in
+# /proc, which is closed to other user namespaces and means something else in other PID namespaces.
+_PROC, _SHM, _TEMPORARY = "/proc/self/fd", "/dev/shm", ""
+_WAYS = (_PROC, _SHM, _TEMPORARY)
 
-def neighbours(ranks: Collective) -> list[int]:
-    """Return the ranks that can map this one's memory, itself included."""
-    machine = [socket.gethostname(), os.environ.get("GROUP_RANK", os.environ.get("NODE_RANK"))]
-    with contextlib.suppress(OSError):  # containers can share a name, and not their processes
-        machine += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(os.getuid())]
-        machine += [os.readlink("/proc/self/ns/pid")]
-    return [rank for rank, theirs in enumerate(ranks.all_gather(machine)) if theirs == machine]
+
+class _Offer(NamedTuple):
+    path: str
+    folder: str | None
+    identity: tuple[int, int]
+
+
+def neighbours(ranks: Collective, folder: str | None = None) -> list[int]:
+    """Return the ranks that can map each other's segments, this one included. Collective.
+
+    All of them get the same list. With a `folder`, it is about segments in that folder.
+    """
+    if ranks.size == 1:
+        return [0]
+    if sys.platform == "win32":
+        raise RuntimeError(
+            "shared= cannot work on Windows, which does not remove a file that is open. Use "
+            "exchange=1.0 on the loader for the same order of rows, or run under WSL."
+        )
+    node = os.environ.get("GROUP_RANK", os.environ.get("NODE_RANK"))
+    machines = ranks.all_gather((kernel(), socket.gethostname(), node))
+    here = [rank for rank, theirs in enumerate(machines) if theirs == machines[ranks.rank]]
+    best = [[rank] for rank in here]
+    # Only trying tells: namespaces, mounts, users and security modules all have a say.
+    for way in _WAYS if folder is None else [folder]:
+        with contextlib.ExitStack() as stack:
+            probe = _create(stack, way, "probe")
+            if probe:
+                stack.callback(probe[0].close)
+            offers = ranks.all_gather(_offer(probe))
+            reached = ranks.all_gather({rank for rank in here if _is_open_to_us(offers[rank])})
+        best = min(best, cliques(here, reached), key=len)
+        if all(ranks.all_gather(len(best) == 1)):
+            break
+    return next(clique for clique in best if ranks.rank in clique)
+
+
+def cliques(members: list[int], reached: Sequence[set[int]]) -> list[list[int]]:
+    """Divide ranks into groups in which each reaches every other.
+
+    >>> cliques([0, 1, 2], [{0, 1, 2}, {1}, {0, 2}])
+    [[0, 2], [1]]
+    """
+    found: list[list[int]] = []
+    for rank in members:
+        for clique in found:
+            if all(rank in reached[other] and other in reached[rank] for other in clique):
+                clique.append(rank)
+                break
+        else:
+            found.append([rank])
+    return found
+
+
+def warn_of_copies(ranks: Collective, mates: list[int]) -> None:
+    """Say so if this machine will hold more than one whole copy. Collective."""
+    ours = kernel()
+    leaders = sorted({lead for its, lead in ranks.all_gather((ours, mates[0])) if its == ours})
+    if len(leaders) > 1 and ranks.rank == leaders[0]:
+        warnings.warn(
+            f"shared=True keeps {len(leaders)} whole copies on this machine, since ranks "
+            f"{', '.join(map(str, leaders))} were started as different nodes or cannot open each "
+            "other's memory. Start a machine's ranks as one node with one hostname, and let their "
+            "containers share /dev/shm, TMPDIR or the cache= folder.",
+            stacklevel=2,
+        )
 
 
 def open_segment(stack: contextlib.ExitStack, tag: str) -> tuple[Segment, str]:
-    """Return a new segment, and a path by which neighbours can open it until `stack` ends."""
-    if os.path.isdir("/proc/self/fd"):
-        segment = Segment.create(tag=tag)
-        return segment, f"/proc/{os.readlink('/proc/self')}/fd/{segment.fileno()}"
-    descriptor, path = tempfile.mkstemp(prefix="partition-")
-    stack.callback(os.unlink, path)
-    return Segment(descriptor, os.path.dirname(path)), path
+    """Return a new segment for `attach`, and a path to it that lasts until `stack` ends."""
+    if sys.platform == "win32":  # where a rank has no neighbours
+        return Segment.create(tag=tag), ""
+    return _create(stack, _PROC, tag) or _named(stack, tempfile.gettempdir())
 
 
 def attach(ranks: Collective, leader: int, offered: tuple[Segment, str] | None) -> Segment:
-    """Return the segment that the machine's leader offers."""
-    about = offered and (offered[1], offered[0].folder, offered[0].identity())
-    path, folder, identity = ranks.all_gather(about)[leader]
-    segment = offered[0] if offered else Segment(os.open(path, os.O_RDWR | OPEN_FLAGS), folder)
-    if segment.identity() != identity:
-        raise RuntimeError(f"{path} is not the file that rank {leader} shares. Drop shared=True.")
-    ranks.all_gather(None)  # the path may go now
+    """Return the segment that the machine's leader offers. Collective.
+
+    Where /proc does not lead the neighbours to it, its bytes move to a file that they can open.
+    So the leader, too, must go on with the segment that is returned.
+    """
+    is_movable = offered is not None and offered[1].startswith("/proc/")
+    with contextlib.ExitStack() as stack:
+        current = offered
+        for way in (*_WAYS[1:], None):
+            offer = ranks.all_gather(_offer(current))[leader]
+            segment = current[0] if current else _open(offer)
+            # Until this returns, the path must stay.
+            failed = set(ranks.all_gather(leader if segment is None else None)) - {None}
+            if not failed or way is None:
+                break
+            if is_movable and leader in failed:
+                current = _create(stack, way, "") or current
+    if segment is None:
+        raise RuntimeError(
+            f"Rank {ranks.rank} cannot open {offer.path}, which rank {leader} shares with it. "
+            "Mount that folder in every container of the machine, or drop shared=True."
+        )
+    if offered and segment is not offered[0]:
+        with writing_to(segment.folder), segment.open("wb", 0) as target:
+            shutil.copyfileobj(offered[0].open("rb", 0), target)
+        offered[0].close()
+    ranks.all_gather(None)  # the bytes are in place
     return segment
+
+
+def _create(stack: contextlib.ExitStack, way: str, tag: str) -> tuple[Segment, str] | None:
+    """Return a new segment and its path, or None where this way does not exist."""
+    with contextlib.suppress(OSError):
+        if way == _PROC:
+            if os.path.isdir(_PROC):
+                process, segment = os.readlink("/proc/self"), Segment.create(tag=tag)
+                return segment, f"/proc/{process}/fd/{segment.fileno()}"
+        # A container's own /dev/shm often has 64 MB, where a machine's has half of its RAM.
+        elif way != _SHM or shutil.disk_usage(way).total >= psutil.virtual_memory().total // 4:
+            return _named(stack, way or tempfile.gettempdir())
+    return None
+
+
+def _named(stack: contextlib.ExitStack, folder: str) -> tuple[Segment, str]:
+    descriptor, path = tempfile.mkstemp(prefix=MEMORY_PREFIX, dir=folder)
+    stack.callback(os.unlink, path)
+    return Segment(descriptor, folder), path
+
+
+def _offer(offered: tuple[Segment, str] | None) -> _Offer | None:
+    return offered and _Offer(offered[1], offered[0].folder, offered[0].identity())
+
+
+def _open(offer: _Offer) -> Segment | None:
+    with contextlib.suppress(OSError):
+        status = os.stat(offer.path)  # here the path may lead to a stranger's file or device
+        if (status.st_dev, status.st_ino) == offer.identity:
+            return Segment(os.open(offer.path, os.O_RDWR | OPEN_FLAGS), offer.folder)
+    return None
+
+
+def _is_open_to_us(offer: _Offer | None) -> bool:
+    if segment := offer and _open(offer):
+        segment.close()
+    return segment is not None
 
 
 def merge(ranks: Collective, mates: list[int], part: Writer, target: Segment) -> Store:
