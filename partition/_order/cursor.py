@@ -36,6 +36,9 @@ class Holder:
         """Become the fold at the end of `history`."""
         raise NotImplementedError
 
+    def connect(self) -> None:
+        """Raise now if `follow` could not reach the other ranks later. Collective."""
+
     def expect(self, generation: Any) -> None:
         """Raise unless the rows are still those of `generation`."""
 
@@ -82,6 +85,8 @@ class Cursor:
             guards.warn_cut_short(last.start.epoch, last.left)
         if not self._is_over():
             self._settle()
+        if self.exchange:
+            self.holder.connect()
 
     def _is_over(self) -> bool:
         """Whether this is the epoch at whose end the loaded state was saved."""

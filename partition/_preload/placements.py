@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from partition._cache.entry import Entry
 from partition._comm import moving, sharing
+from partition._comm.channel import require_connection
 from partition._comm.collective import Collective, alone, together
 from partition._order.cursor import Holder
 from partition._order.fold import Fold, Origin, origin_of
@@ -152,6 +153,9 @@ class FoldPlacement(Placement):
     def column(self, name: Any) -> NDArray[Any]:
         return field(self.store.rows, name, np.arange(self.length))
 
+    def connect(self) -> None:
+        require_connection(self.world, "exchange=")
+
     def _reassign(self, origin: Origin, history: History) -> Assignment:
         sharding, world, current = origin
         with ExitStack() as stack, together(world, "exchange()") as ranks:
@@ -225,7 +229,8 @@ class MachinePlacement(Placement):
     @classmethod
     def fill(cls, load: Load) -> Store:
         ranks, entry, sharding = load.ranks, load.entry, origin_of(load.fold).sharding
-        mates, limits = sharing.neighbours(ranks), load.pipeline.limits
+        mates, limits = sharing.neighbours(ranks, load.pipeline.folder), load.pipeline.limits
+        sharing.warn_of_copies(ranks, mates)
         place, offered = mates.index(ranks.rank), None
         with ExitStack() as stack:
             if place == 0:
