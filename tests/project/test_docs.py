@@ -57,7 +57,8 @@ def test_the_python_of_a_page_runs_from_top_to_bottom(page, folder):
 
 
 def test_the_commands_run_here_or_in_another_test(folder):
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    pages = [page for page in PAGES if page.name != "clusters.md"]  # see clusters/test_recipes.py
+    lines = [line for page in pages for block in blocks(page, "sh") for line in block.splitlines()]
     for words in (shlex.split(line, comments=True) for line in lines):
         if words[0] == "python":
             assert "per machine" in run(*words[1:], cwd=folder)
