@@ -1,0 +1,190 @@
+import atexit
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from partition import FoldLoader, PreloadedDataset, gather, partition
+from partition._comm import rendezvous
+from partition._comm.channel import channel_for, require_connection
+from partition._comm.collective import together
+from partition._order.world import find_world
+from support.containers import join, meet
+from support.data import sampler_rows
+from support.programs import free_port
+from support.ranks import failure, in_process, on_ranks
+
+TIMEOUT = 2
+
+
+def siblings(rank):
+    groups = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+    # What split_group() gives in torch 2.7 to 2.9, where it needs GPUs.
+    store = dist.PrefixStore("split", dist.distributed_c10d._get_default_store())
+    dist.distributed_c10d._get_process_group_store = lambda group: store
+    time.sleep(0.3 * (rank in (1, 2)))  # ranks 0 and 3 come first, and look like a pair
+    fold = partition(2, process_group=groups[rank // 2], shuffle=False)
+    return list(gather([rank], fold))
+
+
+def test_sibling_groups_on_one_store_prefix_stay_apart():
+    assert on_ranks(4, siblings) == [[0, 1], [0, 1], [2, 3], [2, 3]]
+
+
+def lives(rank, folder):
+    """Each life leaves the store as a crash at another moment would."""
+    found = []
+    for life, absent in enumerate([None, 0, None, 2, None]):
+        store = join(rank, 3, folder, "fake", seconds=60 if absent is None else 0.3)
+        meet(store, f"born {life}", 3)
+        if rank != absent:
+            time.sleep(0.1 * (rank == life % 3))
+            fold = partition(3, shuffle=False)
+            found.append(failure(lambda fold=fold, life=life: found.append(gather([life], fold))))
+        meet(store, f"dead {life}", 3)
+        dist.destroy_process_group()
+    return [one for one in found if one is not None]
+
+
+def test_what_earlier_lives_left_in_the_store_does_no_harm(tmp_path):
+    found = on_ranks(3, lives, tmp_path, group=False)
+    for results in found:
+        assert [one for one in results if not isinstance(one, str)] == [[0] * 3, [2] * 3, [4] * 3]
+    assert "no answer from rank 0" in found[1][1]
+    assert "rank 2 did not come" in found[0][2]
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def beside_a_frozen_rank(rank, frozen, moment, port, results):
+    address, patient = f"tcp://127.0.0.1:{port}", timedelta(seconds=60)
+    dist.init_process_group("gloo", address, patient, 2, rank)
+    dataset = PreloadedDataset(range(10))
+    if moment in ("between calls", "in a call", "at exit"):
+        dataset.exchange(1)
+    if moment == "connecting" and rank == frozen:
+        rendezvous.Rendezvous._gloo = lambda *args: freeze()
+    pids = [None] * 2
+    dist.all_gather_object(pids, os.getpid())
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT))
+    if moment in ("at first", "between calls", "at exit"):
+        if rank == frozen:
+            time.sleep(0.2)  # until the barrier's last message has left
+            freeze()
+        while psutil.Process(pids[frozen]).status() != psutil.STATUS_STOPPED:
+            time.sleep(0.01)
+    start, error = time.monotonic(), None
+    if moment == "in a call":
+        load = lambda row: freeze() if rank == frozen else row  # noqa: E731
+        error = failure(PreloadedDataset, range(4), load, cooperative=True)
+    elif moment != "at exit":
+        error = failure(dataset.exchange, 2)
+    dist.destroy_process_group()
+    atexit._run_exitfuncs()
+    results.put((frozen, moment, error, time.monotonic() - start))
+
+
+def with_frozen_ranks(_, cases):
+    results, jobs = multiprocessing.SimpleQueue(), []
+    for frozen, moment, port in cases:
+        for rank in range(2):
+            arguments = rank, frozen, moment, port, results
+            jobs.append(multiprocessing.Process(target=beside_a_frozen_rank, args=arguments))
+            jobs[-1].start()
+    found = [results.get() for _ in cases]
+    for job in jobs:
+        job.kill()
+    return found
+
+
+def test_no_wait_outlasts_the_timeout_when_a_rank_is_frozen():
+    moments = "at first", "connecting", "between calls", "in a call", "at exit"
+    ports = set()
+    while len(ports) < 2 * len(moments):
+        ports.add(free_port())
+    cases = [(frozen, moment, ports.pop()) for frozen in (0, 1) for moment in moments]
+    for frozen, moment, error, seconds in in_process(with_frozen_ranks, cases, timeout=90):
+        assert (error is None) == (moment == "at exit"), (frozen, moment, error)
+        assert seconds < 30, (frozen, moment)  # the store, and the first timeout, allow a minute
+
+
+def load_slowly(rank):
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    dataset = PreloadedDataset(range(2), lambda row: time.sleep(2.5 * rank) or row)
+    return None if rank else failure(FoldLoader(dataset, exchange=1.0).set_epoch, 0)
+
+
+def test_a_default_load_that_outlasts_the_timeout_is_told_its_ways_out():
+    error = on_ranks(2, load_slowly)[0]
+    for part in ("timeout of 1 s", "timeout= to init_process_group", "cooperative=True", "rank 1"):
+        assert part in error
+
+
+def timeout_of(rank, folder, backend, debug):
+    dist.set_debug_level(getattr(dist.DebugLevel, debug))
+    store = join(rank, 2, folder, backend, seconds=47)
+    if backend == "gloo":
+        store.set_timeout(timedelta(seconds=99))
+    timeout = channel_for(find_world(), "a test").timeout()
+    meet(store, "done", 2)
+    dist.destroy_process_group()
+    return timeout.total_seconds()
+
+
+@pytest.mark.parametrize(("backend", "debug"), [("gloo", "DETAIL"), ("fake", "OFF")])
+def test_the_timeout_is_found_behind_any_backend(tmp_path, backend, debug):
+    assert on_ranks(2, timeout_of, tmp_path, backend, debug, group=False) == [47, 47]
+
+
+def connect_again(rank):
+    world, got = find_world(), torch.zeros(1)
+    with together(world, "a test") as ranks:  # whose thread is making the first connection
+        time.sleep(0.4 * rank)
+        second = channel_for(world, "a test").connect()
+        (second.recv([got], 0, 0) if rank else second.send([got + 7], 1, 0)).wait()
+        pooled = ranks.all_gather(got.item())
+    if rank:
+        require_connection(world, "a test")  # no longer collective
+    return pooled, [thread.name for thread in threading.enumerate()]
+
+
+def test_a_second_connection_is_apart_from_the_first():
+    assert on_ranks(2, connect_again) == [([0, 7], ["MainThread"])] * 2
+
+
+def on_another_device(rank, folder):
+    store = join(rank, 2, folder, "fake")
+    dataset, fold = PreloadedDataset(range(10)), partition(2, shuffle=False)
+    value = torch.tensor([rank + 5])
+    torch.set_default_device("meta")  # as with "cuda", gloo could not send what is made there
+    channel_for(find_world(), "a test").connect()
+    dataset.exchange(1)
+    found = list(dataset), list(PreloadedDataset(range(3), shared=True)), gather(value, fold)
+    torch.set_default_device(None)
+    meet(store, "done", 2)
+    dist.destroy_process_group()
+    return *found[:2], found[2].tolist()
+
+
+def test_the_channel_needs_neither_the_training_backend_nor_the_default_device(tmp_path):
+    for rank, found in enumerate(on_ranks(2, on_another_device, tmp_path, group=False)):
+        assert found == (sampler_rows(10, rank, 2, 1), [0, 1, 2], [5, 6])
+
+
+def test_the_first_epoch_needs_no_group(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    loader = FoldLoader(PreloadedDataset(range(10)), None, exchange=1.0)
+    loader.set_epoch(0)
+    assert list(loader) == sampler_rows(10, 1, 2)
