@@ -37,7 +37,10 @@ _services: weakref.WeakKeyDictionary[Channel, RowService] = weakref.WeakKeyDicti
 def service_for(channel: Channel) -> RowService:
     """Return the service of a channel's ranks. Collective."""
     if channel not in _services:
-        _services[channel] = RowService(channel)
+        try:
+            _services[channel] = RowService(channel)
+        except Exception as error:
+            raise channel.explain('shared="job"', error) from error
     return _services[channel]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partition._comm import moving
+from partition._comm.channel import require_connection
 from partition._comm.collective import Collective, alone, together
 from partition._order.cursor import Holder
 from partition._order.fold import Fold, Origin, origin_of
@@ -47,7 +48,9 @@ class FoldPlacement(Placement):
             self._spare = replace(load.pipeline, ranks=alone(), progress=False)
 
     @classmethod
-    def rows_held(cls, fold: Fold | None, world: World, ranks: Collective) -> list[Any]:
+    def rows_held(
+        cls, fold: Fold | None, world: World, ranks: Collective, folder: str
+    ) -> list[Any]:
         if fold is None:
             return ["default", world.rank, world.size]
         return ["fold", fold.total, digest(fold.indices)]
@@ -88,6 +91,9 @@ class FoldPlacement(Placement):
 
     def column(self, name: Any) -> NDArray[Any]:
         return field(self.store.rows, name, np.arange(self.length))
+
+    def connect(self) -> None:
+        require_connection(self.world, "exchange=")
 
     def _reassign(self, old: Origin, new: Origin) -> Assignment:
         sharding, world, current, _ = old

@@ -21,12 +21,18 @@ class MachinePlacement(Placement):
     is_whole, purpose = True, "shared=True"
 
     @classmethod
-    def rows_held(cls, fold: Fold | None, world: World, ranks: Collective) -> list[Any]:
+    def rows_held(
+        cls, fold: Fold | None, world: World, ranks: Collective, folder: str
+    ) -> list[Any]:
         return ["whole", None if fold is None else origin_of(fold).sharding.identity["rows"]]
 
     @classmethod
     def fill(cls, load: Load) -> Store:
-        count, mates = origin_of(load.fold).sharding.count, sharing.neighbours(load.ranks)
+        count, mates = (
+            origin_of(load.fold).sharding.count,
+            sharing.neighbours(load.ranks, load.pipeline.folder),
+        )
+        sharing.warn_of_copies(load.ranks, mates)
         machines = machines_of(load.ranks, mates)
 
         def where(items: Index) -> Any:

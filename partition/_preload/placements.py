@@ -68,7 +68,9 @@ class Placement(Holder, ABC):
 
     @classmethod
     @abstractmethod
-    def rows_held(cls, fold: Fold | None, world: World, ranks: Collective) -> list[Any]:
+    def rows_held(
+        cls, fold: Fold | None, world: World, ranks: Collective, folder: str
+    ) -> list[Any]:
         """Return what names this rank's rows in a cache key, without counting the source."""
 
     @classmethod
