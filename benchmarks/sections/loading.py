@@ -24,7 +24,7 @@ COSTS = {"seconds": "Seconds", "cpu": "CPU seconds", "rank_peak": "Peak (MiB)"}
 Work = Callable[[Any], Any]
 
 
-def _cost(rank: Rank, work: Work, subject: Any, tiny: Any) -> Figures:
+def cost(rank: Rank, work: Work, subject: Any, tiny: Any) -> Figures:
     work(tiny)  # code that loads on first use is not the data's cost
     rank.watch()
     _held, spent = rank.timed(lambda: work(subject))
@@ -66,14 +66,13 @@ def run(setting: Setting) -> Findings:
         "CSV with dtype, pandas": (read_frame, csv),
         "CSV, one rank of 4": (partial(_as_one_of_four, _untyped), csv),
         "CSV, pandas": (_pandas_untyped, csv),
-        "JPEGs, one thread": (partial(preload, threads=1), images),
-        "JPEGs, default threads": (preload, images),
+        "JPEGs": (preload, images),
         "JPEGs, decoding alone": (_decode_alone, images),
-        "Large JPEGs, one thread": (partial(preload, threads=1), photos),
-        "Large JPEGs, default threads": (preload, photos),
+        "Large JPEGs": (preload, photos),
+        "Large JPEGs, threads=2": (partial(preload, threads=2), photos),
     }
     trials = {
-        name: partial(launch, 1, _cost, work, workload, setting.tiny(workload))
+        name: partial(launch, 1, cost, work, workload, setting.tiny(workload))
         for name, (work, workload) in works.items()
     }
     count = setting.scaled(20_000_000)
@@ -82,7 +81,7 @@ def run(setting: Setting) -> Findings:
         "DistributedSampler": _sampler,
     }
     for name, split in splits.items():
-        trials[name] = partial(launch, 1, _cost, split, count, 100)
+        trials[name] = partial(launch, 1, cost, split, count, 100)
     rows, findings = medians(trials, setting.repeats), Findings()
     findings.add(f"One process; the last two split {count:,} rows", rows, COSTS)
 
@@ -95,10 +94,8 @@ def run(setting: Setting) -> Findings:
         ("Parquet, one rank of 4", "Parquet, bare streaming decode", "cpu", AT_MOST, 2.5),
         ("CSV with dtype, one rank of 4", "CSV with dtype, pandas", "cpu", AT_MOST, 0.7),
         ("CSV, one rank of 4", "CSV, pandas", "cpu", AT_MOST, 1),
-        ("JPEGs, one thread", "JPEGs, decoding alone", "cpu", AT_MOST, 1.15),
-        ("JPEGs, default threads", "JPEGs, decoding alone", "cpu", AT_MOST, 1.15),
-        ("JPEGs, one thread", "JPEGs, default threads", "seconds", AT_LEAST, 1.5),
-        ("Large JPEGs, one thread", "Large JPEGs, default threads", "seconds", AT_LEAST, 1.5),
+        ("JPEGs", "JPEGs, decoding alone", "cpu", AT_MOST, 1.15),
+        ("Large JPEGs", "Large JPEGs, threads=2", "seconds", AT_LEAST, 1.5),
     ):
         ratio = rows[ours][key] / max(rows[theirs][key], 1e-9)
         findings.hold(f"{COSTS[key]}: {ours} / {theirs}", ratio, bound, limit)

@@ -21,7 +21,12 @@ from partition._preload.resources import rooms
 from partition._serve.dataset import PreloadedDataset
 from partition._sources.tables import Table, reader_of
 
-_MODES = {"full": "full preload", "folds": "folds", "shared": "shared copy"}
+_MODES = {
+    "full": "full preload",
+    "folds": "folds",
+    "shared": "shared copy",
+    "job": "one in the job",
+}
 
 
 def estimate(options: argparse.Namespace) -> dict[str, Any]:
@@ -40,6 +45,7 @@ def estimate(options: argparse.Namespace) -> dict[str, Any]:
     per_rank = math.ceil(total / world)
     sizes = {"full": (total, total * local), "folds": (per_rank, per_rank * local)}
     sizes["shared"] = math.ceil(total / local), total
+    sizes["job"] = per_rank, min(total, per_rank * local)
     return {
         "file": reader_of(table).label,
         "rows": total,
@@ -53,6 +59,7 @@ def estimate(options: argparse.Namespace) -> dict[str, Any]:
         "bytes_per_row": size,
         "available_bytes": available,
         "available_in": "--memory" if options.memory else room.name,
+        "job_bytes_fetched_per_rank_and_epoch": round(per_rank * size * (1 - local / world)),
         "modes": {
             mode: {
                 "bytes_per_rank": round(own * size),
@@ -114,6 +121,7 @@ def _type_name(kind: Any) -> str:
         "float": "float32",
         "halffloat": "float16",
         "large_string": "text",
+        "struct<json: large_string>": "JSON",
     }
     return names.get(str(kind), str(kind).replace("large_", ""))
 
@@ -136,11 +144,13 @@ def render(report: dict[str, Any]) -> str:
         f"{readable(report['bytes_per_row'])} a row, measured on {report['sampled_rows']:,} rows",
         f"{readable(report['available_bytes'])} available ({report['available_in']})",
         "",
-        f"{'':14}{'per rank':>12}{'per machine':>14}  fits",
+        f"{'':16}{'per rank':>12}{'per machine':>14}  fits",
     ]
     for mode, sizes in report["modes"].items():
         rank, machine = readable(sizes["bytes_per_rank"]), readable(sizes["bytes_per_machine"])
         lines.append(
-            f"{_MODES[mode]:14}{rank:>12}{machine:>14}  {'yes' if sizes['fits'] else 'no'}"
+            f"{_MODES[mode]:16}{rank:>12}{machine:>14}  {'yes' if sizes['fits'] else 'no'}"
         )
+    if fetched := report["job_bytes_fetched_per_rank_and_epoch"]:
+        lines += ["", f'With shared="job", a rank fetches {readable(fetched)} in each epoch.']
     return "\n".join(lines)

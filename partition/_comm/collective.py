@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from partition._comm import wire
 from partition._comm.channel import Bytes, Channel, channel_for
 from partition._order.world import World
 from partition._store.forms import dumps
@@ -49,9 +50,11 @@ class Collective:
         """Send each rank its value, and return what they sent here."""
         if self._channel is None:
             return list(values)
-        parts = [b"" if r == self.rank else pickle.dumps(v, 5) for r, v in enumerate(values)]
-        data = np.frombuffer(bytearray().join(parts), np.uint8)
-        received = _values(*self._ask(_Request(_READY, data, list(map(len, parts)))))
+        parts = [[] if r == self.rank else wire.pieces(v) for r, v in enumerate(values)]
+        data = np.concatenate([piece for part in parts for piece in part])
+        data, counts = self._ask(_Request(_READY, data, [sum(map(len, part)) for part in parts]))
+        arrived = np.split(data, np.cumsum(counts)[:-1])
+        received = [wire.unpacked(part) if len(part) else None for part in arrived]
         received[self.rank] = values[self.rank]
         return received
 

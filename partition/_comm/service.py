@@ -8,7 +8,6 @@ exit until all are done.
 from __future__ import annotations
 
 import contextlib
-import io
 import multiprocessing.util
 import os
 import pickle
@@ -25,9 +24,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from partition._comm import wire
 from partition._comm.channel import Channel
 
-_REQUEST, _REPLY = 0, 2  # tags; the next one carries what does not fit the first message
+_REQUEST, _REPLY = 0, 2  # tags; the next one carries a message's further parts
 _FIRST = 2048  # bytes
 _FOREVER = timedelta(days=3650)
 _LINGER = 60.0  # seconds without a request, after which a rank that has finished leaves
@@ -92,14 +92,16 @@ class RowService:
                 self.call(peer, number, method, *arguments)
 
     def _send(self, peer: int, tag: int, value: Any) -> None:
-        stream = io.BytesIO()
-        stream.write(bytes(8))
-        pickle.dump(value, stream, 5)
-        stream.write(bytes(max(0, _FIRST - stream.tell())))
-        data = np.frombuffer(stream.getbuffer(), np.uint8)
-        data[:8].view("<i8")[0] = len(data)
-        parts = [torch.from_numpy(part) for part in (data[:_FIRST], data[_FIRST:]) if len(part)]
-        for work in [self._gloo.send([part], peer, tag + n) for n, part in enumerate(parts)]:
+        text, buffers = wire.apart(value)
+        head = np.zeros(_FIRST, np.uint8)
+        if len(about := pickle.dumps((text, list(map(len, buffers))))) <= _FIRST - 8:
+            head[8 : 8 + len(about)] = np.frombuffer(about, np.uint8)
+        else:
+            buffers.insert(0, np.frombuffer(about, np.uint8))
+        head[:8].view("<i8")[0] = len(about)
+        parts = [part if part.flags.writeable else part.copy() for part in buffers]
+        works = [self._gloo.send([torch.from_numpy(head)], peer, tag)]
+        for work in works + [self._gloo.send([torch.from_numpy(p)], peer, tag + 1) for p in parts]:
             work.wait(self._timeout)
 
     def _receive(self, peer: int | None, tag: int) -> tuple[int, Any]:
@@ -110,11 +112,16 @@ class RowService:
             peer = int(work._source_rank())
         else:
             self._gloo.recv([torch.from_numpy(data)], peer, tag).wait(self._timeout)
-        if (size := int(data[:8].view("<i8")[0])) > _FIRST:
-            first, data = data, np.empty(size, np.uint8)
-            data[:_FIRST] = first
-            self._gloo.recv([torch.from_numpy(data[_FIRST:])], peer, tag + 1).wait(self._timeout)
-        return peer, pickle.loads(data[8:].data)
+        size = int(data[:8].view("<i8")[0])
+        about = data[8:] if size <= _FIRST - 8 else self._further(peer, tag, [size])[0]
+        text, sizes = pickle.loads(about.data)
+        return peer, pickle.loads(text, buffers=self._further(peer, tag, sizes))
+
+    def _further(self, peer: int, tag: int, sizes: list[int]) -> list[Any]:
+        parts = [np.empty(size, np.uint8) for size in sizes]
+        for work in [self._gloo.recv([torch.from_numpy(part)], peer, tag + 1) for part in parts]:
+            work.wait(self._timeout)
+        return parts
 
     def _serve(self) -> None:
         faults = 0  # a peer that dies in the middle of a call costs one

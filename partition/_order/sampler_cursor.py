@@ -12,6 +12,7 @@ import io
 import random
 import warnings
 import zlib
+from array import array
 from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
@@ -193,12 +194,16 @@ class SamplerCursor:
 
     def checked(self, batch: Any) -> Index:
         batch = batch if self._is_batched else [batch]
-        indices = np.asarray(batch if isinstance(batch, Sized) else list(batch))
-        if indices.ndim != 1 or not len(indices) or indices.dtype.kind not in "iu":
+        try:
+            if isinstance(batch, np.ndarray | torch.Tensor):
+                batch = batch.tolist()
+            indices = np.frombuffer(array("q", batch), np.int64)
+        except (TypeError, OverflowError):
+            indices = np.empty(0, np.int64)
+        if not len(indices):
             raise TypeError(
                 f"A sampler must yield integers, and a batch at least one, not {batch!r:.80}."
             )
-        indices = np.array(indices, np.int64)
         if indices.view(np.uint64).max() >= self._length:
             outside = indices[(indices < -self._length) | (indices >= self._length)]
             if len(outside):

@@ -29,7 +29,7 @@ from partition._preload.placements import Load, stretch
 from partition._store.block import Block
 from partition._store.fields import field, joined_fields
 from partition._store.lengths import Lengths, lengths_of, scattered
-from partition._store.schema import concatenate
+from partition._store.schema import interleave
 from partition._store.store import Store
 
 _GRACE = 0.5  # seconds for which a pass waits to hear that the other ranks' samplers have started
@@ -137,40 +137,31 @@ class JobPlacement(MachinePlacement):
             return getattr(self._share, method)(*arguments)
         return self._connected().call(server, self._number, method, *arguments)
 
-    def _locate(self, indices: Index) -> tuple[Index, list[tuple[int, Index]]]:
-        """Return each index's place among the rows asked for, and whom to ask for which."""
+    def _locate(self, indices: Index) -> list[tuple[int, Index, Index]]:
+        """Return whom to ask, for which of the indices, and their positions in that store."""
         stretches = np.searchsorted(self._edges, indices, "right") - 1
-        servers, positions = (
-            self._servers[stretches],
-            indices - self._edges[stretches] + self._bases[stretches],
-        )
-        order = np.argsort(servers, kind="stable")
+        servers = self._servers[stretches]
+        positions = indices - self._edges[stretches] + self._bases[stretches]
+        # Each rank starts with the next, or all would ask the same one first.
+        order = np.argsort((servers - self.world.rank - 1) % self.world.size, kind="stable")
         runs = np.split(order, np.flatnonzero(np.diff(servers[order])) + 1) if len(order) else []
-        return inverse(order), [(int(servers[run[0]]), positions[run]) for run in runs]
+        return [(int(servers[run[0]]), run, positions[run]) for run in runs]
 
-    def prepare(self, indices: Index) -> Callable[[], tuple[Block, Index]]:
-        distinct, repeats = np.unique(indices, return_inverse=True)
-        pool, (places, requests) = self._connected().pool, self._locate(distinct)
-        first = self.world.rank % max(1, len(requests))  # or all would ask the same rank first
-        parts = {
-            n: pool.submit(self._ask, requests[n][0], "take", requests[n][1])
-            for n in np.roll(range(len(requests)), -first).tolist()
-        }
+    def prepare(self, indices: Index) -> Callable[[], Block]:
+        pool, requests = self._connected().pool, self._locate(indices)
+        parts = [pool.submit(self._ask, server, "take", rows) for server, _, rows in requests]
 
-        def join() -> tuple[Block, Index]:
-            return concatenate([parts.pop(n).result() for n in range(len(requests))]), places[
-                repeats
-            ]
+        def join() -> Block:
+            blocks = [parts.pop(0).result() for _ in requests]
+            return interleave(blocks, [which for _, which, _ in requests])
 
         return pool.submit(join).result
 
     def take(self, indices: Index) -> Block:
         if not self.is_remote:
             return super().take(indices)
-        places, requests = self._locate(indices)
-        return concatenate([self._ask(server, "take", rows) for server, rows in requests]).take(
-            places
-        )
+        servers, which, positions = zip(*self._locate(indices), strict=True)
+        return interleave(list(map(self._ask, servers, ["take"] * len(servers), positions)), which)
 
     def sample(self, index: int) -> Any:
         if index in self._at_hand:
@@ -207,9 +198,9 @@ class JobPlacement(MachinePlacement):
             return super().column(name)
         sharding, world, history, _ = origin_of(self.fold)
         items = sharding.items(sharding.assign(history, self.known), world.rank)
-        places, requests = self._locate(items)
-        parts = [self._ask(server, "field", name, rows) for server, rows in requests]
-        return joined_fields(parts)[places]
+        requests = self._locate(items)
+        parts = [self._ask(server, "field", name, rows) for server, _, rows in requests]
+        return joined_fields(parts)[inverse(np.concatenate([items[:0], *(r[1] for r in requests)]))]
 
     def lengths(self) -> Lengths:
         return scattered(self.length, list(self._from_all("lengths")))

@@ -53,16 +53,19 @@ class Loader:
             yield self._batch(chunk)
             return
         load, fetch, add, done, errors = self.load, self.fetch, encoder.add, 0, []
-        items = repeat(None) if chunk.items is None else chunk.items.samples()
+        flatten, skips_errors, is_unread = self.flatten, self.skips_errors, chunk.items is None
+        items = repeat(None) if is_unread else chunk.items
         for row, item in zip(chunk.rows.tolist(), items, strict=False):
             tick()
-            is_full, kept = False, len(encoder) if self.skips_errors else 0
+            is_full, kept = False, len(encoder) if skips_errors else 0
             try:
-                item = fetch(row) if chunk.items is None else item
+                item = fetch(row) if is_unread else item
                 made = item if load is None else load(item)
-                for sample in _samples(made) if self.flatten else (made,):
+                if not flatten:
+                    is_full = add(made)
+                for sample in _samples(made) if flatten else ():
                     is_full = add(sample)
-                    if is_full and self.flatten and not self.skips_errors:  # a shard may be large
+                    if is_full and not skips_errors:  # a shard may be large
                         yield Loaded(chunk.first, done, encoder.flush(), [])
                         is_full, done = False, 0
             except Exception as error:

@@ -129,11 +129,10 @@ class Pipeline:
                         if size == len(block)
                         else block.take(slice(done - start, done - start + size))
                     )
-                    yield Chunk(
-                        done,
-                        rows[done : done + size],
-                        None if isinstance(part, Unread) else part.pack(),
+                    items = (
+                        None if isinstance(part, Unread) else part.pack() if self.workers else part
                     )
+                    yield Chunk(done, rows[done : done + size], items)
                     done += size
 
     def _execute(
@@ -212,7 +211,7 @@ class _Pace:
         elif loader.batched:
             self._size, self._most, self._room = 256, 1 << 16, 16 * BLOCK_BYTES
         else:
-            self._size, self._most = (1, 256) if helpers > 1 or pipeline.workers else (4096, 0)
+            self._size, self._most = (1, 256) if helpers > 1 or pipeline.workers else (2048, 0)
 
     def next_size(self, available: int = 1 << 62, is_block: bool = False) -> int:
         size = available if is_block and self._is_direct else self._size

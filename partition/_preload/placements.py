@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -89,9 +90,9 @@ class Placement(Holder, ABC):
     def needs_decoding(self) -> bool:
         return self.store.needs_decoding
 
-    def prepare(self, indices: Index) -> Callable[[], tuple[Block, Index]]:
-        """Start to bring rows here. The function returned gives them, and each index's place."""
-        return lambda: (self.store.rows, indices)
+    def prepare(self, indices: Index) -> Callable[[], Block]:
+        """Start to bring rows here, and return the function that gives them."""
+        return partial(self.take, indices)
 
     def take(self, indices: Index) -> Block:
         return self.store.take(indices)

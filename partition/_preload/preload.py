@@ -10,7 +10,8 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from partition._cache.entry import Entry, Found
+from partition._cache.entry import Entry
+from partition._cache.entry_file import Found
 from partition._cache.key import entry_for
 from partition._comm.collective import Collective, alone, together
 from partition._order import guards

@@ -87,7 +87,7 @@ def in_turn(
                     step = max(1, len(held) // 2)
                     break
             else:
-                yield from held.blocks()
+                yield from held.blocks(packed=False)
                 rows = rows[step:]
 
 

@@ -8,7 +8,6 @@ from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch.utils.data import Dataset, default_collate
 
 from partition._order.schedule import Order
@@ -17,7 +16,7 @@ from partition._serve.parts import Parts
 from partition._store.batches import batches
 from partition._store.block import Block
 from partition._store.collate import Place, collate
-from partition._store.schema import concatenate
+from partition._store.schema import interleave
 
 _MOST_AT_ONCE = 2048
 
@@ -110,8 +109,7 @@ class Batcher(Dataset[Any]):
         blocks = self._blocks(run)
         if isinstance(blocks[0][1], slice):
             return blocks[0][2]
-        places = np.argsort(np.concatenate([which for _, which, _ in blocks]))
-        return concatenate([block.pack() for _, _, block in blocks]).take(places)
+        return interleave([block.pack() for *_, block in blocks], [which for _, which, _ in blocks])
 
     def _stored(self, run: Run) -> Iterator[list[Any]]:
         """Gather once, and hand out rows. Each transform runs when its batch is asked for."""

@@ -63,7 +63,7 @@ class _Window:
         for run, wanted in zip(self._runs, self._wanted, strict=True):
             fetched = {}
             for number, count in wanted:
-                block, places = self._arrivals[number]()
-                fetched[number] = block.take(places[done[number] : done[number] + count]).pack()
+                own = slice(done[number], done[number] + count)
+                fetched[number] = self._arrivals[number]().take(own).pack()
                 done[number] += count
             yield run._replace(fetched=fetched)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise, repeat
 from typing import Any
@@ -44,6 +45,9 @@ class Block:
 
     def samples(self) -> list[Any]:
         return list(map(self.sample, range(len(self))))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.samples())
 
 
 def _take(array: Any, rows: Index | slice) -> Any:
@@ -208,8 +212,12 @@ class Struct(Block):
         return next(rebuild(self.form, [[column.sample(row) for column in self.columns]]))
 
     def samples(self) -> list[Any]:
-        columns = [column.samples() for column in self.columns]
-        return list(rebuild(self.form, zip(*columns, strict=True) if columns else [()] * len(self)))
+        return list(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        # One container at a time: a caller that drops each keeps reusing the same memory.
+        rows = zip(*self.columns, strict=True) if self.columns else repeat((), self.length)
+        return rebuild(self.form, rows)
 
 
 @dataclass

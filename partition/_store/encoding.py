@@ -30,6 +30,7 @@ from partition._store.spans import edges_of
 BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 8192
 _DEEPEST, _WIDEST_TUPLE = 16, 64
 _MOST_FORMS = 64  # samples whose keys never repeat, such as bags of words, would need one each
+_TUPLES = [Form("tuple", range(length)) for length in range(_WIDEST_TUPLE + 1)]
 _RAW_KINDS = "biufcmM"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _IN_NUMPY = {
@@ -56,11 +57,16 @@ class Encoder:
 
     def add(self, sample: Any) -> bool:
         """Take a sample as it is now, and say whether there are enough for a block."""
-        self._frozen.append(self._freeze(sample, 0))
+        kind = type(sample)
+        if kind is tuple and len(sample) <= _WIDEST_TUPLE and _are_atoms(map(type, sample)):
+            self._frozen.append((_TUPLES[len(sample)], sample))
+            self._nbytes += sum(map(length_hint, sample))
+        else:
+            self._frozen.append(self._freeze(sample, 0))
         if self._nbytes < BLOCK_BYTES:
             return len(self._frozen) >= self._most
         # Each field costs some Python in each block, so wide samples need larger blocks.
-        return self._nbytes >= 2048 * len(sample) if type(sample) is dict else True
+        return self._nbytes >= 2048 * len(sample) if kind is dict else True
 
     def __len__(self) -> int:
         return len(self._frozen)
@@ -139,7 +145,7 @@ def _members(value: Any, kind: type) -> tuple[Any, tuple[Any, ...]] | None:
     if kind is dict:
         return (("dict", tuple(value)), (*value.values(),)) if _are_keys(map(type, value)) else None
     if kind is tuple and len(value) <= _WIDEST_TUPLE:
-        return ("tuple", range(len(value))), value
+        return _TUPLES[len(value)], value
     if kind is list or kind is tuple:
         return ("list", None, 0, None if kind is list else tuple), tuple(value)
     family, attributes = _family(kind), getattr(value, "__dict__", {})
@@ -191,8 +197,8 @@ def _family(kind: Any) -> str | None:
 
 def _column(values: Sequence[Any]) -> Block:
     kinds = set(map(type, values))
-    if kinds == {tuple} and len(forms := set(map(itemgetter(0), values))) == 1:
-        return _alike(Form(*forms.pop()), values)
+    if kinds == {tuple} and list(map(itemgetter(0), values)).count(values[0][0]) == len(values):
+        return _alike(Form(*values[0][0]), values)
     if len(kinds) == 1 and kinds != {tuple} and (kinds != {int} or _fit(values)):
         return _alike(_ATOMS[kinds.pop()], values)
     groups: dict[Form, list[Any]] = defaultdict(list)

@@ -7,8 +7,8 @@ import pickle
 import zlib
 from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from itertools import repeat
+from functools import lru_cache, partial
+from itertools import repeat, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +44,8 @@ def to_tensor(form: Form) -> Callable[[Any], torch.Tensor]:
 
 def rebuild(form: Form, rows: Iterable[Any]) -> Iterator[Any]:
     """Return a container of this form for each tuple of members."""
+    if form.kind == "dict" and (make := _dict_maker(form.detail)):
+        return starmap(make, rows)
     if form.kind in ("dict", "ordered"):
         return map(
             dict if form.kind == "dict" else OrderedDict, map(zip, repeat(form.detail), rows)
@@ -53,6 +55,16 @@ def rebuild(form: Form, rows: Iterable[Any]) -> Iterator[Any]:
     if form.kind == "none":
         return (None for _ in rows)
     return map(partial(_dataclass if form.kind == "dataclass" else _mapping, form), rows)
+
+
+@lru_cache(maxsize=64)
+def _dict_maker(keys: tuple[Any, ...]) -> Callable[..., Any] | None:
+    """Compile a dict literal, which Python builds in half the time of `dict(zip(...))`."""
+    if len(keys) > 256 or not all(type(key) is str for key in keys):
+        return None
+    names = [f"v{number}" for number in range(len(keys))]
+    items = ", ".join(f"{key!a}: {name}" for key, name in zip(keys, names, strict=True))
+    return eval(f"lambda {', '.join(names)}: {{{items}}}", {})  # type: ignore[no-any-return]
 
 
 def _dataclass(form: Form, members: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from partition._order.shuffles import Index, inverse
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
 from partition._store.forms import NONE, Form
 
@@ -172,3 +173,29 @@ def concatenate(blocks: Sequence[Block]) -> Block:
     for block, schema in zip(blocks, schemas, strict=True):
         filler.append(block, schema)
     return filler.target
+
+
+def interleave(blocks: Sequence[Any], rows: Sequence[Index]) -> Block:
+    """Return packed blocks as one, which has each at its `rows`. Those leave no gap."""
+    first, length = blocks[0], sum(map(len, rows))
+    if all(type(block) is type(first) and block.form == first.form for block in blocks):
+        if isinstance(first, Struct):
+            columns = zip(*(block.columns for block in blocks), strict=True)
+            return Struct(first.form, length, [interleave(column, rows) for column in columns])
+        if (
+            isinstance(first, Dense)
+            and len({(b.values.shape[1:], b.values.dtype) for b in blocks}) == 1
+        ):
+            values = np.empty((length, *first.values.shape[1:]), first.values.dtype)
+            for block, own in zip(blocks, rows, strict=True):
+                _as_rows(values)[own] = _as_rows(block.values)
+            return Dense(first.form, values)
+    return concatenate(blocks).take(inverse(np.concatenate(rows)))
+
+
+def _as_rows(values: Any) -> Any:
+    """Return each row as one element, which NumPy moves several times as fast."""
+    if values.ndim == 1 or not values.size:
+        return values
+    flat = np.ascontiguousarray(values).reshape(len(values), -1)
+    return flat.view(np.dtype((np.void, flat[0].nbytes)))[:, 0]

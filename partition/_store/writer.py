@@ -12,9 +12,16 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from partition._order.shuffles import inverse
 from partition._store.block import Block
-from partition._store.schema import Schema, concatenate, length_of, merged, schema_of, width_of
+from partition._store.schema import (
+    Schema,
+    concatenate,
+    interleave,
+    length_of,
+    merged,
+    schema_of,
+    width_of,
+)
 from partition._store.segment import PAGE, Segment, writing_to
 from partition._store.spans import Index
 from partition._store.store import HEADER, Store, filler, size_of
@@ -89,7 +96,7 @@ class Writer:
             self._scratch.release(span.start, span.stop + -span.stop % PAGE)
             yield piece
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self, *, packed: bool = True) -> Iterator[Block]:
         """Yield the samples in the order of their positions, once."""
         if self._waiting:
             self._sort()
@@ -98,12 +105,14 @@ class Writer:
                 yield from (block for block, _ in self._unspool(bucket))
                 continue
             blocks, parts = zip(*self._unspool(bucket), strict=True)
-            places, whole = np.concatenate(parts), concatenate(blocks)
-            del blocks
+            places = np.concatenate(parts)
             expected = min(self._width, self._length - bucket * self._width)
             if len(places) != expected or not np.bincount(places, minlength=expected).all():
                 raise RuntimeError(f"The {len(self)} samples do not fill {self._length} positions.")
-            yield whole.take(inverse(places)).pack()
+            whole = interleave(blocks, [part.astype(np.intp) for part in parts])
+            del blocks
+            whole = whole.pack() if packed else whole
+            yield whole
 
     def copy_to(self, segment: Segment, start: int, schema: Schema, earlier: Schema) -> None:
         """Write the samples as the part of a store of `schema` that follows `earlier`."""

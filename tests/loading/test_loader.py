@@ -1,4 +1,5 @@
-import warnings
+import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
+from partition._serve import pinning
 from partition._store.block import Struct
 from support.data import Own, assert_same, frame, ids, ragged, sampler_rows
 
@@ -88,10 +90,26 @@ def test_load_may_be_a_lambda_under_any_start_method(method):
     assert ids(loader) == sampler_rows(45, 1, 2)
 
 
-def test_pin_memory_gives_the_same_batches():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that there is no accelerator
-        assert_like_stock(PreloadedDataset(frame(45), fold=FOLD), batch_size=4, pin_memory=True)
+class Pinned(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(("workers", "is_apart"), [(0, True), (2, True), (None, False)])
+def test_gathered_batches_are_pinned_off_the_training_thread(monkeypatch, workers, is_apart):
+    threads = set()
+
+    def pin_memory(tensor, *device):
+        threads.add(threading.current_thread())
+        return tensor.as_subclass(Pinned)
+
+    device = SimpleNamespace(current_device=lambda: 3, set_device=lambda n: threads.add(n))
+    monkeypatch.setattr(pinning, "_devices", lambda: device)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    dataset = PreloadedDataset(frame(45), fold=FOLD, transform=dict if workers is None else None)
+    batches = list(FoldLoader(dataset, 4, pin_memory=True, num_workers=workers or 0))
+    assert ids(batches) == list(FOLD)
+    assert {type(batch[name]) for batch in batches for name in ("id", "a")} == {Pinned}
+    assert (threading.current_thread() not in threads, 3 in threads) == (is_apart, is_apart)
 
 
 def test_plain_batches_are_gathered_without_making_samples(monkeypatch):

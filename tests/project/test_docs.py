@@ -71,7 +71,7 @@ def test_the_commands_run_here_or_in_another_test(folder):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_block_goes_unrun_and_no_link_is_dead(page):
     text = page.read_text()
-    assert text.count("```") == 2 * len(blocks(page, "(?:python|sh)"))
+    assert text.count("```") == 2 * len(blocks(page, "(?:python|sh|text)"))
     for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):
         target = page.parent / path if path else page
         assert target.exists()

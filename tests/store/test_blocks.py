@@ -292,7 +292,8 @@ def test_a_column_that_cannot_be_batched_is_named(tmp_path):
 
 def test_json_records_keep_their_keys_and_can_be_batched(write):
     path = write(
-        '{"t": ["a", "b"], "m": [{"x": 3}, {"y": 2.5}], "ids": [1]}\n{"t": ["c", "d"], "ids": [2, 3]}\n',
+        '{"t": ["a", "b"], "m": [{"x": 3}, {"y": 2.5}], "ids": [1]}\n'
+        '{"t": ["c", "d"], "ids": [2, 3]}\n',
         "a.jsonl",
     )
     fold = partition(2, shuffle=False)

@@ -25,10 +25,18 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["partition", "pytest", "torch._dynamo", "torch.optim"])
 
 
-def on_ranks(world, function, *args, timeout=120, group_timeout=60, group=True, may_die=()):
+def on_ranks(
+    world, function, *args, timeout=120, group_timeout=60, group=True, may_die=(), backend="gloo"
+):
     """Return each rank's `function(rank, *args)`. It must be defined at the top of its file."""
     with tempfile.TemporaryDirectory() as folder:
-        job = function.__code__.co_filename, function.__name__, args, group and group_timeout
+        job = (
+            function.__code__.co_filename,
+            function.__name__,
+            args,
+            group and group_timeout,
+            backend,
+        )
         ranks = [
             _CONTEXT.Process(target=_rank, args=(r, world, folder, *job)) for r in range(world)
         ]
@@ -58,7 +66,7 @@ def in_process(function, *args, **options):
     return on_ranks(1, function, *args, group=False, **options)[0]
 
 
-def _rank(rank, world, folder, file, name, args, group_timeout):
+def _rank(rank, world, folder, file, name, args, group_timeout, backend):
     os.setsid()
     os.environ.update(
         GLOO_SOCKET_IFNAME=LOOPBACK, LOCAL_WORLD_SIZE=str(world), LOCAL_RANK=str(rank)
@@ -72,7 +80,9 @@ def _rank(rank, world, folder, file, name, args, group_timeout):
         spec.loader.exec_module(module)
         if group_timeout:
             store = Path(folder, "store").as_uri()
-            dist.init_process_group("gloo", store, timedelta(seconds=group_timeout), world, rank)
+            if backend == "nccl":
+                torch.cuda.set_device(rank)
+            dist.init_process_group(backend, store, timedelta(seconds=group_timeout), world, rank)
             dist.all_gather_object(pids, os.getpid())
         outcome = None, getattr(module, name)(rank, *args)
     except BaseException:
