@@ -8,7 +8,6 @@ and is pickled so that it comes back as itself.
 from __future__ import annotations
 
 import copy
-import dataclasses
 import pickle
 import zlib
 from collections import OrderedDict, UserDict, defaultdict
@@ -135,9 +134,11 @@ def as_array(tensor: torch.Tensor) -> tuple[Any, str | None]:
     return integers.numpy(force=True), str(tensor.dtype).removeprefix("torch.")
 
 
-@dataclasses.dataclass
 class _Shell:
-    mapping: Any
+    """A mapping without its items."""
+
+    def __init__(self, mapping: Any) -> None:
+        self.mapping = mapping
 
 
 def _members(value: Any, kind: type) -> tuple[Any, tuple[Any, ...]] | None:
