@@ -2,30 +2,31 @@
 
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Any, cast
+from typing import IO, cast
 
 import pyarrow as pa
 
+from partition._sources.tables.remote.blob import Blob, BlobStream, look_again
+from partition._sources.tables.remote.credentials import without_secrets
+from partition._sources.tables.remote.location import Remote, Stat
+from partition._sources.tables.remote.spool import Spool
+
 _ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
-_CHANGE_MARKS = (
-    *("etag", "generation", "md5hash", "content-md5", "digest", "sha", "blob_id"),
-    *("mtime", "lastmodified", "last_modified", "last-modified", "updated", "created"),
-)
+_NOT_OF_CONTENT = (MemoryError, PermissionError, ConnectionError, FileNotFoundError)
 
 
 @dataclass(frozen=True)
 class File:
     """A path or URL with the size and marks that show whether it has changed since."""
 
-    path: str
+    path: str = field(repr=False)  # a URL may hold credentials
     size: int
     marks: tuple[str, ...]
     label: str = field(compare=False)
-    # Holds credentials, so it stays out of reprs and digests. None for a local file.
-    storage: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    blob: Blob | None = field(default=None, compare=False, repr=False)  # None for a local file
     # The columns that its folders spell, such as `split=train`.
     hive: dict[str, str | None] = field(default_factory=dict, compare=False)
 
@@ -44,35 +45,32 @@ class File:
         return cls(os.path.join(os.getcwd(), path), found.st_size, marks, path)
 
     @classmethod
-    def remote(cls, url: str, storage: Mapping[str, Any]) -> "File":
-        """Look at a file through fsspec."""
-        system, path = filesystem(url, storage)
-        system.invalidate_cache()
-        label = without_secrets(url)
-        try:
-            info = {key.lower(): value for key, value in system.info(path).items()}
-        except FileNotFoundError:
-            raise FileNotFoundError(f"{label} does not exist. Check the URL.") from None
-        if info.get("size") is None:
-            raise ValueError(f"The server does not give the size of {label}. Download it first.")
-        marks = tuple(str(info[key]) for key in _CHANGE_MARKS if info.get(key))
-        return cls(url, int(info["size"]), marks, label, storage)
+    def remote(cls, remote: Remote, path: str, found: Stat, spool: Spool) -> "File":
+        """Return a file as a listing has shown it."""
+        url, blob = remote.url_of(path), Blob(remote, path, found.size, spool)
+        return cls(url, found.size, found.marks, without_secrets(url), blob)
+
+    @property
+    def seen(self) -> Stat:
+        return Stat(self.size, self.marks)
 
     @property
     def is_local(self) -> bool:
-        return self.storage is None
+        return self.blob is None
+
+    @property
+    def is_mappable(self) -> bool:
+        """Whether `path` names a file on this machine that holds just these bytes."""
+        return self.is_local
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
+    def open(self, reads_ahead: bool = True) -> Iterator[IO[bytes]]:
         """Open the raw bytes."""
-        if self.storage is None:
+        if self.blob is None:
             with open(self.path, "rb") as stream:
                 yield stream
         else:
-            system, path = filesystem(self.path, self.storage)
-            # fsspec's default reads 50 MiB ahead, which is more than a rank may want in all.
-            with system.open(path, "rb", block_size=1 << 20) as stream:
-                yield stream
+            yield cast(IO[bytes], BlobStream(self.blob, reads_ahead))
 
     def read(self, offset: int, size: int) -> bytes:
         """Return up to `size` raw bytes."""
@@ -82,29 +80,30 @@ class File:
 
     def verify(self) -> None:
         """Raise if the file is not what it was."""
-        try:
-            now = (
-                File.local(self.path)
-                if self.storage is None
-                else File.remote(self.path, self.storage)
-            )
-        except FileNotFoundError:
-            raise FileNotFoundError(f"{self.label} was removed after it was opened.") from None
-        if now != self:
-            raise RuntimeError(
-                f"{self.label} changed after it was opened, so its row numbers no longer hold. "
-                "Let the writer finish, then make a new Table."
-            )
+        verify_all([self])
+
+    def changed(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self.label} changed after it was opened, so its row numbers no longer hold. "
+            "Let the writer finish, then open it anew."
+        )
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Check the file after a read, also a failed one: a change explains any other fault."""
+        """Check the file after a read, also a failed one: a change explains any other fault.
+
+        After a good read of a remote file, the check waits for `verify_all`, which takes one
+        request for many files.
+        """
         try:
             yield
+        except (ConnectionError, PermissionError):
+            raise
         except Exception:
             self.verify()
             raise
-        self.verify()
+        if self.is_local:
+            self.verify()
 
     @contextmanager
     def read_as(
@@ -114,8 +113,10 @@ class File:
         try:
             yield
         except complaints as error:
-            if isinstance(error, (MemoryError, PermissionError)) or getattr(error, "errno", None):
+            if isinstance(error, _NOT_OF_CONTENT) or getattr(error, "errno", None):
                 raise
+            if isinstance(error.__context__, ConnectionError | PermissionError):
+                raise error.__context__ from None  # which zipfile takes for a damaged archive
             raise self.damaged(kind, error) from error
 
     def empty(self) -> ValueError:
@@ -129,27 +130,22 @@ class File:
         )
 
 
-def filesystem(url: str, storage: Mapping[str, Any]) -> tuple[Any, str]:
-    """Return fsspec's file system for a URL, and the path within it."""
+def verify_all(files: Iterable[File]) -> None:
+    """Raise if any is not what it was."""
+    files = list(files)
+    remote = look_again(file.blob for file in files if file.blob is not None)
+    for file in files:
+        now = _look_at(file.path) if file.blob is None else remote[file.blob]
+        if now is None:
+            raise FileNotFoundError(f"{file.label} was removed after it was opened.")
+        if now != file.seen:
+            raise file.changed()
+        if file.blob is not None:
+            file.blob.is_unconfirmed = False
+
+
+def _look_at(path: str) -> Stat | None:
     try:
-        import fsspec
-    except ImportError:
-        raise RuntimeError(
-            f"Reading {without_secrets(url)} needs fsspec. Install it, or the extra `remote`."
-        ) from None
-    return cast(tuple[Any, str], fsspec.core.url_to_fs(url, **storage))
-
-
-def without_secrets(url: str) -> str:
-    """Return a URL without its password or signed query.
-
-    >>> without_secrets("https://me:secret@host/a.csv?token=secret")
-    'https://host/a.csv'
-    """
-    scheme, _, rest = url.partition("://")
-    if scheme.rpartition("::")[2].startswith("http"):
-        rest = rest.partition("?")[0]
-    host, slash, path = rest.partition("/")
-    if ":" in host.rpartition("@")[0]:
-        host = host.rpartition("@")[2]
-    return f"{scheme}://{host}{slash}{path}"
+        return File.local(path).seen
+    except FileNotFoundError:
+        return None

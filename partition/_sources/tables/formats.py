@@ -3,25 +3,29 @@
 from collections.abc import Sequence
 
 from partition._sources.tables.binary.arrays import Npy, Pt
+from partition._sources.tables.binary.hdf5 import Hdf5
 from partition._sources.tables.binary.ipc import Ipc
+from partition._sources.tables.binary.npz import Npz
 from partition._sources.tables.binary.parquet import Parquet
 from partition._sources.tables.file_reader import Reader
 from partition._sources.tables.files import File
 from partition._sources.tables.infer.dialect import detect
 from partition._sources.tables.infer.json_layout import json_format, refuse_document
-from partition._sources.tables.infer.other_files import refuse_other_file
+from partition._sources.tables.infer.other_files import refuse_other_file, refuse_workbook
 from partition._sources.tables.options import Options
-from partition._sources.tables.selection import FORMAT_OF, suffix
+from partition._sources.tables.selection import FORMAT_OF, LAST_RESORT, suffix
 from partition._sources.tables.text.delimited import Delimited
 from partition._sources.tables.text.json_readers import JsonDocument, JsonLines
 from partition._sources.tables.text.lines import Lines
 from partition._sources.tables.text.stream import Text, compression_of
+from partition._sources.tables.zipped import table_in
 
 _MAGIC = {
     b"PAR1\x15": "parquet",
     b"ARROW1\0\0": "arrow",
     b"\xff\xff\xff\xff": "arrow",
     b"\x93NUMPY": "npy",
+    b"\x89HDF\r\n\x1a\n": "hdf5",
 }
 _KEYWORDS = {
     "lines": {"header", "names", "skiprows", "skipfooter", "skip_blank_lines", "encoding"},
@@ -29,6 +33,8 @@ _KEYWORDS = {
     "json": {"encoding", "orient", "record_path", "raw"},
     "parquet": {"raw"},
     "arrow": {"raw"},
+    "pt": {"record_path"},
+    "hdf5": {"record_path"},
 }
 _KEYWORDS["csv"] = set(vars(Options())) - {"orient", "record_path", "raw"}
 
@@ -38,9 +44,16 @@ def open_reader(file: File, options: Options, columns: Sequence[str] | None) -> 
     first, named = file.read(0, 4096), FORMAT_OF.get(suffix(file.label))
     found = next((kind for magic, kind in _MAGIC.items() if first.startswith(magic)), None)
     kind = options.format or found or named
-    if not found and not (kind == "pt" and first.startswith((b"PK", b"\x80"))):
+    if first.startswith(b"PK\3\4") and options.format != "pt" and named != "pt":
+        refuse_workbook(file.label, first)
+        if member := table_in(file, options.format):
+            return open_reader(member, options, columns)
+        kind = found = "npz"
+    elif kind is None and 0 in first and LAST_RESORT.get(suffix(file.label)) == "hdf5":
+        kind = "hdf5"  # its mark may follow a block of the user's own
+    if not found and kind != "hdf5" and not (kind == "pt" and first.startswith((b"PK", b"\x80"))):
         refuse_other_file(file.label, first, may_be_prose=kind in (None, "lines"))
-    if kind in ("parquet", "arrow", "npy", "pt") and compression_of(first):
+    if kind in ("parquet", "arrow", "npy", "npz", "pt", "hdf5") and compression_of(first):
         raise ValueError(f"{file.label} is a compressed file, and only text is read so. Unpack it.")
     reader: Reader
     if kind == "parquet":
@@ -50,7 +63,11 @@ def open_reader(file: File, options: Options, columns: Sequence[str] | None) -> 
     elif kind == "npy":
         reader = Npy(file, columns)
     elif kind == "pt":
-        reader = Pt(file, columns)
+        reader = Pt(file, columns, options.record_path)
+    elif kind == "npz":
+        reader = Npz(file, columns)
+    elif kind == "hdf5":
+        reader = Hdf5(file, columns, options.record_path)
     else:
         reader = _text_reader(Text(file, options.encoding), kind, options)
     for keyword in options.given().keys() - _KEYWORDS.get(reader.format, set()) - {"format"}:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from partition._sources.tables.dtypes import Wanted
-from partition._sources.tables.files import File
+from partition._sources.tables.files import File, verify_all
 
 _KEYWORD_ORDER = (
     *("format", "sep", "header", "names", "skiprows", "skipfooter", "skip_blank_lines"),
@@ -23,25 +23,38 @@ def identity(
     keywords: Mapping[str, Any],
 ) -> str:
     """Return a digest of where the files are, their times, and all that the user asked."""
-    places = []
     for file in files:
         if not file.marks:
             raise ValueError(
                 f"{file.label} has no ETag or time that would show a change, so it cannot "
                 "be cached. Download it first."
             )
-        file.verify()
-        place = os.path.abspath(file.path) if file.is_local else file.label + _query(file)
-        places.append((place, file.size, file.marks, file.hive))
+    verify_all(files)
+    places = [(_place(file), file.size, _marks(file), file.hive) for file in files]
     named = sorted(f"({name!r}, {_spelled(dtype)})" for name, dtype in dtypes.items())
     given = {key: keywords[key] for key in sorted(keywords, key=_KEYWORD_ORDER.index)}
     text = f"({places}, {columns}, {named}, {_spelled(one_dtype)}, {given})"
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _query(file: File) -> str:
-    """Return the query that a label leaves out, as it may be a secret. It only enters a hash."""
-    return "" if "?" in file.label else "".join(file.path.partition("?")[1:])
+def _place(file: File) -> str:
+    """Return a path, or a URL without its first password. It only ever enters a hash."""
+    if file.is_local:
+        return os.path.abspath(file.path)
+    scheme, _, rest = file.path.partition("://")
+    is_web = scheme.rpartition("::")[2].startswith("http")
+    rest, mark, query = rest.partition("?") if is_web else (rest, "", "")
+    host, slash, path = rest.partition("/")
+    if ":" in host.rpartition("@")[0]:
+        host = host.rpartition("@")[2]
+    return f"{scheme}://{host}{slash}{path}{mark}{query}"
+
+
+def _marks(file: File) -> tuple[str, ...]:
+    """Return the marks that a look at this file alone gives, as a listing may spell others."""
+    if file.blob is None or file.blob.remote.kind == "file" or file.blob.remote.lists_alike:
+        return file.marks
+    return file.blob.remote.stat(file.blob.path).marks
 
 
 def _spelled(dtype: Wanted | None) -> str:

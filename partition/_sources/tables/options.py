@@ -5,7 +5,7 @@ import csv
 from dataclasses import dataclass, fields
 from typing import Any
 
-FORMATS = ("csv", "lines", "jsonl", "json", "parquet", "arrow", "npy", "pt")
+FORMATS = ("csv", "lines", "jsonl", "json", "parquet", "arrow", "npy", "npz", "pt", "hdf5")
 SPACES = r"\s+"
 
 

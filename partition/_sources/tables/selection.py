@@ -19,8 +19,13 @@ FORMAT_OF = {
     ".json": "json",
     ".npy": "npy",
 }
+# In a folder, these are the table only where nothing else is.
+LAST_RESORT = {".npz": "npz", ".zip": "zip", **dict.fromkeys((".h5", ".hdf5", ".hdf"), "hdf5")}
+_MEDIA = re.compile(
+    r"(?i).*\.(jpe?g|png|gif|bmp|tiff?|webp|p[bgp]m|dcm|wav|flac|mp[34]|ogg|opus|avi|mkv|webm)"
+)
 _WRAPPERS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".snappy")
-_MAY_HOLD_ROWS = {*FORMAT_OF, ".xlsx", ".xls", ".zip", ".npz", ".orc", ".avro", ".dat", ".data"}
+_MAY_HOLD_ROWS = {*FORMAT_OF, *LAST_RESORT, ".xlsx", ".xls", ".orc", ".avro", ".dat", ".data"}
 
 _NEVER_DATA = re.compile(
     r"(?i:readme(\.\w+)?|.*\.(md|crc)|.*\$folder\$)|LICEN[CS]E(\.\w+)?"
@@ -74,12 +79,25 @@ def select(below: Mapping[str, list[str]], label: str, any_format: bool) -> list
     notes |= mapped if len(mapped | notes) < len(shown) else set()
     paths = [path for path in shown if path not in notes]
     if any_format:
-        paths = _of_one_format(paths, label)
+        paths = _of_one_format(paths, label, FORMAT_OF) or _of_one_format(paths, label, LAST_RESORT)
+    media = [name for name in shown.values() if _MEDIA.fullmatch(name)] if any_format else []
+    if media and not any(suffix(path) in FORMAT_OF for path in paths):
+        paths = [path for path in paths if suffix(path) not in LAST_RESORT]
     if not paths:
+        names = list(shown.values())
         hint = (
-            f"To read {brief(list(shown.values()))}, pass a list." if shown else "Check the path."
+            f"It holds {brief(names[:3])}{' and more' * (len(names) > 3)}. To have one sample a "
+            f"file, use partition.Files({label!r}); to read tables, pass a list."
         )
-        raise FileNotFoundError(f"No data files were found at {label}. {hint}")
+        raise FileNotFoundError(
+            f"No data files were found at {label}. {hint if shown else 'Check the path.'}"
+        )
+    if len(media) > len(paths) and all(suffix(path) in ("", ".txt") for path in paths):
+        warnings.warn(
+            f"{label} is read as the text in {brief([shown[path] for path in paths[:3]])}, without "
+            f"{brief(media[:3])} and the like. To have one sample a file, use partition.Files.",
+            stacklevel=2,
+        )
 
     kept, suffixes = set(paths), set(map(suffix, paths)) - {""}
     left = [
@@ -98,6 +116,15 @@ def select(below: Mapping[str, list[str]], label: str, any_format: bool) -> list
     return paths
 
 
+def is_note(name: str) -> bool:
+    """Whether a file of this name describes the data beside it, as a README does."""
+    return bool(_NEVER_DATA.fullmatch(name) or _NOTES.fullmatch(name))
+
+
+def is_split(name: str) -> bool:
+    return bool(_SPLIT.fullmatch(name.lower().rstrip("0123456789")))
+
+
 def _warn(finding: str) -> None:
     warnings.warn(f"{finding} To choose, pass a narrower glob or a list of files.", stacklevel=3)
 
@@ -109,9 +136,9 @@ def _split_of(steps: Sequence[str]) -> str:
     return shard[1] if shard and (not found or found[0] in shard[1]) else found[0] if found else ""
 
 
-def _of_one_format(paths: list[str], label: str) -> list[str]:
+def _of_one_format(paths: list[str], label: str, format_of: Mapping[str, str]) -> list[str]:
     """Leave out what is plainly not part of the table, and refuse to choose between tables."""
-    formats = {path: FORMAT_OF.get(suffix(path)) for path in paths}
+    formats = {path: format_of.get(suffix(path)) for path in paths}
     kinds = {kind for kind in formats.values() if kind}
     if kinds - {"json", "lines"}:
         kinds -= {"json", "lines"}

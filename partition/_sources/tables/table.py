@@ -31,10 +31,11 @@ class Table:
     0  a.jpg      0
 
     Args:
-        path: Delimited text, plain lines, JSON, JSON Lines, Parquet, Arrow, `.npy` or `.pt`.
+        path: Delimited text, plain lines, JSON, JSON Lines, Parquet, Arrow, `.npy`, `.npz`,
+            `.pt` or HDF5; or a zip that holds one of these.
         columns: The columns to keep, in this order.
         dtype: A type for each named column, or one for all, as in pandas.
-        format: One of csv, lines, jsonl, json, parquet, arrow, npy and pt.
+        format: One of csv, lines, jsonl, json, parquet, arrow, npy, npz, pt and hdf5.
         sep: The separator, such as `"::"`, or `r"\s+"` for runs of spaces and tabs.
         header: 0 if the first row holds names, None if it is data.
         names: Names for the columns of delimited text or plain lines.
@@ -51,7 +52,8 @@ class Table:
         na_values: More spellings of a missing value.
         encoding: The text encoding.
         orient: "index" if a JSON object has one row a key, "records" for an array.
-        record_path: The key under which a JSON object keeps its rows.
+        record_path: The key under which a JSON object, a `.pt` file or an HDF5 file keeps its
+            rows. In the last two, `"a/b"` goes down two levels.
         storage_options: Passed to fsspec for a URL.
         raw: Give JSON, Parquet and Arrow rows as `json.loads` or Arrow's `to_pylist` would.
     """

@@ -1,15 +1,16 @@
 """The files of one table, seen as one run of rows with one schema."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from partition._sources.tables import limits
-from partition._sources.tables.arrow_types import TEXT, conform, has_no_nan, unify, with_element
+from partition._sources.tables.arrow_types import TEXT, has_no_nan, unify, with_element
+from partition._sources.tables.batches import blanks, checked, conformed, small
 from partition._sources.tables.dtypes import Wanted, wanted
 from partition._sources.tables.file_reader import (
     Indices,
@@ -18,7 +19,7 @@ from partition._sources.tables.file_reader import (
     as_record,
     by_group,
 )
-from partition._sources.tables.files import File
+from partition._sources.tables.files import File, verify_all
 from partition._sources.tables.formats import open_reader
 from partition._sources.tables.identity import identity, signature
 from partition._sources.tables.infer.inferred_type import hive_type
@@ -55,6 +56,7 @@ class TableReader:
         elif dtype is not None:
             self._one_dtype = wanted(dtype)
         self._fields: dict[str, pa.Field] = {}
+        self._scanned: set[str] = set()
         self._first = self._open(self._files[0])
         self.columnar = self._first.columnar
         if self._columns == []:
@@ -181,9 +183,12 @@ class TableReader:
     def scan(self, rows: Indices, names: Sequence[str]) -> RecordBatches:
         """Yield exactly these sorted, distinct rows, in small batches of `schema(names)`."""
         schema = self.schema(names)
-        with closing(self._by_file(rows)) as parts:
-            for number, local in parts:
-                yield from self._scan_file(number, local, schema)
+        # A wide table is read in many scans, a few columns each, which count as one.
+        goes_on = bool(self._scanned) and self._scanned.isdisjoint(names)
+        self._scanned = {*self._scanned, *names} if goes_on else set(names)
+        with closing(self._by_file(rows, goes_on)) as parts:
+            for number, local, confirm in parts:
+                yield from self._scan_file(number, local, schema, confirm)
 
     def records(
         self, rows: Indices, names: Sequence[str] | None
@@ -200,17 +205,20 @@ class TableReader:
         keys = {key for file in self._files for key in file.hive if names is None or key in names}
         kinds = {key: hive_type([file.hive.get(key) for file in self._files]) for key in keys}
         with closing(self._by_file(rows)) as parts:
-            for number, local in parts:
+            for number, local, confirm in parts:
                 reader = self._readers[number]
                 hive = reader.file.hive
                 spelled = {k: pa.scalar(hive[k]).cast(kinds[k]).as_py() for k in hive if k in keys}
-                for _, found in _checked(reader, reader.records(local, names), len(local)):
+                for _, found in checked(reader, reader.records(local, names), len(local), confirm):
                     # The second union leaves a record's own keys first.
                     yield (
                         [(r := as_record(row)) | spelled | r for row in found] if spelled else found
                     )
 
-    def _by_file(self, rows: Indices) -> Generator[tuple[int, Indices], None, None]:
+    def _by_file(
+        self, rows: Indices, goes_on: bool = False
+    ) -> Generator[tuple[int, Indices, Callable[[], None]], None, None]:
+        """Yield each file's number and rows, and what to call before its last row is given."""
         total = self.count()
         if len(rows) and (rows[0] < 0 or rows[-1] >= total or (rows[1:] <= rows[:-1]).any()):
             raise ValueError(f"Rows of {self.label} must be sorted, distinct and below {total}.")
@@ -218,18 +226,33 @@ class TableReader:
             if file.is_local:
                 file.verify()
         try:
-            yield from by_group(rows, self._sizes)
+            left, used = len(rows), []
+            for number, local in by_group(rows, self._sizes):
+                left -= len(local)
+                used += [] if goes_on else [number]
+                yield number, local, (lambda: None) if left else partial(self._confirm, used)
         finally:
             # Arrow's pool keeps freed pages, which would triple the resident size.
             pa.default_memory_pool().release_unused()
 
-    def _scan_file(self, number: int, rows: Indices, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    def _confirm(self, used: Sequence[int] = ()) -> None:
+        """Check the remote files with these numbers, and all from which bytes have come."""
+        numbers = set(used)
+        verify_all(
+            file
+            for number, file in enumerate(self._files)
+            if file.blob is not None and (file.blob.is_unconfirmed or number in numbers)
+        )
+
+    def _scan_file(
+        self, number: int, rows: Indices, schema: pa.Schema, confirm: Callable[[], None]
+    ) -> Iterator[pa.RecordBatch]:
         reader = self._readers[number]
         own = pa.schema([field for field in schema if field.name in self._held[number]])
-        source = reader.scan(rows, own) if len(own) else _blanks(len(rows))
+        source = reader.scan(rows, own) if len(own) else blanks(len(rows))
         strict = [position for position, field in enumerate(schema) if not field.nullable]
-        for done, batch in _checked(reader, source, len(rows)):
-            batch = _conform(reader.file, batch, schema)
+        for done, batch in checked(reader, source, len(rows), confirm):
+            batch = conformed(reader.file, batch, schema)
             for position in strict:
                 if batch.column(position).null_count:
                     row = rows[done + batch.column(position).is_null().index(True).as_py()]
@@ -237,7 +260,7 @@ class TableReader:
                         f"{reader.file.label}, row {row}: column {schema.names[position]!r} "
                         "has a missing value. Pass a dtype that allows it, such as 'Int64'."
                     )
-            yield from _small(batch)
+            yield from small(batch)
 
     def cooperate(self, part: int, parts: int, pool: Pool, names: Sequence[str] | None) -> None:
         """Do the whole-file passes together, each rank reading about 1/parts of the bytes.
@@ -262,12 +285,13 @@ class TableReader:
         def scan_types(number: int, start: int, stop: int) -> Any:
             return readers[number].scan_types(start, stop, unsettled(number))
 
-        for number, found in share(self._files, index, part, parts, pool).items():
+        files = [reader.file for reader in readers]
+        for number, found in share(files, index, part, parts, pool).items():
             readers[number].accept_indexes(found)
-        if self.raw:
-            return
-        for number, found in share(self._files, scan_types, part, parts, pool).items():
-            readers[number].accept_types(found, unsettled(number))
+        if not self.raw:
+            for number, found in share(files, scan_types, part, parts, pool).items():
+                readers[number].accept_types(found, unsettled(number))
+        self._confirm()
 
     def identity(self) -> str:
         """Return a digest that changes with the files, the columns, the types or an override."""
@@ -286,55 +310,3 @@ class TableReader:
     def decisions(self) -> dict[str, Any]:
         """Return the first file's format and dialect, under the keywords that override them."""
         return self._first.decisions() | ({"raw": True} if self.raw else {})
-
-
-def _checked(
-    reader: Reader, source: Generator[Any, None, None], rows: int
-) -> Iterator[tuple[int, Any]]:
-    """Yield each batch with the count of rows before it, if the file is whole and unchanged."""
-    done = 0
-    with reader.file.unchanged(), closing(source):
-        for batch in source:
-            # The caller may stop at its last row, so the check cannot wait for the end.
-            after = done + len(batch)
-            if reader.file.is_local or after >= rows:
-                reader.file.verify()
-            yield done, batch
-            done = after
-        if done != rows:
-            raise reader.file.damaged(reader.format, "it has fewer rows than it declares")
-
-
-def _conform(file: File, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """Return a batch in the table's types, with its folders' values and nulls for what it lacks."""
-    if batch.schema.equals(schema):
-        return batch
-    found = dict(zip(batch.schema.names, batch.columns, strict=True))
-    arrays = []
-    for field in schema:
-        array = found.get(field.name)
-        if array is None:
-            array = pa.repeat(pa.scalar(file.hive.get(field.name)), len(batch))
-        try:
-            arrays.append(conform(array, field.type))
-        except (pa.ArrowException, OverflowError) as error:
-            raise ValueError(
-                f"{file.label}: column {field.name!r} cannot be read as {field.type}: "
-                f"{error}. Pass a dtype that holds its values."
-            ) from None
-    return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch
-
-
-def _blanks(rows: int) -> RecordBatches:
-    """Yield rows of a file that has none of the columns asked for."""
-    for start in range(0, rows, 1 << 16):
-        yield pa.record_batch({"": pa.nulls(min(1 << 16, rows - start))}).select([])
-
-
-def _small(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    large = batch.get_total_buffer_size() > 2 * limits.BATCH_BYTES
-    if large and len(batch) > 1 and batch.nbytes > 2 * limits.BATCH_BYTES:
-        yield from _small(batch.slice(0, len(batch) // 2))
-        yield from _small(batch.slice(len(batch) // 2))
-    elif len(batch):
-        yield batch

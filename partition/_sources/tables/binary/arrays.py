@@ -1,9 +1,9 @@
-"""`.npy` and `.pt` files: mapped arrays whose first axis is the rows."""
+"""Arrays whose first axis is the rows, and the two formats that are mapped: `.npy` and `.pt`."""
 
 import math
 import pickle
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,18 @@ from partition._sources.tables.arrow_types import normalise
 from partition._sources.tables.binary.mapping import mappable
 from partition._sources.tables.file_reader import Indices, Reader, RecordBatches
 from partition._sources.tables.files import File
-from partition._sources.tables.names import match, numbered
+from partition._sources.tables.names import brief, match, numbered
 
 _LONGEST_LIST = 16
 
 
-class _Arrays(Reader):
-    def __init__(self, file: File, columns: Sequence[str] | None) -> None:
+class Arrays(Reader):
+    record_path: str | None = None
+
+    def __init__(self, file: File, arrays: Mapping[str, Any], columns: Sequence[str] | None):
         self.file = file
-        arrays = self._map()
+        if not arrays:
+            raise file.empty()
         self._names = list(arrays)
         limits.check_width(len(arrays), file.label)
         if columns is not None:
@@ -42,23 +45,35 @@ class _Arrays(Reader):
             )
         self._length = max(lengths.values())
 
-    @abstractmethod
-    def _map(self) -> dict[str, Any]:
-        """Map the file anew. Its pages stop being resident when the result is dropped."""
-
     def _type(self, name: str, array: Any) -> pa.DataType:
+        if isinstance(array, Mapping):
+            raise ValueError(
+                f"{self.file.label}: {name!r} is a group, not an array of rows. To read what it "
+                f"holds, pass it as record_path=, such as record_path={self._below(name)!r}. "
+                "Otherwise leave it out with columns=."
+            )
         if not isinstance(array, np.ndarray | torch.Tensor) or array.ndim == 0:
             raise ValueError(
                 f"{self.file.label}: {name!r} is a single {type(array).__name__}, not an array "
                 "of rows. Leave it out with columns=."
             )
         try:
-            return normalise(_column(array[:0]).type)
+            return normalise(self._arrow(name, array[:0]).type)
         except (pa.ArrowException, TypeError, RuntimeError):
             raise ValueError(
                 f"{self.file.label}: {name!r} holds {array.dtype} values in a form that cannot "
                 "be read. Save it as a dense array of real numbers."
             ) from None
+
+    def _below(self, name: str) -> str:
+        return f"{self.record_path.rstrip('/')}/{name}" if self.record_path else name
+
+    def _arrow(self, name: str, rows: Any) -> pa.Array:
+        return column_of(rows)
+
+    def decisions(self) -> dict[str, Any]:
+        path = {} if self.record_path is None else {"record_path": self.record_path}
+        return super().decisions() | path
 
     def names(self) -> list[str]:
         return self._names
@@ -69,17 +84,27 @@ class _Arrays(Reader):
     def field(self, name: str) -> pa.Field:
         return pa.field(name, self._types[name]).with_nullable(False)
 
+
+class _Mapped(Arrays):
+    def __init__(self, file: File, columns: Sequence[str] | None, record_path: str | None = None):
+        self.file, self.record_path = file, record_path
+        super().__init__(file, self._map(), columns)
+
+    @abstractmethod
+    def _map(self) -> dict[str, Any]:
+        """Map the file anew. Its pages stop being resident when the result is dropped."""
+
     def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
         step = max(1, 2 * limits.BATCH_BYTES * self._length // self.file.size)
         cuts = np.searchsorted(rows, np.arange(step, self._length, step))
         for part in filter(len, np.split(rows, cuts)):
             arrays = self._map()
-            columns = [_column(arrays[name][part]) for name in schema.names]
+            columns = [column_of(arrays[name][part]) for name in schema.names]
             del arrays
             yield pa.RecordBatch.from_arrays(columns, names=schema.names)
 
 
-class Npy(_Arrays):
+class Npy(_Mapped):
     format = "npy"
 
     def _map(self) -> dict[str, Any]:
@@ -87,17 +112,14 @@ class Npy(_Arrays):
             array = np.lib.format.open_memmap(mappable(self.file), mode="r")
         except (ValueError, EOFError, SyntaxError, TypeError) as error:
             if "Python objects" in str(error):
-                raise ValueError(
-                    f"{self.file.label} holds pickled objects, and reading those could run code. "
-                    "Save an array of numbers or of fixed-width text."
-                ) from None
+                raise pickled(self.file.label) from None
             raise self.file.damaged(".npy", error) from error
         if array.dtype.names:
             return {name: array[name] for name in array.dtype.names}
         return {numbered(1)[0]: array}
 
 
-class Pt(_Arrays):
+class Pt(_Mapped):
     format = "pt"
 
     def _map(self) -> dict[str, Any]:
@@ -116,6 +138,8 @@ class Pt(_Arrays):
             ) from None
         except (RuntimeError, OSError, EOFError) as error:
             raise self.file.damaged(".pt", error) from error
+        if self.record_path is not None:
+            held = _descend(held, self.record_path, label)
         if isinstance(held, dict):
             return {str(key): value for key, value in held.items()}
         if isinstance(held, list) and len(held) > _LONGEST_LIST:
@@ -127,12 +151,39 @@ class Pt(_Arrays):
         return dict(zip(numbered(len(held)), held, strict=True))
 
 
-def _column(rows: Any) -> pa.Array:
-    """Return an array's rows as an Arrow column, with a fixed-size list for each further axis."""
+def _descend(held: Any, path: str, label: str) -> Any:
+    """Return what lies under a key, or under several with slashes between them."""
+    members: Any = enumerate(held) if isinstance(held, list | tuple) else ()
+    members = {str(k): v for k, v in (held.items() if isinstance(held, dict) else members)}
+    if path in members:
+        return members[path]
+    first, _, rest = path.partition("/")
+    if first not in members:
+        raise no_such_key(label, first, list(members))
+    return _descend(members[first], rest, label) if rest else members[first]
+
+
+def no_such_key(label: str, key: str, keys: list[str]) -> ValueError:
+    return ValueError(f"{label} has nothing under {key!r}, but {brief(keys)}. Check record_path=.")
+
+
+def pickled(label: str) -> ValueError:
+    return ValueError(
+        f"{label} holds pickled objects, and reading those could run code. "
+        "Save an array of numbers or of fixed-width text."
+    )
+
+
+def column_of(rows: Any, item: pa.DataType | None = None) -> pa.Array:
+    """Return an array's rows as an Arrow column, with a fixed-size list for each further axis.
+
+    `item` is the type of the values, if they are objects.
+    """
     values = _numpy(rows)
     flat = values.reshape(-1)
-    # Arrow would cut fixed-width text and bytes at their first zero.
-    if values.dtype.kind in "US":
+    if item is not None:
+        column = pa.array(flat.tolist(), item)
+    elif values.dtype.kind in "US":  # Arrow would cut these at their first zero
         column = pa.array(flat.tolist(), pa.from_numpy_dtype(values.dtype))
     else:
         column = pa.array(flat.astype(flat.dtype.newbyteorder("="), copy=False))

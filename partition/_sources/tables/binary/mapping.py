@@ -2,31 +2,67 @@
 
 import os
 import shutil
+import sys
 import tempfile
+import threading
 import weakref
-from functools import lru_cache
+from collections.abc import Callable
+from typing import IO, TypeVar
 
 from partition._sources.tables.files import File
 
+T = TypeVar("T")
 
-class _Download:
+# Windows has no path for an open file, and will not open one again that is marked for deletion.
+NEEDS_NAME = sys.platform == "win32"
+
+
+def keeping_two(make: Callable[[File], T]) -> Callable[[File], T]:
+    """Remember the result for the last two files, but no longer than they are in use."""
+    kept, lock = weakref.WeakKeyDictionary[File, T](), threading.Lock()
+
+    def recall(file: File) -> T:
+        if (made := kept.get(file)) is None:
+            made = make(file)
+            with lock:
+                for old in list(kept)[:-1]:
+                    kept.pop(old, None)
+                kept[file] = made
+        return made
+
+    return recall
+
+
+class _Copy:
     def __init__(self, file: File) -> None:
-        # It has no name, so a killed process leaves nothing behind.
-        copy = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, copy.close)
+        self._file: IO[bytes]
+        if NEEDS_NAME:
+            self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+            self._file = open(os.path.join(self._folder.name, "copy"), "wb")  # noqa: SIM115
+        else:  # with no name, a killed process leaves nothing behind
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        if file.size > shutil.disk_usage(tempfile.gettempdir()).free:
+            raise ValueError(
+                f"{file.label} is read from a copy of {file.size:,} bytes, for which "
+                f"{tempfile.gettempdir()} has no room. Set TMPDIR to a larger disk."
+            )
         with file.unchanged(), file.open() as stream:
-            shutil.copyfileobj(stream, copy, 1 << 20)
-        copy.flush()
-        self._copy = copy
+            shutil.copyfileobj(stream, self._file, 4 << 20)
+        self._file.flush()
+        if NEEDS_NAME:
+            self._file.close()
 
     def path(self) -> str:
-        self._copy.seek(0)  # on macOS, opening /dev/fd/N shares the position
-        return self._copy.name if os.name == "nt" else f"/dev/fd/{self._copy.fileno()}"
+        if self._file.closed:
+            return self._file.name
+        self._file.seek(0)  # on macOS, opening /dev/fd/N shares the position
+        return f"/dev/fd/{self._file.fileno()}"
 
 
-_download = lru_cache(maxsize=2)(_Download)
+_copy = keeping_two(_Copy)
 
 
 def mappable(file: File) -> str:
     """Return a path that can be mapped: the file's own, or that of a temporary copy."""
-    return file.path if file.is_local else _download(file).path()
+    return file.path if file.is_mappable else _copy(file).path()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -10,9 +9,11 @@ import pyarrow.parquet as pq
 
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import is_plain
+from partition._sources.tables.binary.mapping import keeping_two, mappable
 from partition._sources.tables.binary.typed import TypedReader, picked
 from partition._sources.tables.file_reader import Indices, RecordBatches, by_group
 from partition._sources.tables.files import File
+from partition._sources.tables.zipped import Zipped
 
 _MOST_ROWS = 1 << 16
 
@@ -86,16 +87,21 @@ def _batches(source: pq.ParquetFile, group: int, columns: list[int], rows: int) 
     return source.reader.iter_batches(rows, [group], column_indices=columns, use_threads=False)
 
 
-@lru_cache(maxsize=2)
+@keeping_two
 def _footer(file: File) -> pq.FileMetaData:
     """A wide table is scanned many times, a few columns each, and its footer is slow to parse."""
-    with file.open() as stream:
+    with _stream(file) as stream:
         return pq.read_metadata(stream)
+
+
+def _stream(file: File) -> Any:
+    # Columns are read side by side, and a zip's member can only be read forwards.
+    return pa.OSFile(mappable(file)) if file.is_local or isinstance(file, Zipped) else file.open()
 
 
 @contextmanager
 def _open(file: File) -> Iterator[pq.ParquetFile]:
-    with file.read_as("Parquet"), pa.OSFile(file.path) if file.is_local else file.open() as stream:
+    with file.read_as("Parquet"), _stream(file) as stream:
         yield pq.ParquetFile(
             stream,
             metadata=_footer(file),

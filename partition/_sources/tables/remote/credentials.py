@@ -1,0 +1,68 @@
+"""Keep the credentials of a URL and of `storage_options` out of all that is shown."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+_URL = re.compile(r"[a-zA-Z][\w+.-]+(::[\w+.-]+)*://")
+# A password may hold a slash or an @. Without one, the name is a token on the web, but a
+# container on Azure.
+_USER = re.compile(r"(?<=://)[^/:@?]*:(?!\d+(?:/|\?|$))[^@]*@(?:[^/@?]*@)*")
+_WEB_USER = re.compile(r"(?<=://)[^/?]*@")
+# Elsewhere than on the web, a bare question mark is a wildcard.
+_QUERY, _WEB_QUERY = re.compile(r"\?[\w.-]+=.*", re.S), re.compile(r"\?.*", re.S)
+_SECRET_OPTION = re.compile(r"(?i)key|secret|token|pass|auth|cred|sas|sig|cookie|header|connection")
+_SHORTEST = 4
+
+
+def is_url(location: str) -> bool:
+    return bool(_URL.match(location)) and not location.startswith("file://")
+
+
+def _patterns(link: str) -> tuple[re.Pattern[str], ...]:
+    return (_USER, _WEB_USER, _WEB_QUERY) if link.lower().startswith("http") else (_USER, _QUERY)
+
+
+def without_secrets(url: str) -> str:
+    """Return a URL, or a chain of them, without passwords, tokens and signed queries.
+
+    >>> without_secrets("zip://a.csv::https://me:secret@host/a.zip?token=secret")
+    'zip://a.csv::https://host/a.zip'
+    >>> without_secrets("abfss://box@account/part-?.csv?sig=secret")
+    'abfss://box@account/part-?.csv'
+    """
+    links = []
+    for link in url.split("::"):
+        for pattern in _patterns(link):
+            link = pattern.sub("", link, count=1)
+        links.append(link)
+    return "::".join(links)
+
+
+def scrubbed(text: str, url: str, storage: Mapping[str, Any]) -> str:
+    """Return a library's message without them, also those of a URL to which it was redirected."""
+    text = text.replace(url, without_secrets(url))
+    text = re.sub(r"\w+://[^\s'\"]+", lambda found: without_secrets(found[0]), text)
+    secrets = set(_option_values(storage, False))
+    for link in url.split("::"):
+        for found in filter(None, (pattern.search(link) for pattern in _patterns(link))):
+            whole = found[0].strip("?@")
+            secrets |= {whole, *(part.split("=", 1)[-1] for part in re.split("[&:/]", whole))}
+    spellings = {form for s in secrets for form in (s, unquote(s), quote(s, ""), repr(s)[1:-1])}
+    for secret in sorted(spellings, key=len, reverse=True):
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, "***")
+    return text
+
+
+def _option_values(value: Any, is_secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, held in value.items():
+            yield from _option_values(held, is_secret or bool(_SECRET_OPTION.search(str(key))))
+    elif isinstance(value, list | tuple):
+        for held in value:
+            yield from _option_values(held, is_secret)
+    elif is_secret and isinstance(value, str | bytes):
+        text = value if isinstance(value, str) else value.decode("latin-1")
+        yield from (text, *text.split()[1:])  # "Bearer abc"
