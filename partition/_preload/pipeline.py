@@ -115,6 +115,7 @@ class Pipeline:
                     done += len(frame)
                 return
             if blocks is None and self.loader.batched:
+                source.expect(rows)
                 blocks = [Unread(source.fetch, rows)]
             elif blocks is None:
                 room = self.limits.spare() if self.folder is None else np.inf

@@ -36,6 +36,10 @@ class Source(ABC):
     def read(self, rows: Index) -> Blocks:
         """Yield these rows in turn, a few at a time."""
 
+    def expect(self, rows: Index) -> None:
+        """Prepare for these rows to be fetched, in any order."""
+        return
+
     def fetch(self, row: int) -> Any:
         """Return a row that `read` has left Unread."""
         raise NotImplementedError
