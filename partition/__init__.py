@@ -6,10 +6,12 @@ from partition._order.fold import Fold, partition
 from partition._serve.dataset import PreloadedDataset
 from partition._serve.loader import FoldLoader
 from partition._serve.sampler import FoldSampler
+from partition._sources.files import Files
 from partition._sources.tables import Table
 from partition._store.packed_list import PackedList
 
 __all__ = [
+    "Files",
     "Fold",
     "FoldLoader",
     "FoldSampler",

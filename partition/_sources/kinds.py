@@ -10,6 +10,7 @@ import pandas as pd
 from torch.utils.data import IterableDataset
 
 from partition._order.fold import Fold
+from partition._sources.files import Files, FilesSource, catalog_of
 from partition._sources.frames import FrameSource
 from partition._sources.objects import Array, HuggingFace, Indexed
 from partition._sources.source import Fields, Source, columns_of
@@ -51,6 +52,8 @@ def parse_source(source: Any, fields: Fields | None, *, is_stored: bool) -> Sour
         source = Table(source, columns=None if fields is None else columns_of(fields))
     if isinstance(source, Table):
         return TableSource(source, fields)
+    if type(source) is Files:  # a subclass may give other rows
+        return FilesSource(catalog_of(source), fields)
     if isinstance(source, pd.DataFrame):
         return FrameSource(source, fields)
     if isinstance(source, pd.Series | pd.Index):
@@ -61,8 +64,8 @@ def parse_source(source: Any, fields: Fields | None, *, is_stored: bool) -> Sour
             "Pick one split or key of it." if isinstance(source, Mapping) else "Make a list of it."
         )
         raise TypeError(
-            "source must be a path, Table, DataFrame, sequence or map-style Dataset, whose rows "
-            f"can be reached by number, not a {type(source).__name__}. {hint}"
+            "source must be a path, Table, Files, DataFrame, sequence or map-style Dataset, whose "
+            f"rows can be reached by number, not a {type(source).__name__}. {hint}"
         )
     is_hugging_face = hasattr(source, "_fingerprint") and hasattr(source, "select_columns")
     return (HuggingFace if is_hugging_face else Indexed)(source, fields)

@@ -15,6 +15,7 @@ SIGNATURES = {
     "quoting=None, quotechar=None, escapechar=None, decimal=None, thousands=None, na_values=None, "
     "encoding=None, orient=None, record_path=None, storage_options=None, raw=False)",
     "Table.take": "(self, rows)",
+    "Files": "(path, *, storage_options=None)",
     "PackedList": "(items)",
     "PreloadedDataset": "(source, load=None, *, fold=None, columns=None, transform=None, "
     "threads=None, progress=None, cooperative=False, shared=False, cache=None, cache_key=None, "
@@ -36,6 +37,7 @@ SIGNATURES = {
 PROPERTIES = {
     "Fold": {"indices", "is_padding", "total", "rank", "world_size", "seed", "epoch"},
     "Table": {"columns"},
+    "Files": {"classes"},
     "PackedList": {"nbytes"},
     "PreloadedDataset": {"fold", "nbytes", "errors"},
 }
@@ -109,4 +111,4 @@ def test_importing_the_package_imports_no_extra():
     loaded = set(run("-c", "import partition, sys; print(*sys.modules)", cwd=ROOT).split())
     assert "torch" in loaded
     extras = {"lightning", "accelerate", "transformers", "torchdata", "datasets", "fsspec", "PIL"}
-    assert not loaded & extras
+    assert not loaded & (extras | {"h5py"})

@@ -59,7 +59,7 @@ class Hdf5(Streamed):
         outlines: dict[str, Any] = {}
         for name in names:
             is_link = isinstance(group.get(name, getlink=True), h5py.ExternalLink)
-            held = None if is_link else group[name]
+            held: Any = None if is_link else group[name]
             is_array = isinstance(held, h5py.Dataset)
             if is_link or (is_array and (held.is_virtual or held.external)):
                 self._outside.add(name)

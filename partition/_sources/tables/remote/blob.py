@@ -30,6 +30,10 @@ class Blob:
             block += -(-len(data) // BLOCK)
         return b"".join(parts)
 
+    def prefetch(self, start: int, stop: int) -> None:
+        """Download in one request what several reads will ask for."""
+        self.read(start, min(stop, start + _MOST_AHEAD * BLOCK, self.size), reads_ahead=False)
+
     def _fetch(self, first: int, last: int, reads_ahead: bool) -> bytes:
         ring = self._spool.ring
         if reads_ahead:

@@ -141,7 +141,7 @@ class Remote:
             return {self.path: self.stat(self.path)}
         if self.kind == "folder":
             return self._tree(self.path)
-        found = {}
+        found: dict[str, Stat] = {}
         matches = self._request(self.path, lambda s: s.system.glob(self._pattern, detail=True))
         for path, info in matches.items():
             if info["type"] != "directory":
@@ -184,12 +184,21 @@ class Remote:
         return Stat(int(info["size"]), marks or ((f"crc {info['crc']}",) if "crc" in info else ()))
 
     def whole(self, path: str, size: int) -> bytes:
-        """Return a file in one request, with one byte more if it has grown."""
-        return self._request(path, lambda s: s.system.cat_file(path, start=0, end=size + 1))
+        """Return a file in one request, which asks for a byte more to see whether it has grown."""
+        if not size:  # of which no range can be asked
+            return b""
+        data: bytes = self._request(path, lambda s: s.system.cat_file(path, start=0, end=size + 1))
+        if len(data) != size:
+            raise RuntimeError(
+                f"{without_secrets(self.url_of(path))} changed after it was listed. Let the "
+                "writer finish, then open it anew."
+            )
+        return data
 
     def span(self, path: str, start: int, stop: int, size: int) -> bytes | None:
         """Return a range of a file's bytes, or None if the server gives only whole files."""
-        return self._request(path, partial(self._span, path, start, stop, size))
+        data: bytes | None = self._request(path, partial(self._span, path, start, stop, size))
+        return data
 
     def _span(self, path: str, start: int, stop: int, size: int, session: _Session) -> Any:
         from fsspec.asyn import AsyncFileSystem

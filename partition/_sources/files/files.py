@@ -1,0 +1,76 @@
+"""The public face of folders and archives."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, overload
+
+from partition._sources.files.catalog import Catalog
+from partition._sources.files.reader import Reader, in_order
+from partition._sources.tables.listing import Location
+from partition._store.packed_list import position_in
+
+Row = dict[str, Any]
+
+
+class Files(Sequence[Row]):
+    """The files of a folder tree, a glob, or zip and tar archives, read only when taken.
+
+    A row is a dict of `path`, `label` and `bytes`. Rows are sorted by path, and hidden files
+    are left out. `label` numbers the first folder level as torchvision's `ImageFolder` does,
+    and is -1 for a file in no folder.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as root:
+    ...     for name in ("dog", "cat"):
+    ...         pathlib.Path(root, name).mkdir()
+    ...         _ = pathlib.Path(root, name, "1.txt").write_text(name.upper())
+    ...     files = Files(root)
+    ...     files.classes, files[1]
+    (['cat', 'dog'], {'path': 'dog/1.txt', 'label': 1, 'bytes': b'DOG'})
+
+    Args:
+        path: A folder, glob, archive or URL, or a list of them. It may go on into an archive,
+            as in `"data.zip/train"`, and number shards, as in `"train-{000..127}.tar"`.
+        storage_options: Passed to fsspec for a URL.
+    """
+
+    def __init__(
+        self,
+        path: Location | Sequence[Location],
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._catalog = Catalog(path, storage_options)
+        self._reader = Reader(self._catalog)
+
+    @property
+    def classes(self) -> list[str]:
+        """The folder that each label stands for."""
+        return list(self._catalog.classes)
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+        if isinstance(index, slice):
+            return [self._reader.row(row) for row in range(len(self))[index]]
+        return self._reader.row(position_in(len(self), index))
+
+    def __iter__(self) -> Iterator[Row]:
+        return in_order(self._catalog)
+
+    def _content_digest(self) -> str:
+        return self._catalog.digest
+
+    def __repr__(self) -> str:
+        catalog = self._catalog
+        return f"Files({catalog.label!r}, {len(catalog)} files, {len(catalog.classes)} classes)"
+
+
+def catalog_of(files: Files) -> Catalog:
+    return files._catalog
