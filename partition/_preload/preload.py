@@ -28,6 +28,7 @@ from partition._preload.placements import Load, Placement
 from partition._preload.resources import share_of_cores
 from partition._preload.twins import Twin, load_name
 from partition._sources.kinds import parse_columns, parse_source
+from partition._sources.mistakes import warn_of_slips
 from partition._sources.objects import Unmade
 from partition._sources.source import Source
 from partition._store.pages import trim_heap
@@ -86,6 +87,7 @@ class _Preload:
         self.is_uneven = bool(options.flatten or options.max_errors or isinstance(data, Unmade))
 
     def _parsed(self, data: Any) -> Source:
+        warn_of_slips(data, self.options.load, self.options.flatten)
         return parse_source(
             data, self.fields, is_stored=self.options.load is None and not self.options.flatten
         )
