@@ -1,3 +1,4 @@
+import hashlib
 import io
 
 import numpy as np
@@ -5,13 +6,14 @@ import pyarrow as pa
 import pytest
 import torch
 
-from partition import Table
+from partition import Files, PreloadedDataset, Table
 from support.data import frame
 from support.tables import content
+from support.trees import JUNK, TREE, rows_of, tarred
 
 boto3 = pytest.importorskip("boto3")
 server = pytest.importorskip("moto.server")
-pytest.importorskip("s3fs")
+s3fs = pytest.importorskip("s3fs")
 
 
 @pytest.fixture(scope="module")
@@ -66,3 +68,86 @@ def test_compressed_objects(s3):
     for codec in ("gzip", "zstd"):
         url = put(f"{codec}.csv", pa.compress(b"a,b\n1,2\n", codec, asbytes=True))
         assert content(url, storage_options=options) == {"a": [1], "b": [2]}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made, call = [], s3fs.S3FileSystem._call_s3
+
+    def counted(system, method, *arguments, **options):
+        made.append(method)
+        return call(system, method, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counted)
+    return made
+
+
+@pytest.mark.parametrize("url", ["s3://data/shards", "s3://data/shards/*.arrow"])
+def test_shards_take_one_request_each_and_a_listing_before_and_after(s3, calls, url):
+    put, options = s3
+    for n in range(6):
+        frame(5).assign(n=n).to_feather(buffer := io.BytesIO())
+        put(f"shards/{n}.arrow", buffer.getvalue())
+    dataset = PreloadedDataset(Table(url, storage_options=options))
+    assert dataset.column("n").tolist() == [row // 5 for row in dataset.fold]
+    assert calls.count("get_object") == 6
+    assert len(calls) <= 6 + 2
+
+
+def test_a_listing_gives_the_key_that_a_look_at_each_file_gave(s3):
+    put, options = s3
+    urls = [put(f"keys/{n}.csv", b"a,b\n1,2\n") for n in range(2)]
+    system = s3fs.S3FileSystem(**options)
+    infos = [system.info(url, refresh=True) for url in urls]
+    marks = [(info["ETag"], str(info["LastModified"])) for info in infos]
+    places = [(url, 8, own, {}) for url, own in zip(urls, marks, strict=True)]
+    released = hashlib.sha256(repr((places, None, [], None, {})).encode()).hexdigest()
+    for source in ("s3://data/keys", "s3://data/keys/*.csv", urls):
+        assert Table(source, storage_options=options)._reader.identity() == released
+
+
+def test_brackets_may_be_part_of_a_key(s3):
+    put, options = s3
+    put("b/t1.csv", b"a,b\n0,0\n")
+    put("b/v[2]/c/t.csv", b"a,b\n1,2\n")
+    for url in (put("b/t[1].csv", b"a,b\n1,2\n"), "s3://data/b/v[2]", "s3://data/b/v[2]/*/*.csv"):
+        assert content(url, storage_options=options) == {"a": [1], "b": [2]}
+    assert content("s3://data/b/t[12].csv", storage_options=options) == {"a": [0], "b": [0]}
+    assert Files("s3://data/b/v[2]/*/*.csv", storage_options=options)[0]["path"] == "c/t.csv"
+
+
+def test_a_shard_that_is_replaced_or_removed_is_an_error(s3):
+    put, options = s3
+    urls = [put(f"swap/{n}.csv", b"a,b\n1,2\n") for n in range(3)]
+    table = Table("s3://data/swap", storage_options=options)
+    assert len(table.take([0, 1, 2])) == 3
+    put("swap/1.csv", b"a,b\n3,4\n")
+    with pytest.raises(RuntimeError, match=r"swap/1\.csv changed"):
+        table.take([1, 2])
+    s3fs.S3FileSystem(**options).rm_file(urls[0])
+    with pytest.raises(FileNotFoundError, match=r"swap/0\.csv was removed"):
+        table.take([0])
+
+
+def test_files_in_a_bucket(s3, calls, tmp_path):
+    put, options = s3
+    for path, data in (TREE | JUNK).items():
+        put(f"tree/{path}", data)
+    put("packed/0.tar", tarred(TREE))
+    rows = rows_of(TREE)
+    assert list(Files("s3://data/tree", storage_options=options)) == rows
+    assert len(calls) <= len(rows) + 2
+    for url in ("s3://data/tree/**/*.bin", "s3://data/packed/", "s3://data/packed/*.tar"):
+        assert Files(url, storage_options=options)[::9] == rows[::9]
+
+    def cached(**how):
+        files = Files("s3://data/tree/cat/old", storage_options=options)
+        return PreloadedDataset(files, cache=tmp_path, shared=True, **how)[2]["bytes"]
+
+    assert cached(num_workers=2) == TREE["cat/old/2.bin"]
+    put("tree/cat/old/2.bin", TREE["cat/old/2.bin"].upper())
+    assert cached(threads=2) == TREE["cat/old/2.bin"].upper()
+    files = Files("s3://data/tree/cat/old", storage_options=options)
+    put("tree/cat/old/2.bin", bytes(1000))
+    with pytest.raises(RuntimeError, match=r"old/2\.bin changed"):
+        files[2]

@@ -95,6 +95,9 @@ class RemoteFolder(Part):
                 yield path, Entry(stat.size)
 
     def drop_listing(self) -> None:
+        """Free the objects that each file has here, and in fsspec's cache."""
+        if len(self._found) > 10_000:
+            self._remote.forget()
         self._found = {}
 
     def file(self, path: str, spool: Spool) -> File:

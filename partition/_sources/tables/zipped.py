@@ -14,7 +14,10 @@ from partition._sources.tables.names import brief
 from partition._sources.tables.remote.location import Stat
 from partition._sources.tables.selection import FORMAT_OF, LAST_RESORT, is_note, suffix
 
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, struct.error)
+ZIP_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
+    *(EOFError, OSError, NotImplementedError, UnicodeDecodeError),
+)
 METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _HIDDEN_NAMES = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import IO, TypeVar
 
 from partition._sources.tables.files import File
+from partition._sources.tables.zipped import Zipped
 
 T = TypeVar("T")
 
@@ -48,7 +49,10 @@ class _Copy:
                 f"{tempfile.gettempdir()} has no room. Set TMPDIR to a larger disk."
             )
         with file.unchanged(), file.open() as stream:
-            shutil.copyfileobj(stream, self._file, 4 << 20)
+            if file.blob is None or isinstance(file, Zipped):
+                shutil.copyfileobj(stream, self._file, 1 << 20)
+            else:
+                file.blob.copy_to(self._file)
         self._file.flush()
         if NEEDS_NAME:
             self._file.close()

@@ -34,7 +34,16 @@ class Blob:
         """Download in one request what several reads will ask for."""
         self.read(start, min(stop, start + _MOST_AHEAD * BLOCK, self.size), reads_ahead=False)
 
-    def _fetch(self, first: int, last: int, reads_ahead: bool) -> bytes:
+    def copy_to(self, target: IO[bytes]) -> None:
+        """Write all its bytes. What the spool cannot hold whole is not kept there as well."""
+        ring, block = self._spool.ring, 0
+        while block < self._blocks:
+            data = ring.get(self._key, block, min(BLOCK, self.size - block * BLOCK))
+            data = data or self._fetch(block, self._blocks, False, self._blocks <= ring.capacity)
+            target.write(data)
+            block += -(-len(data) // BLOCK)
+
+    def _fetch(self, first: int, last: int, reads_ahead: bool, keeps: bool = True) -> bytes:
         ring = self._spool.ring
         if reads_ahead:
             # The longer the run before it, the likelier it goes on. Columns are runs side by side.
@@ -49,7 +58,8 @@ class Blob:
             return self._fetch_whole(first)
         if len(data) != stop - start:
             raise self._fault(f"the server sent {len(data)} bytes where {stop - start} were due")
-        ring.put(self._key, self._blocks, first, data)
+        if keeps:
+            ring.put(self._key, self._blocks, first, data)
         return data
 
     def _fetch_whole(self, block: int) -> bytes:
