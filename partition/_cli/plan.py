@@ -25,7 +25,7 @@ _MODES = {
     "full": "full preload",
     "folds": "folds",
     "shared": "shared copy",
-    "job": "one in the job",
+    "job": 'shared="job"',
 }
 
 
@@ -43,9 +43,9 @@ def estimate(options: argparse.Namespace) -> dict[str, Any]:
         count = min(total, options.samples or (1000 if load else _rows_in_sample(table)))
         size = _mean_size(table, load, count, total)
     per_rank = math.ceil(total / world)
-    sizes = {"full": (total, total * local), "folds": (per_rank, per_rank * local)}
+    sizes = {"job": (per_rank, min(total, per_rank * local))}
+    sizes |= {"full": (total, total * local), "folds": (per_rank, per_rank * local)}
     sizes["shared"] = math.ceil(total / local), total
-    sizes["job"] = per_rank, min(total, per_rank * local)
     return {
         "file": reader_of(table).label,
         "rows": total,
@@ -59,7 +59,7 @@ def estimate(options: argparse.Namespace) -> dict[str, Any]:
         "bytes_per_row": size,
         "available_bytes": available,
         "available_in": "--memory" if options.memory else room.name,
-        "job_bytes_fetched_per_rank_and_epoch": round(per_rank * size * (1 - local / world)),
+        "job_bytes_fetched_per_epoch": round(per_rank * size * (1 - local / world)),
         "modes": {
             mode: {
                 "bytes_per_rank": round(own * size),
@@ -143,6 +143,7 @@ def render(report: dict[str, Any]) -> str:
         f"{sum(report['padding_per_rank'])} of them",
         f"{readable(report['bytes_per_row'])} a row, measured on {report['sampled_rows']:,} rows",
         f"{readable(report['available_bytes'])} available ({report['available_in']})",
+        f'shared="job" fetches {readable(report["job_bytes_fetched_per_epoch"])} a rank and epoch',
         "",
         f"{'':16}{'per rank':>12}{'per machine':>14}  fits",
     ]
@@ -151,6 +152,4 @@ def render(report: dict[str, Any]) -> str:
         lines.append(
             f"{_MODES[mode]:16}{rank:>12}{machine:>14}  {'yes' if sizes['fits'] else 'no'}"
         )
-    if fetched := report["job_bytes_fetched_per_rank_and_epoch"]:
-        lines += ["", f'With shared="job", a rank fetches {readable(fetched)} in each epoch.']
     return "\n".join(lines)

@@ -57,7 +57,7 @@ class Channel:
             return self._meet()
 
     def _meet(self) -> Any:
-        store = torch._C._distributed_c10d.PrefixStore(self._prefix, self._store)
+        store = dist.PrefixStore(self._prefix, self._store)  # type: ignore[attr-defined]
         return Rendezvous(store, self.rank, self.size, self.timeout()).connect()
 
     def timeout(self) -> timedelta:

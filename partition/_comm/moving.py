@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any
@@ -45,7 +46,9 @@ def move(
         if not received:
             return
         parts, positions = zip(*received, strict=True)
-        yield concatenate(parts), np.concatenate(positions)
+        # A part that stays here may be a view of memory which is about to be freed.
+        block = concatenate(parts) if len(parts) > 1 else copy.deepcopy(parts[0])
+        yield block, np.concatenate(positions)
 
 
 def _parcels(

@@ -118,7 +118,7 @@ class Rendezvous:
             options._devices = [kind.create_device(hostname=address)]
             options._timeout = self._timeout
         gloo = kind(
-            torch._C._distributed_c10d.PrefixStore(prefix, self._store),
+            dist.PrefixStore(prefix, self._store),  # type: ignore[attr-defined]
             self._rank,
             self._size,
             options,

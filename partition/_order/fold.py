@@ -92,7 +92,7 @@ class Fold:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Fold):
             return NotImplemented
-        return repr(self) == repr(other) and np.array_equal(self._indices, other._indices)
+        return repr(self) == repr(other) and np.array_equal(self.indices, other.indices)
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -119,7 +119,8 @@ def origin_of(fold: Fold) -> Origin:
 
 def note_content(fold: Fold, content: str | None) -> None:
     """Tell a fold that was made from a count which rows it is used for."""
-    fold._origin = fold._origin._replace(content=fold._origin.content or content)
+    origin = origin_of(fold)
+    fold._origin = origin._replace(content=origin.content or content)
 
 
 def partition(

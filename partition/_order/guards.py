@@ -44,6 +44,10 @@ def _fold_of(dataset: Any) -> Any:
     return fold if hasattr(fold, "is_padding") else None
 
 
+def _world_of(fold: Any) -> World:
+    return fold._origin.world  # type: ignore[no-any-return]
+
+
 def check_owner(length: int) -> None:
     """Do the same for the dataset whose `__len__` is asking a list of this length."""
     caller = sys._getframe(2)
@@ -60,7 +64,7 @@ def _folds_in(data: Any, depth: int = 0) -> Iterator[World]:
         yield from filter(None, [data._split_among()])
     elif fold is not None and hasattr(data, "__len__"):
         if fold.world_size > 1 and len(data) == len(fold.indices) < fold.total:
-            yield fold._origin.world
+            yield _world_of(fold)
     elif isinstance(data, Subset | ConcatDataset):
         for member in data.datasets if isinstance(data, ConcatDataset) else [data.dataset]:
             yield from _folds_in(member, depth)
@@ -78,7 +82,7 @@ TAKEN = "partition.fold"
 
 def mark_taken(frame: Any, fold: Any) -> None:
     """Note on a frame, and so on all that is made of it in this process, that it is a fold."""
-    world = fold._origin.world
+    world = _world_of(fold)
     if world.size > 1:
         frame.attrs[TAKEN] = f"{os.getpid()} {world.rank} {world.size} {world.source}"
 

@@ -24,6 +24,7 @@ from partition._preload.twins import Twin
 from partition._preload.uneven import Made
 from partition._store.block import Block
 from partition._store.fields import field
+from partition._store.in_place import InPlace, row_type
 from partition._store.pages import trim_heap
 from partition._store.segment import Segment
 from partition._store.store import Store
@@ -117,12 +118,23 @@ class FoldPlacement(Placement):
             del before, known
             spare = self._load_cut(sharding.row_numbers(held[len(store) :]))
             length = sharding.real(world.rank) if sharding.drop_last else self.length
-            writer = stack.enter_context(self._versions.writer(length))
-            ranks.all_gather(None)  # until every rank has come this far, a failure leaves all whole
+            # Until every rank has come this far, a failure leaves all whole.
+            kinds = ranks.all_gather(row_type(store.rows) if not spare else None)
+            is_even = kinds[0] is not None and kinds.count(kinds[0]) == len(kinds)
+            is_own = not store.is_lent and store.segment.folder is None
             self._versions.withdraw()
-            own = store.scan(moving.round_bytes(ranks), free=not store.is_lent)
-            for parcel in moving.move(ranks, chain(own, spare), held, sharding.destinations(after)):
-                writer.append(*parcel)
+            where, writer = sharding.destinations(after), None
+            if is_even and is_own and 0 < length == len(store):
+                places = InPlace(store)
+                blocks = places.leaving(store.scan(moving.round_bytes(ranks)))
+                for parcel in moving.move(ranks, blocks, held, where):
+                    places.append(*parcel)
+                places.finish()
+            else:
+                writer = stack.enter_context(self._versions.writer(length))
+                blocks = chain(store.scan(moving.round_bytes(ranks), free=not store.is_lent), spare)
+                for parcel in moving.move(ranks, blocks, held, where):
+                    writer.append(*parcel)
             self._versions.publish(writer, (new.history, new.sharding.seed))
         self._spare, self._seen = None, self.generation
         trim_heap()

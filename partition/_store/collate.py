@@ -54,6 +54,8 @@ def collate(values: Sequence[Any], place: Place = Place()) -> Any:  # noqa: B008
         return _padded(values, place)
     if isinstance(first, np.ndarray) and first.dtype.kind in "OUS" and first.ndim:
         return collate([np.asarray(value).tolist() for value in values], place)
+    if all(type(value) is np.uint64 for value in values):  # which torch takes only as an array
+        return torch.from_numpy(np.array(values))
     if not has_own_collate(type(first)) and (batch := _by_member(values, place)) is not None:
         return batch
     if fault is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -96,7 +95,7 @@ class Store:
         return self.rows.take(positions)
 
     def scan(self, nbytes: int, *, free: bool = False) -> Iterator[Block]:
-        """Yield all rows in turn, in blocks of about `nbytes`. `free` gives their memory back."""
+        """Yield all rows in turn, as views of about `nbytes`. `free` voids each after its use."""
 
         def release(region: Region, offset: int, values: Any) -> None:
             stop = offset + len(values) * region.stride
@@ -107,10 +106,9 @@ class Store:
         while start < len(self):
             sizes = np.cumsum(self.rows.take(slice(start, start + most)).sizes())
             stop = start + max(1, int(np.searchsorted(sizes, 2 * nbytes)))
-            block = self.rows.take(slice(start, stop)).pack()
+            yield (block := self.rows.take(slice(start, stop)).pack())
             if free:
-                behind.append(block := copy.deepcopy(block))
-            yield block
+                behind.append(block)
             start = stop
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -40,7 +40,8 @@ class VersionedStore:
             text = bytes(self._home.map(offset + size)[offset:])
             self.expect(generation)
             start, schema, self._note = pickle.loads(text)
-            self._store, self._generation = Store(self._home, start, schema), generation
+            self._store = self._store if start is None else Store(self._home, start, schema)
+            self._generation = generation
         return self._store
 
     def note(self) -> Any:
@@ -70,16 +71,19 @@ class VersionedStore:
             raise RuntimeError("Only the process that built a dataset can exchange its rows.")
         self._home.write(0, struct.pack("=q", _TORN))
 
-    def publish(self, writer: Writer, note: Any) -> None:
-        old = self._store
-        if old.segment is self._home and old.is_lent:
-            self._floor = old.end + -old.end % _START
-        self._home.release(self._floor, old.end + -old.end % _START)
-        self._store, self._note = writer.finish(self._home, self._floor), note
-        text = pickle.dumps((self._floor, self._store.schema, note))
-        self._home.write(self._store.end, text)
+    def publish(self, writer: Writer | None, note: Any) -> None:
+        """Make the writer's samples the store. None says that it has been changed in place."""
+        old, self._note = self._store, note
+        if writer is not None:
+            if old.segment is self._home and old.is_lent:
+                self._floor = old.end + -old.end % _START
+            self._home.release(self._floor, old.end + -old.end % _START)
+            self._store = writer.finish(self._home, self._floor)
+        is_home = self._store.segment is self._home
+        text = pickle.dumps((self._floor if is_home else None, self._store.schema, note))
+        self._home.write(offset := self._store.end if is_home else _START, text)
         self._generation += 1
-        self._home.write(8, struct.pack("=qq", self._store.end, len(text)))
+        self._home.write(8, struct.pack("=qq", offset, len(text)))
         self._home.write(0, struct.pack("=q", self._generation))
 
     @property

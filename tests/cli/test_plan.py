@@ -42,7 +42,7 @@ def test_the_estimates_are_near_a_real_load(meta, plan, write):
     whole = np.sum(100 + 10 * np.arange(3001))
     shares = {"full": (1, 2, False), "folds": (1 / 4, 1 / 2, True), "shared": (1 / 2, 1, True)}
     shares["job"] = shares["folds"]
-    assert report["job_bytes_fetched_per_rank_and_epoch"] == pytest.approx(whole / 8, rel=0.1)
+    assert report["job_bytes_fetched_per_epoch"] == pytest.approx(whole / 8, rel=0.1)
     for mode, (rank, machine, fits) in shares.items():
         assert report["modes"][mode] == {
             "bytes_per_rank": pytest.approx(rank * whole, rel=0.1),

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
 from partition._comm import moving
-from partition._store.writer import Writer
+from partition._store.segment import Segment
 from support.data import assert_same, ids, ragged, sampler_rows, segments
 from support.ranks import on_ranks
 
@@ -26,28 +26,34 @@ CASES = [
 ]
 
 
-def exchange_all(rank, has_memfd):
+def even(row):
+    return {"id": row, "x": (np.full((3, 5), row, np.int16), None, np.zeros(0))}
+
+
+def exchange_all(rank, has_memfd, is_even):
+    sample = even if is_even else ragged
     moving._ROUND_BYTES = 300
     if not has_memfd:
         del os.memfd_create
     for count, options in CASES:
         loads = []
-        load = lambda row: loads.append(row) or ragged(row)  # noqa: B023, E731
+        load = lambda row: loads.append(row) or sample(row)  # noqa: B023, E731
         dataset = PreloadedDataset(range(count), load, fold=partition(count, **options))
         first = len(loads)
         for epoch in (1, 7, 7, 0):
             dataset.exchange(epoch)
             assert dataset.fold == partition(count, **options | {"epoch": epoch})
-            assert_same(list(dataset), list(map(ragged, dataset.fold)))
+            assert_same(list(dataset), list(map(sample, dataset.fold)))
         assert len(loads) - first <= options.get("drop_last", 0)
         dataset.exchange(9, 0.5)
-        assert_same(list(dataset), list(map(ragged, dataset.fold)))
+        assert_same(list(dataset), list(map(sample, dataset.fold)))
     return len(CASES)
 
 
 @pytest.mark.parametrize(("world", "has_memfd"), [(1, True), (3, True), (4, False)])
-def test_after_an_exchange_the_dataset_is_that_epochs_fold(world, has_memfd):
-    assert on_ranks(world, exchange_all, has_memfd) == [len(CASES)] * world
+@pytest.mark.parametrize("is_even", [False, True])
+def test_after_an_exchange_the_dataset_is_that_epochs_fold(world, has_memfd, is_even):
+    assert on_ranks(world, exchange_all, has_memfd, is_even) == [len(CASES)] * world
 
 
 def trade(rank):
@@ -150,17 +156,22 @@ def test_an_iterator_from_the_old_epoch_raises_and_never_yields_wrong_rows():
     assert all(on_ranks(2, old_iterators))
 
 
-def held_while_exchanging(rank):
-    dataset = PreloadedDataset(range(4000), lambda n: np.full(2500, n))
-    held, add = [], Writer.append
-    Writer.append = lambda *args: add(*args) or held.append(sum(segments().values()))
+def held_while_exchanging(rank, spread):
+    dataset = PreloadedDataset(range(4000), lambda n: np.full(2500 + n % spread, n))
+    held, write, send = [], Segment.write, moving.Collective.all_to_all
+
+    def watched(call):
+        return lambda *args: held.append(sum(segments().values())) or call(*args)
+
+    Segment.write, moving.Collective.all_to_all = watched(write), watched(send)
     for epoch in range(1, 5):
         dataset.exchange(epoch)
     return max(held) / dataset.nbytes, sum(segments().values()) / dataset.nbytes
 
 
-def test_ranks_free_what_they_have_sent(linux):
-    for during, after in on_ranks(2, held_while_exchanging):
+@pytest.mark.parametrize("spread", [1, 9])
+def test_ranks_free_what_they_have_sent(linux, spread):
+    for during, after in on_ranks(2, held_while_exchanging, spread):
         assert during < 1.2
         assert after < 1.02
 

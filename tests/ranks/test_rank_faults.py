@@ -7,7 +7,6 @@ import torch.distributed as dist
 
 from partition import PreloadedDataset, describe, gather, partition
 from partition._comm import moving
-from partition._store.writer import Writer
 from support.data import frame, sampler_rows
 from support.ranks import DIED, failure, on_ranks
 
@@ -103,17 +102,18 @@ def test_ranks_that_disagree_say_who_differs(meta):
 
 
 def fail_midway(rank, is_killed):
-    moving._ROUND_BYTES, add, rounds = 500, Writer.append, []
+    moving._ROUND_BYTES, send, rounds = 500, moving.Collective.all_to_all, []
     dataset = PreloadedDataset(range(300))
 
-    def add_records(*args):
-        rounds.append(add(*args))
+    def all_to_all(*args):
+        rounds.append(send(*args))
         if rank == 1 and len(rounds) == 3:
             if is_killed:
                 os.kill(os.getpid(), signal.SIGKILL)
             raise OSError("no luck")
+        return rounds[-1]
 
-    Writer.append = add_records
+    moving.Collective.all_to_all = all_to_all
     return failure(dataset.exchange, 1), failure(dataset.__getitem__, 0), failure(dataset.column, 0)
 
 

@@ -108,7 +108,7 @@ def test_a_200_mb_fold_works_with_a_64_mb_dev_shm():
     code = """
 import numpy as np
 from partition import FoldLoader, PreloadedDataset
-data = PreloadedDataset(range(2000), lambda n: np.full(25_000, n, np.int32))
+data = PreloadedDataset(range(2000), lambda n: np.full(25_000, n, np.int32), num_workers=2)
 loader = FoldLoader(data, 16, num_workers=2, timeout=100)
 print(data.nbytes // 10**6, sum(int(batch[:, -1].sum()) for batch in loader))
 """

@@ -221,7 +221,7 @@ def test_urls_whose_host_is_not_in_the_path(monkeypatch):
     from fsspec.implementations.memory import MemoryFileSystem
 
     class Azure(MemoryFileSystem):
-        protocol, store, pseudo_dirs = "boxes", {}, [""]  # noqa: RUF012
+        protocol, store, pseudo_dirs = "boxes", {}, [""]
 
         @classmethod
         def _strip_protocol(cls, path):
