@@ -64,11 +64,11 @@ def test_a_compressed_tar_is_inflated_a_few_times_in_any_order(write, monkeypatc
     monkeypatch.setattr(archives._Forward, "take", lambda s, n: inflated.append(n) or take(s, n))
     fold = partition(files)
     for passes, read in [
-        (1, lambda: list(PreloadedDataset(files, lambda row: row))),
+        (1, lambda: list(PreloadedDataset(files, dict))),
         (1, lambda: list(PreloadedDataset(files, threads=3))),
         (1, lambda: list(PreloadedDataset(files, by_column, batched=True))),
         (1, lambda: list(map(list(files).__getitem__, fold))),
-        (3, lambda: [files[row] for row in fold]),
+        (3, lambda: list(map(files.__getitem__, fold))),
     ]:
         inflated.clear()
         assert read() == [rows[row] for row in fold]
@@ -108,6 +108,14 @@ def test_damage_is_not_taken_for_the_end_or_for_data(write):
     assert files[1]["bytes"] == b"other"
     with pytest.raises(ValueError, match=r"a\.zip.*checksum of a "):
         files[0]
+
+
+def test_a_damaged_directory_loses_no_member_and_changes_no_label(write):
+    whole = zipped({"cat/1": b"1", "dog/1": b"2"})
+    first = whole.index(b"PK\1\2")
+    for place, byte in ((first + 33, b"\1"), (first + 46, b"r")):  # a comment's length, a name
+        with pytest.raises(ValueError, match=r"a\.zip cannot be read"):
+            list(Files(write(whole[:place] + byte + whole[place + 1 :], "a.zip")))
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz"])
@@ -169,7 +177,7 @@ def test_the_cache_sees_a_changed_added_or_removed_file(save, tmp_path):
 def test_a_catalog_takes_little_more_than_its_paths(write):
     tree = {f"class{n % 10}/{n:08}.jpg": b"" for n in range(5000)}
     files = Files(write(zipped(tree), "a.zip"))
-    assert len(pickle.dumps(files)) < len(tree) * (19 + 24)
+    assert len(pickle.dumps(files)) < len(tree) * (19 + 28)
 
 
 def _on_a_rank(rank, roots, other):

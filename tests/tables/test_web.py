@@ -65,6 +65,17 @@ def test_files_are_downloaded_once_in_few_requests(web, name):
     assert web.requests.count("GET") <= 3 * 4
 
 
+def test_parquet_columns_are_downloaded_together_and_only_if_taken(web):
+    wide = pd.DataFrame(np.random.default_rng(0).random((150_000, 8))).add_prefix("c")
+    body = wide.to_parquet(compression=None, use_dictionary=False)
+    url = web.put("a.parquet", body)
+    assert Table(url).take(wide.index).equals(wide)
+    assert web.requests.count("GET") <= 3
+    web.sent = 0
+    assert Table(url, columns=["c4"]).take(wide.index).equals(wide[["c4"]])
+    assert web.sent < len(body) / 2
+
+
 def test_a_server_without_ranges_is_read_too(web):
     web.has_ranges = False
     assert Table(web.put("a.parquet", saved(SAVERS["a.parquet"]))).take([7]).equals(DATA[7:8])
@@ -168,6 +179,10 @@ def test_no_repr_row_or_cache_entry_shows_a_credential(web, tmp_path):
     assert not any(b"s3cr3t" in path.read_bytes() + bytes(path) for path in entries)
 
 
+def test_a_query_with_a_slash_becomes_no_column(web):
+    assert content([web.put("k=1/a.csv", CSV) + "?sig=ab/cd"]) == COLUMNS | {"k": [1]}
+
+
 @pytest.mark.parametrize("take", [PreloadedDataset, content])
 def test_a_file_that_changes_between_two_requests_is_an_error(web, take):
     body = saved(SAVERS["a.csv"])
@@ -221,7 +236,7 @@ def test_urls_whose_host_is_not_in_the_path(monkeypatch):
     from fsspec.implementations.memory import MemoryFileSystem
 
     class Azure(MemoryFileSystem):
-        protocol, store, pseudo_dirs = "boxes", {}, [""]  # noqa: RUF012
+        protocol, store, pseudo_dirs = "boxes", {}, [""]
 
         @classmethod
         def _strip_protocol(cls, path):

@@ -23,6 +23,7 @@ from partition._sources.tables.zipped import (
     ZIP_ERRORS,
     data_offset,
     is_hidden,
+    name_crc,
     name_of,
     obstacle,
     open_zip,
@@ -125,10 +126,8 @@ class Zip(Archive):
         with open_zip(self.file) as archive:
             for info in archive.infolist():
                 name, reason = name_of(info), obstacle(info)
-                if info.header_offset < 0:
-                    raise zipfile.BadZipFile("its beginning is missing")
                 sizes = info.file_size, info.header_offset, info.compress_size
-                entry = Entry(*sizes, info.CRC, info.compress_type)
+                entry = Entry(*sizes, info.CRC, info.compress_type, name_crc(info))
                 entry = self._unreadable(reason) if reason else entry
                 members[_normal(name)] = None if name.endswith("/") else entry
         return members
@@ -140,7 +139,7 @@ class Zip(Archive):
             with file.open(reads_ahead=False) as stream:
                 if file.blob is not None:  # one request for the header and the bytes
                     file.blob.prefetch(entry.offset, entry.offset + entry.stored + 1024)
-                stream.seek(data_offset(stream, entry.offset))
+                stream.seek(data_offset(stream, entry.offset, entry.name_crc))
                 data = stream.read(entry.stored)
             return self._verified(path, entry, _inflated(data, entry), has_crc=True)
 

@@ -13,6 +13,7 @@ class Entry(NamedTuple):
     stored: int = 0  # the size once compressed
     crc: int = 0
     method: int = 0
+    name_crc: int = 0
 
 
 class Part(ABC):

@@ -89,6 +89,8 @@ def _expand(place: _Disk | Remote, spool: Spool, listed: bool) -> list[File]:
 
     root, steps = place.path, steps_of(place.path)
     if place.kind == "file":
+        if place.path.startswith(("http://", "https://")):  # a signed query spells no folders
+            steps = steps_of(place.path.partition("?")[0])
         above = takewhile(lambda step: "=" in step, reversed(steps[:-1])) if listed else ()
         return [file(place.path, list(above)[::-1])]
     if place.kind == "pattern":

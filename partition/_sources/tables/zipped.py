@@ -19,6 +19,7 @@ ZIP_ERRORS = (
     *(EOFError, OSError, NotImplementedError, UnicodeDecodeError),
 )
 METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_END_BYTES = 22 + 0xFFFF  # the last record, with the longest comment
 _HIDDEN_NAMES = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 
 
@@ -34,7 +35,19 @@ def open_zip(file: File) -> Iterator[zipfile.ZipFile]:
         file.open() as stream,
         zipfile.ZipFile(stream) as archive,
     ):
+        _require_whole(archive.infolist(), stream)
         yield archive
+
+
+def _require_whole(members: list[zipfile.ZipInfo], stream: IO[bytes]) -> None:
+    """zipfile passes in silence over the members behind a damaged one in the directory."""
+    stream.seek(max(0, stream.seek(0, 2) - _END_BYTES))
+    tail = stream.read()
+    [count] = struct.unpack_from("<H", tail, tail.rfind(b"PK\5\6", 0, len(tail) - 18) + 10)
+    if count not in (len(members) & 0xFFFF, 0xFFFF):
+        raise zipfile.BadZipFile(f"its directory lists {len(members)} of {count} members")
+    if any(member.header_offset < 0 for member in members):
+        raise zipfile.BadZipFile("its beginning is missing")
 
 
 def name_of(member: zipfile.ZipInfo) -> str:
@@ -45,11 +58,19 @@ def name_of(member: zipfile.ZipInfo) -> str:
         return name
 
 
-def data_offset(stream: IO[bytes], header_offset: int) -> int:
-    """Return where a member's bytes begin, which only the header before them can tell."""
+def name_crc(member: zipfile.ZipInfo) -> int:
+    encoding = "utf-8" if member.flag_bits & 0x800 else "cp437"
+    return zlib.crc32(member.orig_filename.encode(encoding).replace(b"\\", b"/"))
+
+
+def data_offset(stream: IO[bytes], header_offset: int, name: int) -> int:
+    """Return where a member's bytes begin, which only the header before them can tell.
+
+    `name` is its `name_crc`. The directory has no checksum, and a name decides a label.
+    """
     stream.seek(header_offset)
     mark, name_size, extra_size = struct.unpack("<4s22xHH", stream.read(30))
-    if mark != b"PK\3\4":
+    if mark != b"PK\3\4" or zlib.crc32(stream.read(name_size).replace(b"\\", b"/")) != name:
         raise zipfile.BadZipFile("a member is not where the directory says")
     return int(header_offset + 30 + name_size + extra_size)
 

@@ -15,7 +15,7 @@ from partition._sources.tables.binary.arrays import pickled
 from partition._sources.tables.binary.streamed import Picks, Streamed, outline, row_bytes, windows
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.files import File
-from partition._sources.tables.zipped import data_offset, obstacle, open_zip
+from partition._sources.tables.zipped import data_offset, name_crc, obstacle, open_zip
 
 _GLANCE = 1000  # a read of less than one row in so many does not wait for the checksum
 
@@ -73,7 +73,8 @@ class Npz(Streamed):
     def _values(self, archive: Any, array: _Array, checks: bool) -> Iterator["_Values"]:
         if array.member.compress_type == zipfile.ZIP_STORED and not checks:
             with self.file.open() as stream:
-                start = data_offset(stream, array.member.header_offset) + array.start
+                member = array.member
+                start = data_offset(stream, member.header_offset, name_crc(member)) + array.start
                 yield _Values(stream, start, array.dtype, can_jump=True)
         else:
             with archive.open(array.member.filename) as stream:

@@ -57,6 +57,8 @@ class Parquet(TypedReader):
         with _open(self.file) as source:
             columns = [leaf for name in names for leaf in self._leaves[name]]
             for group, wanted in by_group(rows, self._sizes):
+                if 2 * wanted[-1] >= self._sizes[group]:
+                    _prefetch(self.file, source.metadata.row_group(group), columns)
                 yield from picked(self._sized_batches(source, group, columns, names), wanted)
 
     def _sized_batches(
@@ -76,6 +78,21 @@ class Parquet(TypedReader):
             fitting = _rows_in_batch(batch.get_total_buffer_size() / max(len(batch), 1))
             source.reader.set_batch_size(min(most, fitting, 8 * max(len(batch), 1)))
             yield batch
+
+
+def _prefetch(file: File, group: pq.RowGroupMetaData, columns: list[int]) -> None:
+    """Download neighbouring columns together, since they are read a page at a time in turn."""
+    if file.blob is None or isinstance(file, Zipped):
+        return
+    spans: list[list[int]] = []
+    for chunk in map(group.column, sorted(columns)):
+        start = chunk.dictionary_page_offset or chunk.data_page_offset
+        if not spans or not 0 <= start - spans[-1][1] < 1 << 20:
+            spans.append([start, start])
+        spans[-1][1] = start + chunk.total_compressed_size
+    for start, stop in spans:
+        if start >= 0:
+            file.blob.prefetch(start, stop)
 
 
 def _rows_in_batch(row_bytes: float) -> int:

@@ -31,8 +31,12 @@ class Blob:
         return b"".join(parts)
 
     def prefetch(self, start: int, stop: int) -> None:
-        """Download in one request what several reads will ask for."""
-        self.read(start, min(stop, start + _MOST_AHEAD * BLOCK, self.size), reads_ahead=False)
+        """Download in few requests what many small reads will ask for, if it can be kept."""
+        ring, block, last = self._spool.ring, start // BLOCK, min(-(-stop // BLOCK), self._blocks)
+        while 0 < last - block <= ring.capacity // 2:
+            block += _run(ring.held(self._key, block, last))
+            if block < last:
+                block += -(-len(self._fetch(block, last, reads_ahead=False)) // BLOCK)
 
     def copy_to(self, target: IO[bytes]) -> None:
         """Write all its bytes. What the spool cannot hold whole is not kept there as well."""
