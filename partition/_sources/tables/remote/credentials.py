@@ -48,7 +48,8 @@ def scrubbed(text: str, url: str, storage: Mapping[str, Any]) -> str:
     for link in url.split("::"):
         for found in filter(None, (pattern.search(link) for pattern in _patterns(link))):
             whole = found[0].strip("?@")
-            secrets |= {whole, *(part.split("=", 1)[-1] for part in re.split("[&:/]", whole))}
+            secrets |= {whole, whole.partition("/")[0]}  # where a library takes the host to end
+            secrets |= {part.split("=", 1)[-1] for part in re.split("[&:/]", whole)}
     spellings = {form for s in secrets for form in (s, unquote(s), quote(s, ""), repr(s)[1:-1])}
     for secret in sorted(spellings, key=len, reverse=True):
         if len(secret) >= _SHORTEST:
