@@ -35,22 +35,34 @@ def example_file(argv: list[str], name: str, make_up: Callable[[Path], None]) ->
         yield Path(folder, name)
 
 
+class Bigram(torch.nn.Sequential):
+    """The smallest language model: it scores the next token from the one before."""
+
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__(torch.nn.Embedding(vocabulary, 16), torch.nn.Linear(16, vocabulary))
+
+
+def report(line: str) -> None:
+    """Print on the first rank only."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(line)
+
+
 def train(model: torch.nn.Module, loader: Any, epochs: int = 3) -> None:
-    """Fit a classifier to batches of inputs and labels."""
+    """Fit a classifier to batches of inputs and labels: one label a sample, or one a token."""
     if dist.is_initialized():
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
     for epoch in range(epochs):
-        loader.sampler.set_epoch(epoch)
+        (loader if hasattr(loader, "set_epoch") else loader.sampler).set_epoch(epoch)
         totals = torch.zeros(2)
         for batch in loader:
             x, y = batch.values() if isinstance(batch, dict) else batch
-            loss = torch.nn.functional.cross_entropy(model(x), y)
+            loss = torch.nn.functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             totals += torch.tensor([len(y), loss.item() * len(y)])
         if dist.is_initialized():
             dist.all_reduce(totals)
-        if not dist.is_initialized() or dist.get_rank() == 0:
-            print(f"epoch {epoch}: {totals[0]:.0f} samples, loss {totals[1] / totals[0]:.3f}")
+        report(f"epoch {epoch}: {totals[0]:.0f} samples, loss {totals[1] / totals[0]:.3f}")

@@ -25,13 +25,14 @@ class Windows(Dataset[Any]):
     """Each sample is LENGTH tokens, and the token that follows them."""
 
     def __init__(self, path: Path) -> None:
-        self.tokens = PreloadedDataset(np.load(path, mmap_mode="r"), shared=True)
+        data = PreloadedDataset(path, shared=True)  # a .npy file is a table of one column
+        self.tokens = data.array("column_0")  # a view of the shared memory, not a copy
 
     def __len__(self) -> int:
         return len(self.tokens) - LENGTH
 
     def __getitem__(self, start: int) -> Any:
-        window = self.tokens[start : start + LENGTH + 1].long()  # a slice comes as one batch
+        window = self.tokens[start : start + LENGTH + 1].astype(np.int64)
         return window[:-1], window[-1]
 
 
