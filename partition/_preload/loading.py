@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import repeat
@@ -87,7 +88,7 @@ class Loader:
         if isinstance(error, Misuse):
             raise TypeError(str(error)) from None
         if self.skips_errors and not is_memory:
-            return row, cause
+            return row, cause + _hint(item, only_paths=True)
         kind = MemoryError if is_memory else RuntimeError
         raise kind(f"Rank {self.rank} could not load row {row}{_hint(item)}: {cause}.") from error
 
@@ -160,10 +161,16 @@ def _samples(made: Any) -> Iterable[Any]:
             f"With flatten=True, load returns or yields samples, but it returned one "
             f"{type(made).__name__}. Return a list: [sample] for one, and [] for none."
         )
+    if type(made) is tuple and len(set(map(type, made))) > 1:
+        warnings.warn(
+            "With flatten=True, each member of the tuple that load returned is a sample of its "
+            "own. If the tuple is one sample, return [sample].",
+            stacklevel=1,
+        )
     return () if made is None else made
 
 
-def _hint(item: Any) -> str:
+def _hint(item: Any, only_paths: bool = False) -> str:
     """Return the text in a row that is likeliest to be its path."""
     fields = item if isinstance(item, Mapping) else {"": item}
     texts = {k: os.fspath(v) for k, v in fields.items() if isinstance(v, str | os.PathLike)}
@@ -172,4 +179,6 @@ def _hint(item: Any) -> str:
     key = max(
         texts, key=lambda key: bool(os.path.splitext(texts[key])[1]) and " " not in texts[key]
     )
+    if only_paths and (not os.path.splitext(texts[key])[1] or " " in texts[key][-5:]):
+        return ""
     return f" ({key}{'=' if key != '' else ''}{texts[key][:200]!r})"

@@ -60,6 +60,8 @@ def preload(data: Any, options: Options) -> Placement:
             placement = _Preload(data, options, kind, world, ranks, on_failure).run()
         on_failure.pop_all()
     trim_heap()
+    if options.flatten and not placement.fold.total:
+        warnings.warn("The source has no row, or load gave no sample for any.", stacklevel=3)
     if placement.errors:
         (row, cause), count = placement.errors[0], len(placement.errors)
         warnings.warn(
@@ -173,6 +175,8 @@ class _Preload:
         )
         if self.is_uneven or options.batched:
             rows += [bool(options.batched), bool(options.flatten), options.max_errors > 0]
+        if options.flatten:  # a list of shards, which are the data more than their names are
+            rows += self.source.named_files()
         if self.is_uneven and fold is not None:  # its own rows do not say which samples it gets
             dealt = origin_of(fold).sharding.identity, fold.epoch, fold.rank, fold.world_size
             rows += [] if self.kind.is_whole else dealt

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch.utils.data import ConcatDataset, Subset
 
 from partition._comm.collective import alone, together
 from partition._order.checks import whole_number
@@ -36,11 +37,13 @@ def holder_of(dataset: Any, shuffle: bool) -> Holder:
     if not isinstance(dataset, PreloadedDataset) and is_whole(dataset):
         return _View(dataset, shuffle)
     if not isinstance(fold, Fold):
-        raise TypeError(
-            f"A {type(dataset).__name__} has no .fold. Set self.fold = partition(...) in its "
-            "__init__. Subset and ConcatDataset need datasets made with shared=True or "
-            'shared="job"; to split a fold for validation, use partition(rows=...).'
-        )
+        fix = "Set self.fold = partition(...) in its __init__."
+        if isinstance(dataset, Subset | ConcatDataset):
+            fix = (
+                'Make the datasets in it whole, with shared=True or shared="job". To stay with '
+                "folds, choose rows with partition(rows=...), or pass Table a list of files."
+            )
+        raise TypeError(f"A {type(dataset).__name__} has no .fold. {fix}")
     holder = placement_of(dataset) if isinstance(dataset, PreloadedDataset) else _Own(dataset)
     if len(dataset) != holder.length:
         raise ValueError(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,12 @@ class Indexed(Source):
     def read(self, rows: Index) -> Blocks:
         for first in range(0, len(rows), 4096):
             yield Unread(self.fetch, rows[first : first + 4096])
+
+    def named_files(self) -> list[Any]:
+        rows = self._data if type(self._data) in (list, tuple) else ()
+        paths = (row for row in rows if isinstance(row, str | os.PathLike))
+        found = map(os.stat, takewhile(os.path.isfile, paths))
+        return [(status.st_size, status.st_mtime_ns) for status in found]
 
     def sampled_identity(self) -> str | None:
         return sampled_digest(len(self), self._data.__getitem__) if self._is_plain else None

@@ -67,6 +67,10 @@ class Source(ABC):
         """Return any value that stands for the content exactly. The cache digests it."""
         return self.identity()
 
+    def named_files(self) -> list[Any]:
+        """Return the size and time of each local file that a row is the path of."""
+        return []
+
     def sampled_identity(self) -> str | None:
         """Return a digest of some of the content: cheap, and the same on every machine."""
         return None

@@ -16,11 +16,13 @@ from partition._store.spans import Index
 
 
 def field(block: Block, key: Any, rows: Index | slice) -> NDArray[Any]:
-    """Return one entry of these samples: stacked if they are alike, else as objects."""
-    if not (isinstance(block, Struct) and key in (block.form.detail or ())):
+    """Return one entry of these samples, or all for None: stacked if they are alike, else as objects."""
+    is_column = isinstance(block, Struct) and key in (block.form.detail or ())
+    if not is_column and key is not None:
         rows = np.arange(len(block))[rows]
         return _stacked([_entry(block.sample(row), key) for row in map(int, rows)])
-    column = block.columns[block.form.detail.index(key)].take(rows)
+    whole: Any = block
+    column = (whole.columns[block.form.detail.index(key)] if is_column else block).take(rows)
     if isinstance(column, Dense) and column.form.kind != "numbers" and column.form.type is None:
         return np.asarray(column.values)
     return _stacked(column.samples())
@@ -47,7 +49,7 @@ def _entry(sample: Any, key: Any) -> Any:
             return sample[key]
         held = f"{len(sample)} entries, numbered from 0"
     else:
-        held = f"one {type(sample).__name__}; return a dict or a tuple from load to have fields"
+        held = f"one {type(sample).__name__}, which the name None gives"
     raise ValueError(f"There is no field {key!r}: a stored sample holds {held}.")
 
 

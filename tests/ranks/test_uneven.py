@@ -150,7 +150,8 @@ def given_folds(rank, folder):
     assert dataset.fold == partition(41, stratify=labels, rows=[row["id"] for row in GOOD])
     with pytest.raises(ValueError, match="stratify="):
         PreloadedDataset(ROWS, pieces, fold=partition(41, stratify=labels), flatten=True)
-    assert list(PreloadedDataset(ROWS, lambda row: None, flatten=True)) == []
+    with pytest.warns(UserWarning, match="no sample"):
+        assert list(PreloadedDataset(ROWS, lambda row: None, flatten=True)) == []
 
     def sums(rows):
         return {"sum": [sum(rows)], "first": [rows[0]]}
@@ -256,3 +257,27 @@ def test_a_batched_load_gets_the_frames_that_take_gives(tmp_path):
             PreloadedDataset(table, load, batched=True)
     with pytest.raises(RuntimeError, match=r"could not load row 5 .*bad 5"):
         PreloadedDataset(table, brittle_batch, batched=True)
+
+
+def test_a_list_of_shards_is_watched_and_a_broken_one_is_named(write, tmp_path):
+    def words(path):
+        return path.read_text().split()
+
+    def cached():
+        return list(
+            PreloadedDataset([shard], words, flatten=True, shared=True, cache=tmp_path / "c")
+        )
+
+    for text in ("a b", "c d e"):
+        shard = write(text, "one.shard")
+        assert cached() == text.split()
+    with pytest.warns(UserWarning, match=r"ZeroDivisionError.*one\.shard"):
+        PreloadedDataset([shard], lambda path: 1 / 0, max_errors=1)
+    with pytest.warns(UserWarning, match=r"return \[sample\]"):
+        PreloadedDataset([1], lambda row: (np.zeros(3), row), flatten=True)
+
+
+def test_samples_without_fields_are_an_array_too():
+    dataset = PreloadedDataset(np.arange(9, dtype=np.uint16), shared=True)
+    assert_same(dataset.array(None), np.arange(9, dtype=np.uint16))
+    assert np.shares_memory(dataset.array(None), dataset.array(None))
