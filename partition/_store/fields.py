@@ -16,7 +16,7 @@ from partition._store.spans import Index
 
 
 def field(block: Block, key: Any, rows: Index | slice) -> NDArray[Any]:
-    """Return one entry of these samples, or all for None: stacked if they are alike, else as objects."""
+    """Return one entry of these samples, or all for None: stacked if alike, else as objects."""
     is_column = isinstance(block, Struct) and key in (block.form.detail or ())
     if not is_column and key is not None:
         rows = np.arange(len(block))[rows]
