@@ -18,16 +18,19 @@ class Split(NamedTuple):
     parts: int | None = None  # None for all the ranks of the job
 
 
+_WHOLE = (
+    "To draw by weight, pass FoldLoader weights=. For any other sampler, a Subset or a "
+    'ConcatDataset, make the datasets whole, with shared=True or shared="job".'
+)
 _TORCH = Split(
     "DistributedSampler",
     "Use FoldLoader(dataset), or sampler=FoldSampler(dataset). Lightning and Fabric add a "
-    "DistributedSampler to any other loader. To draw by weight, pass FoldLoader weights=. For any "
-    'other sampler or a Subset, make the dataset whole, with shared=True or shared="job".',
+    "DistributedSampler to any other loader. " + _WHOLE,
 )
 _ACCELERATE = Split(
     "accelerator.prepare()",
-    "Use partition.integrations.accelerate.prepare_loader(loader, accelerator), or under "
-    "Hugging Face's Trainer, partition.integrations.transformers.FoldTrainer.",
+    "Use partition.integrations.accelerate.prepare_loader(FoldLoader(dataset), accelerator), or "
+    "under Hugging Face's Trainer, partition.integrations.transformers.FoldTrainer. " + _WHOLE,
 )
 
 
@@ -40,6 +43,26 @@ def callers(*modules: str, depth: int = _DEPTH) -> Iterator[FrameType]:
         if str(frame.f_globals.get("__name__")).startswith(modules):
             yield frame
         frame = frame.f_back
+
+
+def is_called_by(module: str, function: str) -> bool:
+    return any(frame.f_code.co_name == function for frame in callers(module, depth=4))
+
+
+def extras(loader: Any) -> list[str]:
+    """Return the options of a FoldLoader that a plain DataLoader in its place would lose."""
+    names = ("max_tokens", "pad", "batch_transform")
+    return [f"{name}=" for name in names if getattr(loader, name) is not None]
+
+
+def check_replacement(loader: Any) -> None:
+    """Raise if Accelerate is about to make a plain DataLoader of one that does more."""
+    if extras(loader) and is_called_by("accelerate.accelerator", "prepare_data_loader"):
+        raise RuntimeError(
+            f"accelerator.prepare() would make a plain DataLoader of this FoldLoader, without "
+            f"{' and '.join(extras(loader))}. Use "
+            "partition.integrations.accelerate.prepare_loader(loader, accelerator)."
+        )
 
 
 def second_split() -> Split | None:

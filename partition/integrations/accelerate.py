@@ -1,30 +1,36 @@
-"""Use a fold under Hugging Face Accelerate, whose `prepare()` would split it again."""
+"""Use a FoldLoader under Hugging Face Accelerate, whose `prepare()` would split a fold again."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader
+from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler, prepare_data_loader
+from accelerate.utils import send_to_device, synchronize_rng_states
+from torch.utils.data import BatchSampler, DataLoader
 
+from partition._order.cursor import Cursor
+from partition._order.world import SUBGROUP, World
 from partition._serve import workers
-from partition._serve.loader import FoldLoader
-from partition._serve.sampler import FoldSampler, cursor_of
+from partition._serve.loader import FoldLoader, cursor_in
+from partition._serve.parts import leaves
+from partition._serve.sampler import FoldSampler
+from partition.integrations import _accelerator, _callers, _gathering
+from partition.integrations._lightning import suggest_seed
+from partition.integrations._ranks import require_data_parallel
+from partition.integrations._shards import Shard, is_split
 
 __all__ = ["prepare_loader"]
 
 _OPTIONS = (
-    "num_workers",
-    "collate_fn",
-    "pin_memory",
-    "drop_last",
-    "generator",
-    "worker_init_fn",
+    *("num_workers", "collate_fn", "pin_memory", "generator", "worker_init_fn"),
     *workers.OPTIONS,
 )
+_END = object()
 
 
 def prepare_loader(loader: DataLoader[Any], accelerator: Any) -> DataLoader[Any]:
@@ -32,107 +38,264 @@ def prepare_loader(loader: DataLoader[Any], accelerator: Any) -> DataLoader[Any]
 
     Batches arrive on the accelerator's device, gradients are synchronised on the last one, and
     `save_state` records the place in the epoch. Without `set_epoch`, each full pass moves on to
-    the next epoch. `accelerator.gather_for_metrics` leaves the fold's padding out.
+    the next epoch. `accelerator.gather_for_metrics` leaves the padding out.
+
+    With a sampler of your own, over a whole dataset, this is collective. If the sampler is the
+    same on all ranks it is split as by `accelerator.prepare`; otherwise each rank keeps its own.
 
     Args:
         loader: A FoldLoader, or a DataLoader whose sampler is a FoldSampler.
     """
-    if isinstance(loader, _Prepared):
+    if isinstance(loader, Prepared):
         return loader
+    if isinstance(loader, FoldLoader) and not isinstance(cursor_in(loader), Cursor):
+        datasets = [loader.dataset, *leaves(loader.dataset)]
+        is_own = is_split(loader.batch_sampler or [], datasets, _accelerator.peers(accelerator))
+        return with_sampler(loader, accelerator, is_own)
     if not isinstance(getattr(loader, "sampler", None), FoldSampler):
         raise TypeError(
             "prepare_loader takes a FoldLoader, or a DataLoader with sampler=FoldSampler(dataset). "
-            "For data that is not split yet, use accelerator.prepare()."
+            "For data that is not split yet, use accelerator.prepare(); if that is a dataset with "
+            "shared=, FoldLoader(dataset, sampler=...) gives the same batches here, faster."
         )
     if not isinstance(loader, FoldLoader):
-        options = {name: getattr(loader, name) for name in _OPTIONS if hasattr(loader, name)}
-        loader = FoldLoader(loader.dataset, loader.batch_size, sampler=loader.sampler, **options)
-    if getattr(accelerator.gather_for_metrics, "func", None) is not _gather_for_metrics:
-        stock = accelerator.gather_for_metrics
-        accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator, stock)
-    return accelerator.prepare_data_loader(_Prepared(loader, accelerator))  # type: ignore[no-any-return]
+        options = _options_of(loader) | {"sampler": loader.sampler, "drop_last": loader.drop_last}
+        loader = FoldLoader(loader.dataset, loader.batch_size, **options)
+    return _with_own_order(loader, accelerator)
 
 
-class _Prepared(DataLoader[Any]):
+def _options_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in _OPTIONS if hasattr(loader, name)}
+
+
+def data_parallel(world: World, accelerator: Any, is_movable: bool) -> tuple[int, int]:
+    """Return the rank and size by which rows are dealt, refusing a world at odds with the mesh.
+
+    Args:
+        is_movable: Whether the rows can be dealt by another world than their dataset's.
+    """
+    peers = _accelerator.peers(accelerator)
+    rank, size = accelerator.process_index // peers, accelerator.num_processes // peers
+    if is_movable and (peers > 1 or not (world.source == SUBGROUP or world.size > 1)):
+        return rank, size
+    if peers > 1:
+        require_data_parallel(world, rank, size, _accelerator.group_hint(accelerator))
+    elif accelerator.distributed_type == "MEGATRON_LM" and not world.is_chosen:
+        raise RuntimeError(
+            "Megatron-LM's model-parallel peers need the same rows. Build the dataset with "
+            "fold=partition(source, process_group=mpu.get_data_parallel_group())."
+        )
+    return (world.rank, world.size) if world.is_chosen or not is_movable else (rank, size)
+
+
+def _with_own_order(loader: FoldLoader, accelerator: Any) -> Prepared:
+    cursor: Any = cursor_in(loader)
+    rank, size = data_parallel(cursor.world, accelerator, is_movable=False)
+    is_padded = cursor.sharding.dealt > cursor.sharding.count and loader.max_tokens is None
+    if is_padded and not accelerator.even_batches:
+        raise ValueError(
+            "even_batches=False repeats no row, but these rows are padded to give every rank as "
+            "many. Build the dataset with fold=partition(source, pad=False), or leave the option."
+        )
+    if accelerator.dataloader_config.data_seed is not None:
+        suggest_seed(cursor, accelerator.dataloader_config.data_seed)
+    given = loader.batch_size if loader.max_tokens is None else None
+    if accelerator.split_batches and size > 1:
+        if given is None or given % size:
+            raise ValueError(
+                f"split_batches=True divides each batch among {size} ranks, so it needs a "
+                f"batch_size that is a multiple of {size}, and no max_tokens=."
+            )
+        batches = BatchSampler(loader.sampler, given // size, loader.drop_last)
+        loader = copy.copy(loader)
+        vars(loader).update(batch_size=given // size, batch_sampler=batches)
+    return Prepared(loader, accelerator, given, rank, size)
+
+
+def with_sampler(loader: FoldLoader, accelerator: Any, is_own: bool) -> Prepared:
+    """Prepare a loader over a whole dataset. `is_own` says that its sampler is split already."""
+    if loader.batch_sampler is None or cursor_in(loader).resume is not None:
+        raise ValueError(
+            "With a sampler of your own, prepare_loader needs a batch_size or a batch_sampler, "
+            "and a state is loaded into the loader that it returns."
+        )
+    rank, size = data_parallel(cursor_in(loader).world, accelerator, is_movable=True)
+    if is_own and accelerator.split_batches and size > 1:
+        raise ValueError(
+            "split_batches=True divides a batch that all ranks share, but this sampler gives each "
+            "rank its own. Leave the option out, and divide the batch size yourself."
+        )
+    split = generator = None
+    if not is_own:
+        how = {"num_processes": size, "process_index": rank}
+        how |= {name: getattr(accelerator, name) for name in ("split_batches", "even_batches")}
+        # This checks the batch size, and seeds the sampler or puts a seedable one in its place.
+        generator = prepare_data_loader(
+            DataLoader(loader.dataset, batch_sampler=loader.batch_sampler),
+            use_seedable_sampler=accelerator.use_seedable_sampler,
+            data_seed=accelerator.dataloader_config.data_seed,
+            **how,
+        ).synchronized_generator
+        split = partial(BatchSamplerShard, **how) if size > 1 else None
+        sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+        if isinstance(sampler, SeedableRandomSampler) and sampler.generator is None:
+            sampler.generator = torch.Generator()  # as its first pass would, after a state is read
+    shard = Shard(loader.batch_sampler, split)
+    options = _options_of(loader) | {"pad": loader.pad, "batch_transform": loader.batch_transform}
+    own = FoldLoader(loader.dataset, batch_sampler=shard, **options)
+    return Prepared(own, accelerator, shard.batch_size, rank, size, generator)
+
+
+class Prepared(DataLoader[Any]):
     """A FoldLoader, with the attributes that Accelerate reads from a loader of its own."""
 
     _is_accelerate_prepared = True  # so that prepare() registers it, and leaves it alone
-    use_stateful_dataloader = True  # so that save_state() asks for its state
     end_of_dataloader = False
     remainder = 0
 
-    def __init__(self, loader: FoldLoader, accelerator: Any) -> None:
-        self.base_dataloader, self.cursor = loader, cursor_of(loader.sampler)  # type: ignore[arg-type]
+    def __init__(
+        self,
+        loader: FoldLoader,
+        accelerator: Any,
+        batch_size: int | None,
+        rank: int,
+        size: int,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        if accelerator.dispatch_batches and accelerator.num_processes > 1:
+            raise ValueError(
+                "dispatch_batches=True has rank 0 read every batch and send it on, but each rank "
+                "of a FoldLoader reads its own. Leave the option out."
+            )
+        self.base_dataloader, self.batch_size = loader, batch_size  # the batch size as it was given
+        self.cursor: Any = cursor_in(loader)
+        # save_state() has all ranks write one file, which suits a state that they have in common.
+        self.use_stateful_dataloader = self.is_own_order = isinstance(self.cursor, Cursor)
         self.gradient_state = accelerator.gradient_state
         self.device = accelerator.device if accelerator.device_placement else None
-        self._non_blocking = accelerator.non_blocking
-        self._has_ended = False
-        self._span = range(0)  # of the last batch, in its pass
+        self.total_batch_size = (batch_size or 1) * (1 if accelerator.split_batches else size)
+        self._rank, self._has_peers = rank, size < accelerator.num_processes
+        self._non_blocking, self._generator = accelerator.non_blocking, generator
+        kinds = accelerator.rng_types or ()
+        self._rng_types = [kind for kind in kinds if kind != "generator" or generator is not None]
+        self._ended: int | None = None  # the epoch of the last pass, if that was run to its end
+        self._step = self._ahead = 0
+        self._kept: _gathering.Kept | None = None
+        self._seen: set[int] = set()
+        _accelerator.register(accelerator, self, _gather_for_metrics)
 
     def __getattr__(self, name: str) -> Any:
         if name == "base_dataloader":  # while being unpickled
             raise AttributeError(name)
-        return getattr(self.base_dataloader, name)
+        loader = self.base_dataloader
+        is_lossy = name == "batch_sampler" and (not self.is_own_order or _callers.extras(loader))
+        if is_lossy and _callers.is_called_by("accelerate.data_loader", "skip_first_batches"):
+            raise RuntimeError(
+                "skip_first_batches would put a plain DataLoader in this one's place. Iterate the "
+                "prepared loader itself: after load_state it goes on where it was."
+            )
+        return getattr(loader, name)
 
     def __len__(self) -> int:
         return len(self.base_dataloader)
 
-    @property
-    def total_batch_size(self) -> int:
-        return (self.batch_size or 1) * self.cursor.world.size
-
     def set_epoch(self, epoch: int) -> None:
-        self._has_ended = False
+        self._ended, self._ahead = None, 0
         self.base_dataloader.set_epoch(epoch)
 
+    def state_dict(self, pending: int = 0) -> dict[str, Any]:
+        """Return where the caller is, or was before the last `pending` batches."""
+        if pending or self._ahead:
+            return self.cursor.state_dict(pending + self._ahead)  # type: ignore[no-any-return]
+        return self.base_dataloader.state_dict()
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._has_ended = False
+        self._ended, self._ahead = None, 0
         self.base_dataloader.load_state_dict(state)
 
+    def skip(self, batches: int) -> None:
+        """Make the next pass begin after that many batches of this epoch."""
+        cursor = self.cursor
+        if self.is_own_order:
+            unit = self.base_dataloader.batch_size if self.max_tokens is None else 1
+            cursor.load(cursor.fresh().after(cursor.world.size, batches * (unit or 1)))
+        else:
+            synchronize_rng_states(self._rng_types, self._generator)
+            current = cursor.begin()
+            current.received = sum(1 for _ in islice(current, batches))
+            cursor.load_state_dict(cursor.state_dict())
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        loader, size = self.base_dataloader, self.batch_size or 1
-        if self._has_ended and (self.cursor.shuffle or self.cursor.exchange):
-            self.set_epoch(self.cursor.epoch + 1)
-        self.end_of_dataloader = False
+        cursor = self.cursor
+        is_fixed = self.is_own_order and not (cursor.shuffle or cursor.exchange)
+        if self._ended == cursor.epoch and not is_fixed:
+            self.set_epoch(cursor.epoch + 1)
+        synchronize_rng_states(self._rng_types, self._generator)
+        epoch, self.end_of_dataloader, self._ended, self._seen = cursor.epoch, False, None, set()
         self.gradient_state._add_dataloader(self)
         try:
-            for batch in loader:
-                current = self.cursor.current
-                assert current is not None
-                self._span = range(
-                    current.received - size, min(current.received, len(current.order.indices))
-                )
-                left = len(current.order.indices) - current.received
-                self._has_ended = self.end_of_dataloader = left < (size if self.drop_last else 1)
+            for batch, is_last in self._counted() if self.is_own_order else self._looking_ahead():
+                self.end_of_dataloader, self._kept = is_last, None
+                self._ended = epoch if is_last else None
                 if self.device is not None:
                     batch = send_to_device(batch, self.device, non_blocking=self._non_blocking)
                 yield batch
         finally:
             self.gradient_state._remove_dataloader(self)
 
+    def _counted(self) -> Iterator[tuple[Any, bool]]:
+        for self._step, batch in enumerate(self.base_dataloader):  # noqa: B020
+            yield batch, self._step == self.cursor.current.steps - 1
+
+    def _looking_ahead(self) -> Iterator[tuple[Any, bool]]:
+        """Make each batch a step early, as Accelerate does, so that dropout draws the same."""
+        batches = iter(self.base_dataloader)
+        batch = next(batches, _END)
+        while batch is not _END:
+            self._step, following = self.cursor.current.received - 1, next(batches, _END)
+            self._ahead = int(following is not _END)
+            yield batch, following is _END
+            batch = following
+
+    def kept(self) -> _gathering.Kept | None:
+        """Return which samples of this step count on each process, or None if all do."""
+        if self._kept is None and (flags := self._flags()) is not None:
+            if self.num_workers and not getattr(self, "in_order", True):
+                raise RuntimeError(
+                    "gather_for_metrics cannot tell padding from rows when batches come in any "
+                    "order. Leave out in_order=False."
+                )
+            self._kept = _gathering.kept_of_all(self._rank, *flags, self._seen)
+        return self._kept
+
+    def _flags(self) -> tuple[list[bool], int | None] | None:
+        """Return which samples of this batch are no padding, and its row if that may come again."""
+        if not self.is_own_order:
+            size, real = self.base_dataloader.batch_sampler.steps[self._step]  # type: ignore[union-attr]
+            return [place < real for place in range(size)], None
+        holder, current, sharding = self.cursor.holder, self.cursor.current, self.cursor.sharding
+        if current is None:
+            return None
+        order, step = current.order, self._step
+        if order.edges is not None:
+            indices = order.indices[order.edges[step] : order.edges[step + 1]]
+            rows = indices if holder.is_whole else holder.fold.indices[indices]
+            # With fewer rows than steps each is a batch of its own, and some fill further steps.
+            may_repeat = len(rows) == 1 and self.weights is None
+            return [True] * len(rows), int(rows[0]) if may_repeat else None
+        if not (sharding.count % sharding.world_size or self._has_peers):
+            return None
+        span = range(step * current.unit, min((step + 1) * current.unit, len(order.indices)))
+        return [place != order.padding for place in span], None
+
 
 def _gather_for_metrics(
-    accelerator: Any, stock: Callable[..., Any], *args: Any, **options: Any
+    accelerator: Any, stock: Callable[..., Any], input_data: Any, use_gather_object: bool = False
 ) -> Any:
-    """Accelerate cuts padding from the end of the last batch. A fold's lies on several ranks."""
-    gathered, loader = stock(*args, **options), accelerator.gradient_state.active_dataloader
-    if not isinstance(loader, _Prepared):
-        return gathered
-    sharding, current = loader.cursor.sharding, loader.cursor.current
-    if current is None or sharding.dealt <= sharding.count:
-        return gathered
-    flags = [int(position != current.order.padding) for position in loader._span]
-    is_real = accelerator.gather(torch.tensor(flags, device=accelerator.device)).bool()
-    return gathered if is_real.all() else _only(gathered, is_real)
-
-
-def _only(gathered: Any, is_real: torch.Tensor) -> Any:
-    if isinstance(gathered, torch.Tensor):
-        return gathered[is_real] if gathered.shape[:1] == is_real.shape else gathered
-    if isinstance(gathered, Mapping):
-        return {key: _only(held, is_real) for key, held in gathered.items()}
-    if all(isinstance(held, torch.Tensor) for held in gathered) or isinstance(gathered, tuple):
-        return type(gathered)(_only(held, is_real) for held in gathered)
-    if len(gathered) != len(is_real):
-        return gathered
-    return [held for held, keep in zip(gathered, is_real.tolist(), strict=True) if keep]
+    loader = accelerator.gradient_state.active_dataloader
+    is_ours = isinstance(loader, Prepared) and accelerator.num_processes > 1
+    if not is_ours or (kept := loader.kept()) is None:
+        return stock(input_data, use_gather_object=use_gather_object)
+    if use_gather_object or not _gathering.are_tensors(input_data):
+        return _gathering.gather_objects(input_data, kept)
+    return _gathering.gather_tensors(accelerator, input_data, kept)

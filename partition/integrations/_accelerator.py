@@ -1,0 +1,72 @@
+"""What an Accelerator says of its mesh, and what it must be told of our loaders."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from partition.integrations._state_files import read_state, write_state
+
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+
+
+def peers(accelerator: Any) -> int:
+    """Return how many neighbouring processes work on the same batch."""
+    if (plugin := getattr(accelerator.state, "deepspeed_plugin", None)) is not None:
+        return max(1, int(plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 1)))
+    mesh = getattr(accelerator, "torch_device_mesh", None)
+    names = () if mesh is None else mesh.mesh_dim_names
+    return math.prod(mesh[name].size() for name in ("tp", "cp") if name in names)  # type: ignore[index]
+
+
+def group_hint(accelerator: Any) -> str:
+    """Return code that gives the data-parallel group, whichever dimensions the mesh has."""
+    count = peers(accelerator)
+    shape = accelerator.num_processes // count, count
+    return f'init_device_mesh("{accelerator.device.type}", {shape}).get_group(0)'
+
+
+def register(accelerator: Any, loader: Any, gather: Callable[..., Any]) -> None:
+    """Add a prepared loader. `gather` stands in for gather_for_metrics, and is given that."""
+    if getattr(accelerator.gather_for_metrics, "func", None) is not gather:
+        accelerator.gather_for_metrics = partial(
+            gather, accelerator, accelerator.gather_for_metrics
+        )
+        accelerator.register_save_state_pre_hook(partial(_save, accelerator))
+        accelerator.register_load_state_pre_hook(partial(_load, accelerator))
+    accelerator.prepare_data_loader(loader)
+    _tell_deepspeed(accelerator, loader)
+
+
+def _tell_deepspeed(accelerator: Any, loader: Any) -> None:
+    """Fill in an `auto` batch size, which DeepSpeed takes from the loaders that prepare() gets."""
+    plugin = getattr(accelerator.state, "deepspeed_plugin", None)
+    if plugin is None or loader.batch_size is None:
+        return
+    size = loader.batch_size // (accelerator.num_processes if accelerator.split_batches else 1)
+    if plugin.is_auto(_MICRO_BATCH):
+        plugin.partition_batch_sizes = []
+    if (sizes := getattr(plugin, "partition_batch_sizes", None)) is not None:
+        sizes.append(size)
+        plugin.deepspeed_config[_MICRO_BATCH] = (min if plugin.is_train_batch_min else max)(sizes)
+
+
+def _with_samplers(accelerator: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the loaders whose state is each rank's own, and the names of their files."""
+    for number, loader in enumerate(accelerator._dataloaders):
+        if not getattr(loader, "is_own_order", True):
+            yield f"fold_loader_{number}", loader
+
+
+def _save(accelerator: Any, models: Any, weights: Any, folder: str) -> None:
+    for name, loader in _with_samplers(accelerator):
+        write_state(Path(folder), name, accelerator.process_index, loader.state_dict())
+
+
+def _load(accelerator: Any, models: Any, folder: str) -> None:
+    for name, loader in _with_samplers(accelerator):
+        if (state := read_state(Path(folder), name, accelerator.process_index)) is not None:
+            loader.load_state_dict(state)

@@ -1,0 +1,129 @@
+"""Trainer's evaluation, with each row once and its predictions in the order of the source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from partition.integrations._gathering import are_tensors, each, gather_objects, gather_tensors
+from partition.integrations._ranks import from_all
+
+
+class Steps:
+    """Evaluation batches, as many on every rank. Making them is collective.
+
+    Where the ranks' rows do not come out even, the last step is one sample a rank. Padding then
+    shares no batch with a real row, whose loss it would change.
+
+    Args:
+        count, size: Of all rows, and of a batch.
+        rank, world: The data-parallel ones.
+        is_whole: Whether every rank has all rows, so that a step can be a run of them.
+    """
+
+    def __init__(self, count: int, size: int, rank: int, world: int, is_whole: bool) -> None:
+        self._count, self._rank, self._world, self._is_whole = count, rank, world, is_whole
+        self._ranks = from_all(rank)
+        if sorted(set(self._ranks)) != list(range(world)):
+            raise ValueError(
+                f"To evaluate, each of the {world} folds must be on some process, but these hold "
+                f"{sorted(set(self._ranks))}. Leave out partition()'s rank= and world_size=, or "
+                "pass the data-parallel group as process_group=."
+            )
+        even, spare = divmod(count, world)
+        edges = [*range(0, even, size), even, *[even + 1] * bool(spare)]
+        self._spans = [range(*pair) for pair in pairwise(edges)]
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def _places(self, span: range, rank: int) -> range:
+        """Return a rank's places in the list of all rows. Padding has none."""
+        first, last = span.start * self._world, min(span.stop * self._world, self._count)
+        if self._is_whole:
+            return range(first, last)[rank * len(span) : (rank + 1) * len(span)]
+        return range(first + rank, last, self._world)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for span in self._spans:
+            places = self._places(span, self._rank)
+            yield list(places if self._is_whole or not places else span) or [0]
+
+    def kept(self, step: int) -> list[list[bool]]:
+        span = self._spans[step]
+        return [
+            [self._ranks.index(rank) == process and bool(self._places(span, rank))] * len(span)
+            for process, rank in enumerate(self._ranks)
+        ]
+
+    def places(self) -> Any:
+        """Return the place of each row that is gathered."""
+        ranks = list(dict.fromkeys(self._ranks))
+        parts = (self._places(span, rank) for span in self._spans for rank in ranks)
+        return np.fromiter((place for part in parts for place in part), np.int64, self._count)
+
+
+class Evaluation(DataLoader[Any]):
+    """A loader over Steps, with the attributes that Accelerate reads from one of its own.
+
+    Args:
+        rows: The source's row number for each that is gathered.
+    """
+
+    end_of_dataloader = False
+    remainder = 0
+
+    def __init__(
+        self, loader: DataLoader[Any], steps: Steps, rows: Any, accelerator: Any, by_object: bool
+    ) -> None:
+        self.base_dataloader, self.order = loader, np.argsort(rows, kind="stable")
+        self._steps, self._accelerator, self._by_object = steps, accelerator, by_object
+        self._kept: list[list[bool]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "base_dataloader":  # while being unpickled
+            raise AttributeError(name)
+        return getattr(self.base_dataloader, name)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        state = self._accelerator.gradient_state
+        state._add_dataloader(self)
+        try:
+            for step, batch in enumerate(self.base_dataloader):
+                self._kept, self.end_of_dataloader = self._steps.kept(step), step == len(self) - 1
+                yield batch
+        finally:
+            state._remove_dataloader(self)
+
+    def gather(self, values: Any) -> Any:
+        """Return this step's values from all ranks, for the real rows alone."""
+        size = len(self._kept[0])
+        if are_tensors(values) and not self._by_object:
+            # Trainer repeats a loss for a full batch, however short this one is.
+            own = each(lambda tensor: tensor[:size], values)
+            return gather_tensors(self._accelerator, own, self._kept)
+        return each(self._gather_objects, values, list)
+
+    def _gather_objects(self, values: Sequence[Any] | torch.Tensor) -> Any:
+        size = len(self._kept[0])
+        if not isinstance(values, torch.Tensor):
+            is_rows = len(values) == size
+            return gather_objects(values, self._kept) if is_rows else [*map(self.gather, values)]
+        return torch.stack(gather_objects(values[:size].cpu(), self._kept)).to(values.device)
+
+    def in_order(self, gathered: Any) -> Any:
+        """Put the gathered steps in the order of the source, where they form one array."""
+
+        def ordered(held: Any) -> Any:
+            is_rows = isinstance(held, np.ndarray) and held.shape[:1] == self.order.shape
+            return held[self.order] if is_rows else held
+
+        return each(ordered, gathered)
