@@ -51,6 +51,18 @@ class Pass:
     received: int = 0
     is_counted: bool = False  # a sampler cannot know what has left its loader
     is_ordered: bool = True
+    unit: int = 1  # what a batch adds to `received`
+
+    @property
+    def steps(self) -> int:
+        """How many batches this rank has in it."""
+        order = self.order
+        return -(-len(order.indices) // self.unit) if order.edges is None else order.longest
+
+    def before(self, batches: int) -> Pass:
+        """Return it as it was that many batches ago, if need be in an equal pass before."""
+        taken = min(-(-self.received // self.unit), self.steps)
+        return replace(self, received=(taken - batches) % max(1, self.steps) * self.unit)
 
     @property
     def left(self) -> int:
@@ -69,7 +81,7 @@ class Cursor:
         self.current: Pass | None = None
         self._passes = 0  # since set_epoch
         self._offset = 0
-        self._has_warned = False
+        self._has_warned = self._has_framework = False
 
     def suggest_seed(self, seed: int | None) -> None:
         """Take a framework's seed, unless the user has chosen a seed or a fold."""
@@ -105,7 +117,7 @@ class Cursor:
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number("epoch", epoch)
         guards.check_split(self.world)
-        self.suggest_seed(_lightning.seed())
+        self._has_framework = self._has_framework or _lightning.consult(self)
         if _lightning.is_fabric_counting():
             self._offset = self._offset if self.resume is None else self.resume.epoch - epoch
             epoch += self._offset
@@ -150,12 +162,13 @@ class Cursor:
     def begin(self) -> Pass:
         """Start a pass: from the loaded state if there is one, else from the epoch's start."""
         guards.check_world(self.world)
-        self.suggest_seed(_lightning.seed())
+        self._has_framework = self._has_framework or _lightning.consult(self)
         self._passes += 1
         if self._passes == 2 and (self.shuffle or self.exchange) and not self._has_warned:
             self._has_warned = True
-            guards.warn_repeated_order(self.epoch)
-        if self.resume is not None and self._is_over():
+            if not _lightning.is_cycling():
+                guards.warn_repeated_order(self.epoch)
+        if self.resume is not None and self._is_over() and self._passes == 1:
             return Pass(self.resume, Order(self.holder.fold.indices[:0], 0), None)
         self._settle()
         start, resume, self.resume = self.fresh(), self.resume, None
@@ -183,13 +196,15 @@ class Cursor:
             "source": self.holder.source,
         } | self.facts
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._state().to_json(self.identity())
+    def state_dict(self, pending: int = 0) -> dict[str, Any]:
+        """Return where the caller is, as if the last `pending` batches had not been received."""
+        return self._state(pending).to_json(self.identity())
 
-    def _state(self) -> LoaderState:
+    def _state(self, pending: int) -> LoaderState:
         current = self.current
         if self.resume is not None or current is None:
             return self.resume or self.fresh()
+        current = current.before(pending) if pending else current
         if not current.is_counted:
             raise RuntimeError(
                 "The loader has not counted these batches: they came from a batch_sampler=, or "

@@ -107,8 +107,10 @@ class SamplerPass(Iterator[Index]):
         self.read = self.received = 0
         self.is_over = self.draws_late = self.is_watched = False
         self.is_ordered, self.digests = True, [0]
+        self.epoch = cursor.epoch
         with self._noting():
             self._batches = iter(cursor.sampler)
+        self.epoch_left = cursor.epoch  # a sampler may move its epoch on by itself
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
@@ -128,6 +130,8 @@ class SamplerPass(Iterator[Index]):
     def __next__(self) -> Index:
         if self.error is not None:
             raise StopIteration
+        if not self.read and self._cursor.epoch != self.epoch_left:
+            self.epoch = self._cursor.epoch  # frameworks may call iter() before set_epoch()
         try:
             if self.read < (3 if self.is_watched else 1):
                 with self._noting():
@@ -137,6 +141,8 @@ class SamplerPass(Iterator[Index]):
             indices = None if batch is _END else self._cursor.checked(batch)
         except Exception as error:
             self.error, indices = error, None
+        if indices is None or not self.read:
+            self.epoch_left = self._cursor.epoch
         if indices is None:
             raise StopIteration
         self.read += 1
@@ -233,6 +239,8 @@ class SamplerCursor:
         if epoch != self.epoch:
             self.set_epoch(epoch)
         self.current = current
+        if current is not None:
+            current.epoch_left = epoch
 
     def _replayed(self, saved: Mapping[str, Any], goes_on: bool) -> SamplerPass | None:
         """Run the saved pass again, as far as it came or, for a later epoch, to its end."""
@@ -289,16 +297,21 @@ class SamplerCursor:
             if isinstance(held, torch.Generator)
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, pending: int = 0) -> dict[str, Any]:
+        """Return where the caller is, as if the last `pending` batches had not been received."""
         if self.resume is not None:
             return dict(self.resume)
-        current, epoch = self.current, self.epoch
+        # A framework that has set the sampler's epoch has left the pass.
+        current = self.current if self.current and self.current.epoch_left == self.epoch else None
+        epoch = current.epoch if current else self.epoch
         own, now = current.own if current else _own_state(self.sampler), _own_state(self.sampler)
         # Only what moves: the rest, such as a rank, is each process's own.
         own = {k: v for k, v in own.items() if self._first.get(k) != v or now.get(k) != v}
         own = {k: v for k, v in own.items() if not (k.endswith(".epoch") and self._with_epochs())}
         count, drawn = (current.received, current.drawn) if current else (0, [])
         is_over = current is not None and (current.is_over or count == _length(self.sampler))
+        if pending and current is not None:
+            count, is_over = (count - pending) % (_length(self.sampler) or count + 1), False
         if current is not None and not (is_over or current.is_ordered):
             raise RuntimeError("With in_order=False a state can be saved only between epochs.")
         used = {*own, *(name for states in drawn for name in states)}

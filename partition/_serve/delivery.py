@@ -94,6 +94,7 @@ class Delivery:
             current.generation,
             holder.expect,
         )
+        current.unit = unit
         is_persistent = workers is not None and loader.persistent_workers
         for step in range(steps):
             expect(generation)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -19,7 +20,7 @@ from partition._serve.delivery import Delivery
 from partition._serve.ordering import configure, is_whole, view_digest
 from partition._serve.parts import leaves
 from partition._serve.sampler import FoldSampler, cursor_of
-from partition.integrations import _lightning
+from partition.integrations import _callers, _lightning, _lightning_state
 
 
 class FoldLoader(DataLoader[Any]):
@@ -62,13 +63,19 @@ class FoldLoader(DataLoader[Any]):
         # Frameworks rebuild a loader from these attributes, around the sampler that it had.
         self.seed, self.weights, self.max_tokens = seed, weights, max_tokens
         self.pad, self.batch_transform = pad, batch_transform
-        _check_batching(self, batch_size, dataloader_options)
         sampler, batch_sampler = map(dataloader_options.get, ("sampler", "batch_sampler"))
+        inner = getattr(batch_sampler, "sampler", None)
+        if _lightning.is_predicting(batch_sampler) and isinstance(inner, FoldSampler):
+            if max_tokens is not None:
+                _lightning.predict_by_tokens(batch_sampler, cursor_of(inner))
+            self.seed = self.weights = self.max_tokens = None  # the sampler's cursor has them
+            exchange = 0.0
+        _check_batching(self, batch_size, dataloader_options)
         if sampler is None and batch_sampler is None:
             is_drawn = weights is not None or max_tokens is not None
             sampler = FoldSampler(dataset, shuffle=bool(shuffle) or is_drawn)
             dataloader_options["sampler"] = sampler
-        order = sampler if batch_sampler is None else getattr(batch_sampler, "sampler", None)
+        order = sampler if batch_sampler is None else inner
         is_ours = isinstance(order, FoldSampler) and order.dataset is dataset
         self._cursor: Cursor | SamplerCursor
         if is_ours and not (batch_sampler is not None and is_whole(dataset)):
@@ -86,7 +93,13 @@ class FoldLoader(DataLoader[Any]):
         self._delivery = Delivery()
         names = ("state_dict", "load_state_dict")
         own = [name for name in names if getattr(type(self), name) is getattr(FoldLoader, name)]
-        _lightning.adapt(vars(self), {name: getattr(self._cursor, name) for name in own})
+        methods = {name: partial(getattr(_lightning_state, name), self._cursor) for name in own}
+        _lightning.adapt(vars(self), methods)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        _callers.check_replacement(self)
+        return False
 
     def _own_order(
         self, dataset: Any, sampler: FoldSampler, exchange: float, size: int | None
@@ -113,6 +126,7 @@ class FoldLoader(DataLoader[Any]):
         return super().__len__() if self.max_tokens is None else self._cursor.steps()  # type: ignore[union-attr]
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        _lightning_state.expect_late_state()
         return self._delivery.start(self, self._cursor)
 
     def state_dict(self) -> dict[str, Any]:
@@ -120,11 +134,11 @@ class FoldLoader(DataLoader[Any]):
 
         `state["epoch"]` is the epoch to go on with.
         """
-        return self._cursor.state_dict()
+        return _lightning_state.state_dict(self._cursor)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`: for our own orders, in a world of any size."""
-        self._cursor.load_state_dict(state)
+        _lightning_state.load_state_dict(self._cursor, state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
