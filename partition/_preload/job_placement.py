@@ -67,7 +67,7 @@ class JobPlacement(MachinePlacement):
         assert load is not None
         super().__init__(fold, store, source)
         ranks = load.ranks
-        machines = machines_of(ranks, sharing.neighbours(ranks))
+        machines = machines_of(ranks, sharing.neighbours(ranks, load.pipeline.folder))
         self.is_remote, self._share = len(machines) > 1, Share(store)
         self._edges = np.array([self.length * rank // ranks.size for rank in range(ranks.size + 1)])
         # For each rank's stretch: whom this rank asks for it, and where it begins in that store.
@@ -90,8 +90,15 @@ class JobPlacement(MachinePlacement):
             self._service.offer(self._number, self._share, self)
 
     @classmethod
-    def rows_held(cls, fold: Fold | None, world: World, ranks: Collective) -> list[Any]:
-        whole, mates = super().rows_held(fold, world, ranks), sharing.neighbours(ranks)
+    def rows_held(
+        cls, fold: Fold | None, world: World, ranks: Collective, folder: str
+    ) -> list[Any]:
+        with contextlib.suppress(OSError):  # the entry will say what is wrong with it
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+        whole, mates = (
+            super().rows_held(fold, world, ranks, folder),
+            sharing.neighbours(ranks, folder),
+        )
         return whole if len(mates) == ranks.size else ["job", whole[1], ranks.size, mates]
 
     @classmethod
@@ -102,7 +109,10 @@ class JobPlacement(MachinePlacement):
             return np.arange(len(items)), *owners(items, count, ranks.size)
 
         return fill_machine(
-            load, sharing.neighbours(ranks), stretch(count, ranks.rank, ranks.size), where
+            load,
+            sharing.neighbours(ranks, load.pipeline.folder),
+            stretch(count, ranks.rank, ranks.size),
+            where,
         )
 
     @property

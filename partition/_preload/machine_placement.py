@@ -21,12 +21,18 @@ class MachinePlacement(Placement):
     is_whole, purpose = True, "shared=True"
 
     @classmethod
-    def rows_held(cls, fold: Fold | None, world: World, ranks: Collective) -> list[Any]:
+    def rows_held(
+        cls, fold: Fold | None, world: World, ranks: Collective, folder: str
+    ) -> list[Any]:
         return ["whole", None if fold is None else origin_of(fold).sharding.identity["rows"]]
 
     @classmethod
     def fill(cls, load: Load) -> Store:
-        count, mates = origin_of(load.fold).sharding.count, sharing.neighbours(load.ranks)
+        count, mates = (
+            origin_of(load.fold).sharding.count,
+            sharing.neighbours(load.ranks, load.pipeline.folder),
+        )
+        sharing.warn_of_copies(load.ranks, mates)
         machines = machines_of(load.ranks, mates)
 
         def where(items: Index) -> Any:
@@ -78,4 +84,9 @@ def fill_machine(load: Load, mates: list[int], items: Index, where: moving.Desti
         part = load.receive(load.made, where, len(items))
     with part:
         store = sharing.merge(ranks, mates, part, target)
-    return entry.commit(store, offered[1], load.note) if entry and offered else store
+    if entry is None:
+        return store
+    # Another machine may have committed the entry first, and then the draft is gone.
+    kept = entry.commit(store, offered[1], load.note) if offered else None
+    receipt = ranks.all_gather(entry.receipt)[mates[0]]
+    return entry.follow(receipt) if kept is None else kept

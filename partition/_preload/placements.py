@@ -68,7 +68,9 @@ class Placement(Holder, ABC):
 
     @classmethod
     @abstractmethod
-    def rows_held(cls, fold: Fold | None, world: World, ranks: Collective) -> list[Any]:
+    def rows_held(
+        cls, fold: Fold | None, world: World, ranks: Collective, folder: str
+    ) -> list[Any]:
         """Return what names this rank's rows in a cache key, without counting the source."""
 
     @classmethod
@@ -109,6 +111,9 @@ class Placement(Holder, ABC):
 
     def lengths(self) -> Lengths:
         return lengths_of(self.store.rows.take(slice(0, self.length)))
+
+    def cache_identity(self) -> Any:
+        return self.fold, self.store
 
     def follow(self, history: History, seed: int) -> None:
         old = origin_of(self.fold)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import hashlib
+import os
 import warnings
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -164,7 +165,9 @@ class _Preload:
     def _entry(self, limits: Limits) -> Entry:
         options, fold = self.options, self.options.fold
         assert options.cache is not None
-        rows = self.kind.rows_held(fold, self.world, self.ranks)
+        rows = self.kind.rows_held(
+            fold, self.world, self.ranks, os.path.abspath(os.path.expanduser(options.cache))
+        )
         if self.is_uneven or options.batched:
             rows += [bool(options.batched), bool(options.flatten), options.max_errors > 0]
         if self.is_uneven and fold is not None:  # its own rows do not say which samples it gets
@@ -172,7 +175,14 @@ class _Preload:
             rows += [] if self.kind.is_whole else dealt
         cores = min(16, share_of_cores(limits.ranks))
         return entry_for(
-            options.cache, self.source, self.fields, options.load, options.cache_key, rows, cores
+            options.cache,
+            self.source,
+            self.fields,
+            options.load,
+            options.cache_key,
+            rows,
+            cores,
+            self.ranks.all_gather,
         )
 
     def _fold_name(self, fold: Fold) -> str | None:

@@ -89,6 +89,9 @@ class TableSource(Source):
     def identity(self) -> Any:
         return self._reader.identity()
 
+    def cache_identity(self) -> Any:
+        return self._reader
+
 
 def _aligned(batches: Iterator[Any], held: list[deque[Any]], most: int) -> Iterator[dict[str, Any]]:
     """Yield the columns of the same rows from `batches` and from each of `held`."""

@@ -1,0 +1,210 @@
+"""With shared="job", ranks go their own ways without hanging or mixing rows."""
+
+import gc
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from partition import FoldLoader, PreloadedDataset, gather, partition
+from support.data import ids, sampler_rows, segments
+from support.programs import finish, free_port, start, torchrun
+from support.ranks import DIED, failure, on_machines, on_ranks
+
+MACHINES = (0, 1, 1)
+
+
+def job(rank, first=0, **options):
+    on_machines(rank, MACHINES)
+    return PreloadedDataset(range(first, first + 90), shared="job", **options)
+
+
+def own_ways(rank):
+    train, held_out = job(rank), job(rank, 1000)
+    assert ids(FoldLoader(train, 4, sampler=range(30 * rank))) == list(range(30 * rank))
+    loader, seen = FoldLoader(train, 4, shuffle=True), []
+    list(islice(loader, 1 + rank))
+    loader.set_epoch(1)
+    for step, batch in enumerate(loader):
+        seen += batch.tolist()
+        if step == 2:
+            values = torch.cat(list(FoldLoader(held_out, 7)))
+            assert gather(values, held_out.fold).tolist() == list(range(1000, 1090))
+    assert seen == sampler_rows(90, rank, 3, 1)
+    assert [train[0], train[89], train[[0, 89]].tolist()] == [0, 89, [0, 89]]
+    assert ids(DataLoader(train, 45)) == list(range(90))
+    assert "Use FoldLoader" in failure(list, DataLoader(train, 45, num_workers=1))
+    if rank == 0:  # alone, after the others have dropped the dataset and finished
+        dist.barrier()
+        assert ids(FoldLoader(held_out, 8, sampler=range(90))) == list(range(1000, 1090))
+    else:
+        del held_out
+        gc.collect()
+        dist.barrier()
+    return True
+
+
+def test_ranks_may_read_as_much_as_they_like_whenever_they_like():
+    assert all(on_ranks(3, own_ways))
+
+
+def dropped(rank):
+    before, dataset = len(segments()), job(rank)
+    held = len(segments())
+    del dataset
+    deadline = time.monotonic() + 30
+    while len(segments()) > before and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return held - before, len(segments()) - before
+
+
+def test_the_rows_are_freed_once_every_rank_has_dropped_them(linux):
+    assert on_ranks(3, dropped) == [(1, 0)] * 3
+
+
+def in_groups(rank):
+    on_machines(rank, (0, 0, 1, 1))
+    group, first = [dist.new_group([0, 2]), dist.new_group([1, 3])][rank % 2], 100 * (rank % 2)
+    dataset = PreloadedDataset(
+        range(first, first + 20), fold=partition(20, process_group=group), shared="job"
+    )
+    return [row - first for row in ids(FoldLoader(dataset, 3, shuffle=True))]
+
+
+def test_each_data_parallel_group_has_its_own_copy():
+    assert on_ranks(4, in_groups) == [sampler_rows(20, rank // 2, 2) for rank in range(4)]
+
+
+def bad_samplers(rank):
+    def raising():
+        yield from range(200 if rank != 1 else 41)
+        raise KeyError("no luck")
+
+    def train(sampler):
+        for _ in FoldLoader(
+            dataset, 2, sampler=(index % 90 if index < 900 else index for index in sampler)
+        ):
+            steps.append(dist.all_reduce(torch.ones(1)))
+
+    dataset, found = job(rank), []
+    for sampler in (raising(), [*range(10), 999 if rank == 2 else 0, *range(50)]):
+        steps = []
+        found.append((failure(train, sampler), len(steps)))
+        dist.barrier()
+    return found, ids(FoldLoader(dataset, 9, sampler=range(90)))
+
+
+def test_a_sampler_that_fails_ends_every_rank_at_that_step_with_its_cause():
+    for ((raised, steps), (outside, more)), after in on_ranks(3, bad_samplers):
+        assert "KeyError: 'no luck'" in raised
+        assert "index 999, which is out of range for 90" in outside
+        assert (steps, more, after) == (20, 5, list(range(90)))
+
+
+def one_goes(rank, how):
+    dataset = job(rank)
+
+    def train():
+        for step, _ in enumerate(FoldLoader(dataset, 4, sampler=(n % 90 for n in count()))):
+            if rank == 0 and step == 5:
+                os.kill(os.getpid(), how)
+
+    pid = [None] * 3
+    dist.all_gather_object(pid, os.getpid())
+    error = failure(train)
+    if how == signal.SIGSTOP and rank == 1:
+        time.sleep(1)
+        os.kill(pid[0], signal.SIGKILL)
+    return error
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_killed_or_frozen_rank_ends_the_others(how):
+    gone, *others = on_ranks(3, one_goes, how, may_die=[0], group_timeout=5)
+    assert gone == DIED
+    assert all("lost contact with rank 0" in error for error in others)
+
+
+TRAIN = """
+import sys, torch, torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
+from partition import FoldLoader, PreloadedDataset
+
+dist.init_process_group("gloo")
+rank, world = dist.get_rank(), dist.get_world_size()
+
+
+def sample(row):
+    return torch.rand(row % 9 + 1, 4, generator=torch.Generator().manual_seed(row)), row % 3
+
+
+def augment(sample):
+    return sample[0] + torch.randn_like(sample[0]) / 10, sample[1]
+
+
+def padded(samples):
+    x, y = zip(*samples)
+    return torch.nn.utils.rnn.pad_sequence(x, batch_first=True), torch.tensor(y)
+
+
+class Stock(list):
+    def __getitem__(self, index):
+        return augment(super().__getitem__(index))
+
+
+class Repeated(DistributedSampler):
+    def __iter__(self):
+        order = torch.randperm(61, generator=torch.Generator().manual_seed(self.epoch))
+        return iter(order.repeat_interleave(3)[rank::world][: len(self)].tolist())
+
+
+class Grouped(DistributedSampler):
+    def __iter__(self):
+        return iter(sorted(super().__iter__(), key=lambda row: row % 9))
+
+
+def train(loader):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 3)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    torch.manual_seed(1 + rank)
+    for epoch in range(3):
+        getattr(loader.sampler, "set_epoch", int)(epoch)
+        for x, y in loader:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(x).mean(1), y).backward()
+            optimizer.step()
+    return torch.nn.utils.parameters_to_vector(model.parameters())
+
+
+stock = Stock(map(sample, range(61)))
+ours = PreloadedDataset(range(61), sample, transform=augment, shared="job")
+for make in (lambda data: WeightedRandomSampler(range(1, 62), 24), Repeated, Grouped):
+    for workers in (0, 1):
+        loader = DataLoader(stock, 4, sampler=make(stock), collate_fn=padded, num_workers=workers)
+        theirs = train(loader)
+        mine = train(FoldLoader(ours, 4, sampler=make(ours), pad=0, num_workers=workers))
+        print(torch.equal(mine, theirs), flush=True)
+dist.destroy_process_group()
+if rank == 0:  # the others have reached their exit
+    print("alone", sum(len(y) for _, y in FoldLoader(ours, 8, sampler=range(61), pad=0)))
+"""
+
+
+def test_training_on_two_machines_equals_stock_ddp_bit_for_bit(write, tmp_path):
+    script, port = write(TRAIN, "train.py"), free_port()
+    agents = [
+        start(*torchrun(2 - node, nodes=2, node=node, port=port), script, cwd=tmp_path)
+        for node in (0, 1)
+    ]
+    with ThreadPoolExecutor(2) as pool:
+        printed = "".join(pool.map(finish, agents))
+    assert (printed.count("True"), printed.count("False")) == (3 * 3 * 2, 0)
+    assert "alone 61" in printed
