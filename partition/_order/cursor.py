@@ -120,7 +120,7 @@ class Cursor:
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number("epoch", epoch)
         guards.check_split(self.world)
-        self._has_framework = self._has_framework or _lightning.consult(self)
+        self._has_framework = _lightning.consult(self, self._has_framework)
         if _lightning.is_fabric_counting():
             self._offset = self._offset if self.resume is None else self.resume.epoch - epoch
             epoch += self._offset
@@ -167,7 +167,7 @@ class Cursor:
     def begin(self) -> Pass:
         """Start a pass: from the loaded state if there is one, else from the epoch's start."""
         guards.check_world(self.world)
-        self._has_framework = self._has_framework or _lightning.consult(self)
+        self._has_framework = _lightning.consult(self, self._has_framework)
         self._passes += 1
         if self._passes == 2 and (self.shuffle or self.exchange) and not self._has_warned:
             self._has_warned = True
