@@ -14,27 +14,39 @@ from partition.integrations._gathering import are_tensors, each, gather_objects,
 from partition.integrations._ranks import from_all
 
 
+def ranks_of_all(rank: int, size: int, rows: Any) -> list[int]:
+    """Return each process's rank in a world that the user chose. Collective.
+
+    Args:
+        rows: What tells one dataset from another.
+    """
+    pooled = from_all((rank, size, rows))
+    ranks = [theirs[0] for theirs in pooled]
+    if set(ranks) != set(range(size)) or any(theirs[1:] != (size, rows) for theirs in pooled):
+        raise ValueError(
+            f"To evaluate, the processes must hold all {size} folds of one dataset, but they hold "
+            f"folds {ranks}, or of different data. Give each the whole source, and leave out "
+            "partition()'s rank= and world_size=, or pass the data-parallel group as process_group=."
+        )
+    return ranks
+
+
 class Steps:
-    """Evaluation batches, as many on every rank. Making them is collective.
+    """Evaluation batches, as many on every rank.
 
     Where the ranks' rows do not come out even, the last step is one sample a rank. Padding then
     shares no batch with a real row, whose loss it would change.
 
     Args:
         count, size: Of all rows, and of a batch.
-        rank, world: The data-parallel ones.
+        rank, ranks: The data-parallel rank of this process, and of each.
         is_whole: Whether every rank has all rows, so that a step can be a run of them.
     """
 
-    def __init__(self, count: int, size: int, rank: int, world: int, is_whole: bool) -> None:
-        self._count, self._rank, self._world, self._is_whole = count, rank, world, is_whole
-        self._ranks = from_all(rank)
-        if sorted(set(self._ranks)) != list(range(world)):
-            raise ValueError(
-                f"To evaluate, each of the {world} folds must be on some process, but these hold "
-                f"{sorted(set(self._ranks))}. Leave out partition()'s rank= and world_size=, or "
-                "pass the data-parallel group as process_group=."
-            )
+    def __init__(self, count: int, size: int, rank: int, ranks: list[int], is_whole: bool) -> None:
+        self._count, self._rank, self._ranks, self._is_whole = count, rank, ranks, is_whole
+        world = self._world = len(set(ranks))
+        self._firsts = {rank: process for process, rank in reversed(list(enumerate(ranks)))}
         even, spare = divmod(count, world)
         edges = [*range(0, even, size), even, *[even + 1] * bool(spare)]
         self._spans = [range(*pair) for pair in pairwise(edges)]
@@ -57,7 +69,7 @@ class Steps:
     def kept(self, step: int) -> list[list[bool]]:
         span = self._spans[step]
         return [
-            [self._ranks.index(rank) == process and bool(self._places(span, rank))] * len(span)
+            [self._firsts[rank] == process and bool(self._places(span, rank))] * len(span)
             for process, rank in enumerate(self._ranks)
         ]
 

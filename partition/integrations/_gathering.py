@@ -7,7 +7,8 @@ under a token budget differ in size, and tensor-parallel peers hold the same row
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,20 +17,27 @@ from partition.integrations._ranks import from_all
 Kept = list[list[bool]]  # for each process, which samples of its batch count
 
 
-def kept_of_all(rank: int, is_real: list[bool], row: int | None, seen: set[int]) -> Kept:
+class Batch(NamedTuple):
+    """What the other processes must know of this one's batch."""
+
+    size: int
+    padding: range  # its places that only repeat a row
+    row: int = -1  # its only row, if that may be in another batch too
+
+
+def kept_of_all(accelerator: Any, batch: Batch, peers: int, seen: set[int]) -> Kept:
     """Pool which samples count. Collective.
 
     Args:
-        rank: The data-parallel one. Of its processes the first counts.
-        row: The batch's only row, if that may be in another batch too.
-        seen: Such rows so far in the pass. This step's are added.
+        peers: How many neighbouring processes have the same batch. The first of them counts.
+        seen: The `row` of each batch so far in the pass. This step's are added.
     """
-    kept, ranks = [], set()
-    for their_rank, flags, their_row in from_all((rank, is_real, row)):
-        counts = their_rank not in ranks and their_row not in seen
-        kept.append([counts and flag for flag in flags])
-        ranks.add(their_rank)
-        seen.update([] if their_row is None else [their_row])
+    own = [[batch.size, batch.padding.start, batch.padding.stop, batch.row]]
+    kept, pooled = [], accelerator.gather(torch.tensor(own, device=accelerator.device)).tolist()
+    for process, (size, start, stop, row) in enumerate(pooled):
+        counts = process % peers == 0 and row not in seen
+        kept.append([counts and not start <= place < stop for place in range(size)])
+        seen.update([row] if row >= 0 else [])
     return kept
 
 
@@ -69,4 +77,4 @@ def gather_objects(values: Any, kept: Kept) -> list[Any]:
     pooled = list(zip(from_all(values), kept, strict=True))
     if any(len(theirs) != len(flags) for theirs, flags in pooled):
         return [held for theirs, _ in pooled for held in theirs]
-    return [held for theirs, flags in pooled for held, keep in zip(theirs, flags) if keep]  # noqa: B905
+    return [held for theirs, flags in pooled for held in compress(theirs, flags)]

@@ -19,6 +19,7 @@ REPLACED_SAMPLER = (
 )
 _TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _FABRICS = ("lightning.fabric", "lightning_fabric")
+_FROZEN_AT_START = 10_000  # at most, without a call of gc.freeze()
 _GROUP = 'strategy.device_mesh["data_parallel"].get_group()'
 
 
@@ -27,23 +28,25 @@ def modules(name: str, packages: tuple[str, ...] = _TRAINERS) -> list[str]:
     return [f"{package}.{name}" for package in packages]
 
 
-def consult(cursor: Any) -> bool:
-    """If Lightning or Fabric is calling, check its mesh, take its seed, and return True."""
+def consult(cursor: Any, has_asked: bool) -> bool:
+    """If Lightning or Fabric is calling, check its mesh and, once, take its seed.
+
+    Returns whether the seed has been asked for by now.
+    """
     frames = list(callers(*_TRAINERS, *_FABRICS))
-    if not frames:
-        return False
     for owner in (frame.f_locals.get("self", frame.f_locals.get("trainer")) for frame in frames):
         attributes = getattr(owner, "__dict__", {})
-        if "_num_iter_calls" in attributes:
-            strategy = _fabrics_mesh_strategy(owner.device)
+        if attributes.get("_num_iter_calls") == 0:
+            strategy = _fabrics_mesh_strategy(attributes["_device"])
         else:
             strategy = getattr(attributes.get("trainer", owner), "strategy", None)
         place = getattr(strategy, "distributed_sampler_kwargs", None)
         if place and dist.is_initialized() and place["num_replicas"] < dist.get_world_size():
             require_data_parallel(cursor.world, place["rank"], place["num_replicas"], _GROUP)
-    text = os.environ.get("PL_GLOBAL_SEED")
-    suggest_seed(cursor, int(text) if text else None)
-    return True
+    if frames and not has_asked:
+        text = os.environ.get("PL_GLOBAL_SEED")
+        suggest_seed(cursor, int(text) if text else None)
+    return has_asked or bool(frames)
 
 
 def suggest_seed(cursor: Any, seed: int | None) -> None:
@@ -61,7 +64,13 @@ def _fabrics_mesh_strategy(device: Any) -> Any:
         kinds += kind.__subclasses__()
     if not (kinds and dist.is_initialized()):
         return None
-    for strategy in gc.get_referrers(*kinds):
+    is_frozen = gc.get_freeze_count() > _FROZEN_AT_START  # and so hidden from the search
+    if is_frozen:
+        gc.unfreeze()
+    instances = gc.get_referrers(*kinds)
+    if is_frozen:
+        gc.freeze()
+    for strategy in instances:
         has_mesh = type(strategy) in kinds and getattr(strategy, "_device_mesh", None) is not None
         if has_mesh and (device is None or device is strategy.root_device):
             return strategy

@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import copy
 import random
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler, Sampler
 
 from partition.integrations._ranks import from_all
 
 _ENOUGH = 16  # batches, to tell two orders apart
+_CHANGING = (
+    *(torch.Generator, np.random.Generator, np.random.RandomState, random.Random),
+    *(torch.Tensor, np.ndarray, Iterator),
+)
 
 
-def is_split(batches: Any, datasets: list[Any], peers: int) -> bool:
+def is_split(batches: Any, peers: int) -> bool:
     """Whether a batch sampler gives the ranks different rows already. Collective.
 
     Args:
-        datasets: What it may refer to, and need not be copied with it.
         peers: How many neighbouring processes must get the same rows.
     """
-    orders = from_all(_first_batches(batches, datasets))
+    orders = from_all(_first_batches(batches))
     if any(order != orders[rank - rank % peers] for rank, order in enumerate(orders)):
         raise RuntimeError(
             "The sampler gives tensor- or context-parallel peers different rows. Make it with the "
@@ -34,10 +39,26 @@ def is_split(batches: Any, datasets: list[Any], peers: int) -> bool:
     return any(order != orders[0] for order in orders)
 
 
-def _first_batches(batches: Any, datasets: list[Any]) -> list[list[int]]:
+def _copied(value: Any, is_sampler: bool = False) -> Any:
+    """Copy what a pass may change. A dataset or a model that a sampler refers to stays shared."""
+    is_sampler = is_sampler or isinstance(value, Sampler)
+    if isinstance(value, _CHANGING) and not isinstance(value, Sampler):
+        return copy.deepcopy(value)
+    if isinstance(value, list):
+        return list(value if value and isinstance(value[0], Number) else map(_copied, value))
+    if not (is_sampler or isinstance(value, dict | set | deque)):
+        return value
+    twin = copy.copy(value)
+    parts = twin if isinstance(twin, dict) else getattr(twin, "__dict__", {})
+    for name, held in list(parts.items()):
+        parts[name] = _copied(held, "sampler" in f"{name} {type(held).__name__}".lower())
+    return twin
+
+
+def _first_batches(batches: Any) -> list[list[int]]:
     """Run a copy of the sampler, with the global generators alike on every rank."""
     try:
-        trial = copy.deepcopy(batches, {id(dataset): dataset for dataset in datasets})
+        trial = _copied(batches, is_sampler=True)
     except TypeError as error:
         raise TypeError(
             f"The sampler cannot be copied ({error}), to see whether it gives each rank rows of "

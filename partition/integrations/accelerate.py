@@ -17,7 +17,6 @@ from partition._order.cursor import Cursor
 from partition._order.world import SUBGROUP, World
 from partition._serve import workers
 from partition._serve.loader import FoldLoader, cursor_in
-from partition._serve.parts import leaves
 from partition._serve.sampler import FoldSampler
 from partition.integrations import _accelerator, _callers, _gathering
 from partition.integrations._lightning import suggest_seed
@@ -49,8 +48,12 @@ def prepare_loader(loader: DataLoader[Any], accelerator: Any) -> DataLoader[Any]
     if isinstance(loader, Prepared):
         return loader
     if isinstance(loader, FoldLoader) and not isinstance(cursor_in(loader), Cursor):
-        datasets = [loader.dataset, *leaves(loader.dataset)]
-        is_own = is_split(loader.batch_sampler or [], datasets, _accelerator.peers(accelerator))
+        if loader.batch_sampler is None or cursor_in(loader).resume is not None:
+            raise ValueError(
+                "With a sampler of your own, prepare_loader needs a batch_size or a batch_sampler, "
+                "and a state is loaded into the loader that it returns."
+            )
+        is_own = is_split(loader.batch_sampler, _accelerator.peers(accelerator))
         return with_sampler(loader, accelerator, is_own)
     if not isinstance(getattr(loader, "sampler", None), FoldSampler):
         raise TypeError(
@@ -90,12 +93,13 @@ def data_parallel(world: World, accelerator: Any, is_movable: bool) -> tuple[int
 
 def _with_own_order(loader: FoldLoader, accelerator: Any) -> Prepared:
     cursor: Any = cursor_in(loader)
-    rank, size = data_parallel(cursor.world, accelerator, is_movable=False)
+    _, size = data_parallel(cursor.world, accelerator, is_movable=False)
     is_padded = cursor.sharding.dealt > cursor.sharding.count and loader.max_tokens is None
     if is_padded and not accelerator.even_batches:
         raise ValueError(
             "even_batches=False repeats no row, but these rows are padded to give every rank as "
-            "many. Build the dataset with fold=partition(source, pad=False), or leave the option."
+            "many. Leave the option out; or build the dataset with fold=partition(source, "
+            "pad=False); or, over a whole dataset, pass FoldLoader a sampler."
         )
     if accelerator.dataloader_config.data_seed is not None:
         suggest_seed(cursor, accelerator.dataloader_config.data_seed)
@@ -109,16 +113,11 @@ def _with_own_order(loader: FoldLoader, accelerator: Any) -> Prepared:
         batches = BatchSampler(loader.sampler, given // size, loader.drop_last)
         loader = copy.copy(loader)
         vars(loader).update(batch_size=given // size, batch_sampler=batches)
-    return Prepared(loader, accelerator, given, rank, size)
+    return Prepared(loader, accelerator, given, size)
 
 
 def with_sampler(loader: FoldLoader, accelerator: Any, is_own: bool) -> Prepared:
     """Prepare a loader over a whole dataset. `is_own` says that its sampler is split already."""
-    if loader.batch_sampler is None or cursor_in(loader).resume is not None:
-        raise ValueError(
-            "With a sampler of your own, prepare_loader needs a batch_size or a batch_sampler, "
-            "and a state is loaded into the loader that it returns."
-        )
     rank, size = data_parallel(cursor_in(loader).world, accelerator, is_movable=True)
     if is_own and accelerator.split_batches and size > 1:
         raise ValueError(
@@ -143,7 +142,7 @@ def with_sampler(loader: FoldLoader, accelerator: Any, is_own: bool) -> Prepared
     shard = Shard(loader.batch_sampler, split)
     options = _options_of(loader) | {"pad": loader.pad, "batch_transform": loader.batch_transform}
     own = FoldLoader(loader.dataset, batch_sampler=shard, **options)
-    return Prepared(own, accelerator, shard.batch_size, rank, size, generator)
+    return Prepared(own, accelerator, shard.batch_size, size, generator)
 
 
 class Prepared(DataLoader[Any]):
@@ -158,7 +157,6 @@ class Prepared(DataLoader[Any]):
         loader: FoldLoader,
         accelerator: Any,
         batch_size: int | None,
-        rank: int,
         size: int,
         generator: torch.Generator | None = None,
     ) -> None:
@@ -174,7 +172,7 @@ class Prepared(DataLoader[Any]):
         self.gradient_state = accelerator.gradient_state
         self.device = accelerator.device if accelerator.device_placement else None
         self.total_batch_size = (batch_size or 1) * (1 if accelerator.split_batches else size)
-        self._rank, self._has_peers = rank, size < accelerator.num_processes
+        self._peers = _accelerator.peers(accelerator)
         self._non_blocking, self._generator = accelerator.non_blocking, generator
         kinds = accelerator.rng_types or ()
         self._rng_types = [kind for kind in kinds if kind != "generator" or generator is not None]
@@ -257,22 +255,22 @@ class Prepared(DataLoader[Any]):
             yield batch, following is _END
             batch = following
 
-    def kept(self) -> _gathering.Kept | None:
+    def kept(self, accelerator: Any) -> _gathering.Kept | None:
         """Return which samples of this step count on each process, or None if all do."""
-        if self._kept is None and (flags := self._flags()) is not None:
+        if self._kept is None and (batch := self._batch()) is not None:
             if self.num_workers and not getattr(self, "in_order", True):
                 raise RuntimeError(
                     "gather_for_metrics cannot tell padding from rows when batches come in any "
                     "order. Leave out in_order=False."
                 )
-            self._kept = _gathering.kept_of_all(self._rank, *flags, self._seen)
+            self._kept = _gathering.kept_of_all(accelerator, batch, self._peers, self._seen)
         return self._kept
 
-    def _flags(self) -> tuple[list[bool], int | None] | None:
-        """Return which samples of this batch are no padding, and its row if that may come again."""
+    def _batch(self) -> _gathering.Batch | None:
+        """Describe this step's batch, unless those of all ranks are alike and free of padding."""
         if not self.is_own_order:
-            size, real = self.base_dataloader.batch_sampler.steps[self._step]  # type: ignore[union-attr]
-            return [place < real for place in range(size)], None
+            size, real = self.batch_sampler.steps[self._step]  # type: ignore[union-attr]
+            return _gathering.Batch(size, range(real, size))
         holder, current, sharding = self.cursor.holder, self.cursor.current, self.cursor.sharding
         if current is None:
             return None
@@ -281,12 +279,13 @@ class Prepared(DataLoader[Any]):
             indices = order.indices[order.edges[step] : order.edges[step + 1]]
             rows = indices if holder.is_whole else holder.fold.indices[indices]
             # With fewer rows than steps each is a batch of its own, and some fill further steps.
-            may_repeat = len(rows) == 1 and self.weights is None
-            return [True] * len(rows), int(rows[0]) if may_repeat else None
-        if not (sharding.count % sharding.world_size or self._has_peers):
+            may_repeat = len(rows) == 1 and self.weights is None and sharding.world_size > 1
+            return _gathering.Batch(len(rows), range(0), int(rows[0]) if may_repeat else -1)
+        if not sharding.count % sharding.world_size and self._peers == 1:
             return None
-        span = range(step * current.unit, min((step + 1) * current.unit, len(order.indices)))
-        return [place != order.padding for place in span], None
+        first = step * current.unit
+        size = min(current.unit, len(order.indices) - first)
+        return _gathering.Batch(size, range(order.padding - first, order.padding - first + 1))
 
 
 def _gather_for_metrics(
@@ -294,7 +293,7 @@ def _gather_for_metrics(
 ) -> Any:
     loader = accelerator.gradient_state.active_dataloader
     is_ours = isinstance(loader, Prepared) and accelerator.num_processes > 1
-    if not is_ours or (kept := loader.kept()) is None:
+    if not is_ours or (kept := loader.kept(accelerator)) is None:
         return stock(input_data, use_gather_object=use_gather_object)
     if use_gather_object or not _gathering.are_tensors(input_data):
         return _gathering.gather_objects(input_data, kept)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 from transformers import EvalPrediction, Trainer
+from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, seed_worker
 
 from partition._order import guards
@@ -19,7 +20,8 @@ from partition._order.fold import Fold, origin_of
 from partition._serve.loader import FoldLoader
 from partition._serve.ordering import holder_of, is_whole
 from partition._serve.parts import leaves
-from partition.integrations._evaluation import Evaluation, Steps
+from partition.integrations._accelerator import peers
+from partition.integrations._evaluation import Evaluation, Steps, ranks_of_all
 from partition.integrations._lightning import suggest_seed
 from partition.integrations._state_files import read_state, write_state
 from partition.integrations.accelerate import Prepared, data_parallel, prepare_loader, with_sampler
@@ -57,6 +59,7 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         self._fold_loader: Prepared | None = None
         self._saved: dict[str, Any] | None = None  # the state to resume from
         self._fetched = 0, 0  # for which optimizer step, and how many batches
+        self._losses: int | None = None  # how many samples the loss about to be gathered is of
         self._evaluations: dict[str, tuple[Any, Any, Evaluation]] = {}
 
     def _inner_training_loop(self, *args: Any, **options: Any) -> Any:
@@ -143,7 +146,7 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         known, fold, loader = self._evaluations.get(key, (None, None, None))
         if loader is not None and known is dataset and fold == (holder.fold, size):
             return loader
-        sharding, own, history, _ = origin_of(holder.fold)
+        sharding, own, history, content = origin_of(holder.fold)
         guards.check_world(own)
         rank, world = data_parallel(own, accelerator, is_movable=holder.is_whole)
         if not holder.is_whole and not sharding.length(world - 1):
@@ -153,7 +156,12 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
             )
         count = sharding.count if holder.is_whole else min(sharding.count, sharding.dealt)
         share = self._evaluation_batch(size, world, count)
-        steps = Steps(count, share, rank, world, holder.is_whole)
+        processes = accelerator.num_processes
+        if world == processes // peers(accelerator):
+            ranks = [process * world // processes for process in range(processes)]
+        else:
+            ranks = ranks_of_all(rank, world, (sharding.identity, holder.source, content))
+        steps = Steps(count, share, rank, ranks, holder.is_whole)
         items = steps.places()
         items = items if holder.is_whole else sharding.assign(history).order[items]
         options["persistent_workers"] &= key is not None
@@ -232,6 +240,17 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
             dataloader.skip(num_batches)
         return dataloader
 
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+        size = find_batch_size(inputs)
+        output = super().prediction_step(model, inputs, *args, **options)
+        self._losses = None if output[0] is None else size
+        return output
+
+    def _gather_step(self, gather: Callable[[Any], Any], values: Any) -> Any:
+        """Gather a step's values. The first is its loss, repeated whatever the batch's size."""
+        count, self._losses = self._losses, None
+        return gather(values if count is None else values[:1].repeat(count))
+
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         if isinstance(dataloader, FoldLoader):
             dataloader = prepare_loader(dataloader, self.accelerator)
@@ -240,7 +259,7 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         )
         if not isinstance(dataloader, Evaluation):
             if isinstance(dataloader, Prepared):
-                self.gather_function = gather
+                self.gather_function = partial(self._gather_step, gather)
             return super().evaluation_loop(dataloader, *args, **options)
         compute = self.compute_metrics
 

@@ -83,6 +83,10 @@ def seeded(seed=5):
     return torch.Generator().manual_seed(seed)
 
 
+class Batches(BatchSampler):
+    """Lightning rebuilds a subclass around its own sampler, and would drop the class itself."""
+
+
 # What a stock DataLoader takes too.
 SAMPLERS = {
     "random": lambda data: {"batch_size": BATCH, "sampler": RandomSampler(data)},
@@ -91,7 +95,7 @@ SAMPLERS = {
         "sampler": WeightedRandomSampler(WEIGHTS[: len(data)], 30, generator=seeded()),
     },
     "batches": lambda data: {
-        "batch_sampler": BatchSampler(RandomSampler(data, generator=seeded()), 3, False)
+        "batch_sampler": Batches(RandomSampler(data, generator=seeded()), 3, False)
     },
     "distributed": lambda data: {"batch_size": BATCH, "sampler": DistributedSampler(data, seed=3)},
 }

@@ -1,12 +1,13 @@
+import gc
 import os
 from unittest import mock
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset
-
 from integrations import orders as common
 from integrations.orders import OWN, SAMPLERS, flat
+from torch.utils.data import DataLoader, Subset
+
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
 from support.data import Own, ids, sampler_rows
 from support.ranks import as_launched, failure, on_machines, on_ranks
@@ -130,7 +131,10 @@ def beside_stock(accelerator, folder):
         torch.manual_seed(1)
         ours = passes(prepare_loader(common.ours(view(data), order), accelerator))
         torch.manual_seed(1)
-        found[number] = ours, passes(accelerator.prepare(common.stock(view(common.Listed()), order)))
+        found[number] = (
+            ours,
+            passes(accelerator.prepare(common.stock(view(common.Listed()), order))),
+        )
     strided = range(accelerator.process_index, common.COUNT, WORLD)
     accelerator = configured()
     loaders = common.ours(data, "distributed"), FoldLoader(data, 4, sampler=strided, pad=0)
@@ -210,6 +214,7 @@ def guards(accelerator, folder):
 
 def every_check(rank, folder):
     as_launched()
+    gc.freeze()  # the frameworks collect garbage in every run
     on_machines(rank, [0, 0, 1])
     os.environ["ACCELERATE_USE_CPU"] = "true"
     found = {}

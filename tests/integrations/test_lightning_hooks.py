@@ -83,7 +83,10 @@ def fit(model, hooks=(), folder=None, checkpoint=None, **options):
 def test_a_checkpoint_at_any_hook_resumes_with_every_row_once(
     tmp_path, order, accumulated, estimates
 ):
-    options = {"accumulate_grad_batches": accumulated, "val_check_interval": 3 if estimates else 1.0}
+    options = {
+        "accumulate_grad_batches": accumulated,
+        "val_check_interval": 3 if estimates else 1.0,
+    }
     whole, wrong = Tally(lambda: loader(order), estimates), {}
     for path in fit(whole, HOOKS, tmp_path, **options):
         model = Tally(whole.make, estimates)

@@ -1,21 +1,23 @@
 """Lightning and Fabric with every order, on two ranks that count as two machines."""
 
+import gc
 import logging
 import os
 import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
-
 from integrations import orders
 from integrations.orders import COUNT, OWN, SAMPLERS, flat
+from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
+
 from partition import FoldLoader, PreloadedDataset
 from support.data import ids, sampler_rows
 from support.ranks import as_launched, failure, on_machines, on_ranks
 
 lightning = pytest.importorskip("lightning")
 
+NODES = {"accelerator": "cpu", "devices": 1, "num_nodes": 2, "strategy": "ddp"}
 # The kind of dataset, whether it is mixed from Subsets, the order, and the number of workers.
 STOCK = [
     *((True, False, "shuffled", 0), ("job", False, "shuffled", 1), ("job", True, "shuffled", 0)),
@@ -54,7 +56,7 @@ class Model(lightning.LightningModule):
 def trainer(**options):
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
     options = {"enable_checkpointing": False, "max_epochs": 3} | quiet | options
-    return lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", **options)
+    return lightning.Trainer(**NODES, **options)
 
 
 def fit(make, checkpoint=None, seed=42, **options):
@@ -103,12 +105,16 @@ def evaluates(rank, folder):
         data, model, job = orders.preloaded(kind), Model(None), trainer()
         job.validate(model, orders.ours(data, order), verbose=False)
         model.predict_dataloader = lambda data=data, order=order: orders.ours(data, order)
-        found[kind, order] = model.net.seen, job.predict(model), job.predict_loop.current_batch_indices
+        found[kind, order] = (
+            model.net.seen,
+            job.predict(model),
+            job.predict_loop.current_batch_indices,
+        )
     return found
 
 
 def with_fabric(rank, folder):
-    fabric, found = lightning.Fabric(accelerator="cpu", devices=2), {}
+    fabric, found = lightning.Fabric(**NODES), {}
     fabric.launch()
 
     def set_up(make, data, order):
@@ -156,8 +162,9 @@ def guards(rank, folder):
 
 def every_check(rank, folder):
     as_launched()
+    gc.freeze()  # the frameworks collect garbage in every run
     on_machines(rank, [0, 1])
-    os.environ["MASTER_PORT"] = "1"  # never used: the group is up
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     checks = beside_stock, resumes, evaluates, with_fabric, guards

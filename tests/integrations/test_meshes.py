@@ -1,16 +1,17 @@
 """Four ranks as two data-parallel pairs of peers, which must get the same rows."""
 
+import gc
 import logging
 import os
 import warnings
 
 import pytest
 import torch
+from integrations import orders
+from integrations.orders import BATCH, COUNT, flat
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
-from integrations import orders
-from integrations.orders import BATCH, COUNT, flat
 from partition import FoldLoader, FoldSampler, partition
 from support.data import ids, sampler_rows
 from support.ranks import as_launched, failure, on_ranks
@@ -37,6 +38,7 @@ def with_fabric(folder):
     fabric.launch()
     plain, fold = lightning.Fabric(accelerator="cpu", devices=4), dataset()
     plain.launch()
+    gc.freeze()  # which must not hide the strategy
     whole, stock = dataset(shared=True), DataLoader(fold, sampler=FoldSampler(fold))
 
     def rows(loader, fabric=fabric):
@@ -133,6 +135,7 @@ CHECKS = with_fabric, with_lightning, with_accelerate, with_trainer
 
 def every_check(rank, folder):
     as_launched()
+    gc.freeze()  # the frameworks collect garbage in every run
     os.environ["ACCELERATE_USE_CPU"] = "true"
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")

@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 import warnings
@@ -5,11 +6,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset
-
 from integrations import orders
 from integrations.orders import flat
-from partition import FoldLoader, PreloadedDataset
+from torch.utils.data import Subset
+
+from partition import FoldLoader, PreloadedDataset, partition
 from support.data import sampler_rows
 from support.ranks import as_launched, failure, on_machines, on_ranks
 
@@ -39,7 +40,7 @@ class Model(torch.nn.Module):
         self.scale = torch.nn.Parameter(torch.ones(1))
         self.seen = []
 
-    def forward(self, x, labels):
+    def forward(self, x, labels, id=None, input_ids=None):
         self.seen += x.int().tolist()
         logits = x * self.scale
         return {"loss": (logits - labels).square().mean(), "logits": logits}
@@ -138,7 +139,9 @@ def every_order(folder):
         data = orders.preloaded(kind)
         found[kind, order] = resumed(folder / order, Own, data, [4], num_train_epochs=2)
     data = orders.preloaded("job", transform=None)
-    found["grouped"] = resumed(folder / "grouped", FoldTrainer, data, [4], num_train_epochs=2, **GROUPED)
+    found["grouped"] = resumed(
+        folder / "grouped", FoldTrainer, data, [4], num_train_epochs=2, **GROUPED
+    )
     return found
 
 
@@ -146,7 +149,9 @@ def released_checkpoint(folder):
     """The release kept FoldLoader's order, at seed 0, over a whole dataset too."""
     place = folder / "released"
     if torch.distributed.get_rank() == 0:
-        shutil.copytree(folder / "shared/checkpoint-4", place, ignore=shutil.ignore_patterns("fold*"))
+        shutil.copytree(
+            folder / "shared/checkpoint-4", place, ignore=shutil.ignore_patterns("fold*")
+        )
         data = {"row count": COUNT, "seed": 0, "shuffle": True, "drop_last": False, "pad": True}
         state = {"version": 1, "epoch": 1, "follows_end": False, "legs": [[2, BATCH]]}
         state |= {"mixed": False, "route": [[1, 1, 1.0, 2]], "data": data | {"source": None}}
@@ -200,14 +205,21 @@ def options(folder):
     def predicted(data=fold, **options):
         return trainer(**options).predict(data).predictions.tolist()
 
+    alone = partition(len(fold), rank=0, world_size=1)
     split, workers = {"accelerator_config": {"split_batches": True}}, {"dataloader_num_workers": 1}
     loader = trainer(dataloader_in_order=False, dataloader_prefetch_factor=3, **workers)
-    loader, kept = loader.get_train_dataloader(), trainer(dataloader_persistent_workers=True, **workers)
+    loader, kept = (
+        loader.get_train_dataloader(),
+        trainer(dataloader_persistent_workers=True, **workers),
+    )
     found = {
         "passed": (loader.in_order, loader.prefetch_factor),
         "persistent": kept.get_eval_dataloader() is kept.get_eval_dataloader(),
         "split": [len(b["x"]) for b in trainer(**split).get_train_dataloader()],
-        "data_seed": train("exchange", arguments(folder, data_seed=5, num_train_epochs=1))[0],
+        "data_seed": train(
+            "exchange",
+            arguments(folder, data_seed=5, num_train_epochs=1, auto_find_batch_size=True),
+        )[0],
         "predicted": [
             predicted(**split),
             predicted(eval_use_gather_object=True),
@@ -216,8 +228,11 @@ def options(folder):
         ],
         "refused": {
             "shared=True": failure(trainer(**GROUPED).train),
-            "Leave the option": failure(trainer(accelerator_config={"dispatch_batches": True}).train),
+            "Leave the option": failure(
+                trainer(accelerator_config={"dispatch_batches": True}).train
+            ),
             "pad=False": failure(trainer(accelerator_config={"even_batches": False}).train),
+            "different data": failure(predicted, PreloadedDataset(fold, fold=alone)),
             "Subset of folds": failure(trainer(Subset(fold, range(4))).train),
         },
     }
@@ -239,13 +254,15 @@ def options(folder):
         def get_test_dataloader(self, data):
             return FoldLoader(data, max_tokens=14, pad=0)
 
-    output = ByTokens(orders.Net(), arguments(folder)).predict(orders.preloaded())
-    found["tokens"] = output.predictions
+    scored = PreloadedDataset(range(COUNT), lambda row: orders.sample(row) | sample(row))
+    output = ByTokens(Model(), arguments(folder)).predict(scored)
+    found["tokens"] = output.predictions.tolist(), output.metrics["test_loss"]
     return found
 
 
 def every_check(rank, folder, trains):
     as_launched()
+    gc.freeze()  # the frameworks collect garbage in every run
     on_machines(rank, [0, 1, 1])
     warnings.simplefilter("ignore")
     found = evaluation(folder) | (training(folder) if trains else {})
@@ -332,6 +349,8 @@ def test_each_loader_option_is_honoured_or_refused(two_ranks):
         assert found["data_seed"] == sampler_rows(COUNT, rank, 2, seed=5)
         assert found["predicted"] == [list(range(COUNT))] * 4
         assert sorted(each["x"] for each in found["objects"]) == list(range(COUNT))
-        assert sorted(found["tokens"][-1].tolist()) == list(range(COUNT))
+        rows = np.arange(COUNT)
+        assert sorted(found["tokens"][0]) == rows.tolist()
+        assert found["tokens"][1] == pytest.approx(np.mean((rows - rows % 3) ** 2))
         assert all(cause in str(error) for cause, error in found["refused"].items()), found
         assert all("is splitting" in str(error) for error in found["stock"]), found["stock"]
