@@ -26,7 +26,8 @@ def ranks_of_all(rank: int, size: int, rows: Any) -> list[int]:
         raise ValueError(
             f"To evaluate, the processes must hold all {size} folds of one dataset, but they hold "
             f"folds {ranks}, or of different data. Give each the whole source, and leave out "
-            "partition()'s rank= and world_size=, or pass the data-parallel group as process_group=."
+            "partition()'s rank= and world_size=, or pass the data-parallel group as "
+            "process_group=."
         )
     return ranks
 
@@ -120,7 +121,7 @@ class Evaluation(DataLoader[Any]):
         size = len(self._kept[0])
         if are_tensors(values) and not self._by_object:
             # Trainer repeats a loss for a full batch, however short this one is.
-            own = each(lambda tensor: tensor[:size], values)
+            own = each(lambda tensor: tensor[:size] if tensor.ndim else tensor, values)
             return gather_tensors(self._accelerator, own, self._kept)
         return each(self._gather_objects, values, list)
 
@@ -129,9 +130,10 @@ class Evaluation(DataLoader[Any]):
         if not isinstance(values, torch.Tensor):
             is_rows = len(values) == size
             return gather_objects(values, self._kept) if is_rows else [*map(self.gather, values)]
-        return torch.stack(gather_objects(values[:size].cpu(), self._kept)).to(values.device)
+        own = torch.atleast_1d(values)[:size].cpu()
+        return torch.stack(gather_objects(own, self._kept)).to(values.device)
 
-    def in_order(self, gathered: Any) -> Any:
+    def in_source_order(self, gathered: Any) -> Any:
         """Put the gathered steps in the order of the source, where they form one array."""
 
         def ordered(held: Any) -> Any:

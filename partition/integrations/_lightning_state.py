@@ -27,47 +27,61 @@ def _fit_loop(method: str) -> Any:
 
 
 def state_dict(cursor: Any) -> dict[str, Any]:
-    state: dict[str, Any]
     loop = _fit_loop("on_save_checkpoint")
-    if loop is not None and loop.epoch_progress.total.ready > loop.epoch_progress.total.started:
-        state = cursor.state_dict()  # at on_train_epoch_start the count is the last epoch's
-        return state | {_TRAINED: 0}
-    fetched, trained = (0, 0) if loop is None else _progress(loop)
-    if fetched == trained:
-        state = cursor.state_dict()
-        return state
-    pending, combined = fetched - trained, loop._combined_loader
+    trained = None if loop is None else _trained(loop)
+    if trained is None:
+        return dict(cursor.state_dict())
+    return {**cursor.state_dict(_pending(loop, cursor, trained)), _TRAINED: trained}
+
+
+def _is_starting(loop: Any) -> bool:
+    """Whether this is on_train_epoch_start, where the count of batches is the last epoch's."""
+    return bool(loop.epoch_progress.total.ready > loop.epoch_progress.total.started)
+
+
+def _is_closed(loop: Any) -> bool:
+    """Whether Lightning has left the epoch, as it does too when max_steps or max_time stop it."""
+    return bool(loop.epoch_progress.total.processed == loop.epoch_progress.total.started)
+
+
+def _trained(loop: Any) -> int | None:
+    """Return how many of the epoch's batches are in the weights, if Lightning counts otherwise."""
+    trainer, progress = loop.trainer, loop.epoch_loop.batch_progress
+    fetched, processed = progress.current.ready, progress.current.processed
+    if _is_starting(loop):
+        return 0
+    is_last = progress.is_last_batch or fetched == trainer.num_training_batches
+    if not fetched or (is_last and (processed == fetched or _is_closed(loop))):
+        return None
+    trained: int = processed - processed % trainer.accumulate_grad_batches
+    return trained if trained < fetched or _is_closed(loop) else None
+
+
+def _pending(loop: Any, cursor: Any, trained: int) -> int:
+    """Return how many batches the cursor has given since then."""
+    fetched: int = 0 if _is_starting(loop) else loop.epoch_loop.batch_progress.current.ready
+    combined = loop._combined_loader
     if combined._mode == "max_size":  # where a short loader sits out the last steps
         own = (len(each) for each in combined.flattened if getattr(each, "_cursor", None) is cursor)
-        length = next(own, fetched)
-        pending = min(fetched, length) - min(trained, length)
-    state = cursor.state_dict(pending)
-    return state | {_TRAINED: trained}
-
-
-def _progress(loop: Any) -> tuple[int, int]:
-    """Return how many of the epoch's batches have been fetched, and how many trained on."""
-    trainer, progress, epochs = loop.trainer, loop.epoch_loop.batch_progress, loop.epoch_progress
-    fetched, trained = progress.current.ready, progress.current.processed
-    has_ended = epochs.total.processed == epochs.total.started or (
-        trained == fetched and (progress.is_last_batch or fetched == trainer.num_training_batches)
-    )
-    if has_ended:
-        return fetched, fetched
-    return fetched, trained - trained % trainer.accumulate_grad_batches
+        fetched = min(fetched, next(own, fetched))
+    return max(0, fetched - trained)
 
 
 def load_state_dict(cursor: Any, state: Mapping[str, Any]) -> None:
     cursor.load_state_dict(state)
-    if _TRAINED in state and (loop := _fit_loop("_load_combined_loader_states")):
-        progress = loop.epoch_loop.batch_progress
-        total = progress.total.ready - progress.current.ready + state[_TRAINED]
-        is_new_epoch = loop.epoch_progress.total.ready > loop.epoch_progress.total.started
-        total = progress.total.completed if is_new_epoch else total
-        for name in _COUNTS:
-            setattr(progress.current, name, state[_TRAINED])
-            setattr(progress.total, name, total)
-        progress.is_last_batch = False
+    if _TRAINED not in state or (loop := _fit_loop("_load_combined_loader_states")) is None:
+        return
+    batches, total = loop.epoch_loop.batch_progress, loop.epoch_loop.batch_progress.total.ready
+    if not _is_starting(loop):
+        total += state[_TRAINED] - batches.current.ready
+        if _is_closed(loop):
+            for epochs in (loop.epoch_progress.total, loop.epoch_progress.current):
+                epochs.processed -= 1
+                epochs.completed = min(epochs.completed, epochs.processed)
+    for name in _COUNTS:
+        setattr(batches.current, name, state[_TRAINED])
+        setattr(batches.total, name, total)
+    batches.is_last_batch = False
 
 
 def expect_late_state() -> None:

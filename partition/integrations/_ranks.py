@@ -39,7 +39,7 @@ def first_ranks_seed(seed: int | None, order: Any) -> int | None:
         store.set(key, json.dumps(seed))
         return seed
     try:
-        seed = json.loads(store.get(key))
+        first: int | None = json.loads(store.get(key))
     except RuntimeError as error:
         raise RuntimeError(
             "A shuffled loader takes the framework's seed from rank 0, which has not started a "
@@ -48,7 +48,7 @@ def first_ranks_seed(seed: int | None, order: Any) -> int | None:
     if store.add(f"{key}/read", 1) == dist.get_world_size() - 1:  # a restart may keep the store
         store.delete_key(f"{key}/read")
         store.delete_key(key)
-    return seed
+    return first
 
 
 def require_data_parallel(world: Any, rank: int, size: int, group: str) -> None:

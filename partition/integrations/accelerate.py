@@ -62,13 +62,13 @@ def prepare_loader(loader: DataLoader[Any], accelerator: Any) -> DataLoader[Any]
             "shared=, FoldLoader(dataset, sampler=...) gives the same batches here, faster."
         )
     if not isinstance(loader, FoldLoader):
-        options = _options_of(loader) | {"sampler": loader.sampler, "drop_last": loader.drop_last}
+        options = _options_of(loader, "sampler", "drop_last")
         loader = FoldLoader(loader.dataset, loader.batch_size, **options)
     return _with_own_order(loader, accelerator)
 
 
-def _options_of(loader: DataLoader[Any]) -> dict[str, Any]:
-    return {name: getattr(loader, name) for name in _OPTIONS if hasattr(loader, name)}
+def _options_of(loader: DataLoader[Any], *more: str) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in (*_OPTIONS, *more) if hasattr(loader, name)}
 
 
 def data_parallel(world: World, accelerator: Any, is_movable: bool) -> tuple[int, int]:
@@ -140,7 +140,7 @@ def with_sampler(loader: FoldLoader, accelerator: Any, is_own: bool) -> Prepared
         if isinstance(sampler, SeedableRandomSampler) and sampler.generator is None:
             sampler.generator = torch.Generator()  # as its first pass would, after a state is read
     shard = Shard(loader.batch_sampler, split)
-    options = _options_of(loader) | {"pad": loader.pad, "batch_transform": loader.batch_transform}
+    options = _options_of(loader, "pad", "batch_transform")
     own = FoldLoader(loader.dataset, batch_sampler=shard, **options)
     return Prepared(own, accelerator, shard.batch_size, size, generator)
 

@@ -264,7 +264,9 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         compute = self.compute_metrics
 
         def compute_in_order(found: Any) -> Any:
-            fields = {name: dataloader.in_order(getattr(found, name)) for name in _PREDICTION}
+            fields = {
+                name: dataloader.in_source_order(getattr(found, name)) for name in _PREDICTION
+            }
             return compute and compute(EvalPrediction(**fields))
 
         if compute is not None and not self.args.batch_eval_metrics:
@@ -275,8 +277,8 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         finally:
             self.compute_metrics, self.gather_function = compute, gather
         return output._replace(
-            predictions=dataloader.in_order(output.predictions),
-            label_ids=dataloader.in_order(output.label_ids),
+            predictions=dataloader.in_source_order(output.predictions),
+            label_ids=dataloader.in_source_order(output.label_ids),
             num_samples=len(dataloader.order),
         )
 

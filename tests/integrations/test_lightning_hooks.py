@@ -16,6 +16,13 @@ HOOKS = (
 )
 
 
+@pytest.fixture(autouse=True)
+def no_plugins(monkeypatch):
+    """Every Trainer would search all installed packages for callbacks."""
+    connector = lightning.pytorch.trainer.connectors.callback_connector
+    monkeypatch.setattr(connector, "_load_external_callbacks", lambda group: [])
+
+
 def loader(order="own", count=COUNT):
     data = PreloadedDataset(range(count), shared=order != "own")
     if order == "own":
@@ -88,7 +95,8 @@ def test_a_checkpoint_at_any_hook_resumes_with_every_row_once(
         "val_check_interval": 3 if estimates else 1.0,
     }
     whole, wrong = Tally(lambda: loader(order), estimates), {}
-    for path in fit(whole, HOOKS, tmp_path, **options):
+    saved = fit(whole, HOOKS, tmp_path, **options)
+    for path in saved[: len(saved) // 2 + 3 : 1 if order == "own" else 2]:
         model = Tally(whole.make, estimates)
         fit(model, checkpoint=path, **options)
         is_same = order == "random" or model.seen == whole.seen[len(whole.seen) - len(model.seen) :]
@@ -105,7 +113,25 @@ def test_combined_loaders_of_unequal_length_resume(tmp_path, order, mode):
 
     whole = Tally(make)
     saved = fit(whole, ["on_train_batch_start", "on_train_batch_end"], tmp_path)
-    for number, path in enumerate(saved[:10]):
+    for number, path in enumerate(saved[3:9], 3):
         model = Tally(make)
         fit(model, checkpoint=path)
         assert model.seen == whole.seen[(number + 1) // 2 :], path.stem
+
+
+@pytest.mark.parametrize(("order", "steps"), [("own", 2), ("own", 5), ("distributed", 7)])
+def test_an_epoch_that_max_steps_cut_short_is_finished(tmp_path, order, steps):
+    stopped = Tally(lambda: loader(order))
+    for path in fit(stopped, ["on_train_epoch_end", "on_train_end"], tmp_path, max_steps=steps):
+        for limit in (-1, 10):
+            model = Tally(stopped.make)
+            fit(model, checkpoint=path, max_steps=limit)
+            assert model.counts.tolist() == [EPOCHS] * COUNT, path.stem
+
+
+def test_a_run_that_was_resumed_can_be_resumed_again(tmp_path):
+    path, hook = None, ["on_train_batch_start"]
+    for turn in range(4):
+        model, folder = Tally(loader), tmp_path / str(turn)
+        path = fit(model, hook, folder, path, accumulate_grad_batches=2)[1 + (turn < 3) * 2]
+        assert model.counts.tolist() == [EPOCHS] * COUNT

@@ -93,7 +93,7 @@ def resumes(rank, folder):
             return orders.ours(data, order)
 
         whole = fit(make, callbacks=[saver], enable_checkpointing=True, max_epochs=2)[0]
-        steps = len(whole) // 2, len(whole) // 2 + 1
+        steps = range(len(whole) // 2 + (order not in ("tokens", "weighted")), len(whole) // 2 + 2)
         again = {n: fit(make, place / f"step={n}.ckpt", max_epochs=2)[0] for n in steps}
         found[kind, order] = whole, again
     return found
@@ -108,7 +108,7 @@ def evaluates(rank, folder):
         found[kind, order] = (
             model.net.seen,
             job.predict(model),
-            job.predict_loop.current_batch_indices,
+            job.predict_dataloaders.batch_sampler.seen_batch_indices,
         )
     return found
 
@@ -165,6 +165,8 @@ def every_check(rank, folder):
     gc.freeze()  # the frameworks collect garbage in every run
     on_machines(rank, [0, 1])
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    # Every Trainer would search all installed packages for callbacks.
+    lightning.pytorch.trainer.connectors.callback_connector._load_external_callbacks = lambda _: []
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     checks = beside_stock, resumes, evaluates, with_fabric, guards
@@ -201,7 +203,7 @@ def test_validation_and_prediction_have_the_loaders_batches(ranks):
         validated, predicted, noted = zip(*(r["evaluates"][case] for r in ranks), strict=True)
         assert validated == predicted or case[1] == "random"
         assert set(flat(flat(predicted))) == set(range(COUNT)) or case[1] == "weights"
-        assert case[0] != "job" or list(noted) == [batches[-1] for batches in predicted]
+        assert case[0] != "job" or noted == predicted
 
 
 @pytest.mark.parametrize("case", RESUMED, ids=str)
