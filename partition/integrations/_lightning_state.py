@@ -7,6 +7,7 @@ goes back with it when the state is loaded.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -85,18 +86,28 @@ def load_state_dict(cursor: Any, state: Mapping[str, Any]) -> None:
 
 
 def expect_late_state() -> None:
-    """Call when a pass is asked for, which may be before Lightning has read its checkpoint.
+    """Call when a pass is asked for, since Lightning may have left the loaders' states out.
 
-    `estimated_stepping_batches` sets the loaders up that early, and Lightning then never gives
-    them their states.
+    It does if `estimated_stepping_batches` sets them up before the checkpoint is read, and if it
+    takes an epoch that was cut short for finished.
     """
-    if (loop := _fit_loop("setup_data")) is not None and _fit_loop("run") is None:
+    loop = _fit_loop("setup_data")
+    if loop is not None and (loop._combined_loader_states_to_load or _fit_loop("run") is None):
         loop.reset = partial(_load_and_reset, loop)
 
 
 def _load_and_reset(loop: Any) -> None:
     del loop.reset
-    if loop.restarting and loop._combined_loader_states_to_load:
-        loop._load_combined_loader_states()
+    states, is_restarting = loop._combined_loader_states_to_load, loop.restarting
+    if states and (is_restarting or any(_TRAINED in state for state in states)):
+        loop._restarting = True
+        try:
+            loop._load_combined_loader_states()
+        except ValueError as error:
+            if is_restarting:
+                raise
+            warnings.warn(f"The checkpoint's last epoch is left unfinished. {error}", stacklevel=2)
+        loop.restarting = True  # which holds only if an epoch is open
         iter(loop._data_fetcher)
+    loop._combined_loader_states_to_load = []
     loop.reset()

@@ -160,7 +160,8 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         if world == processes // peers(accelerator):
             ranks = [process * world // processes for process in range(processes)]
         else:
-            ranks = ranks_of_all(rank, world, (sharding.identity, holder.source, content))
+            rows = sharding.identity, holder.source, content, getattr(holder, "split_among", None)
+            ranks = ranks_of_all(rank, world, rows)
         steps = Steps(count, share, rank, ranks, holder.is_whole)
         items = steps.places()
         items = items if holder.is_whole else sharding.assign(history).order[items]

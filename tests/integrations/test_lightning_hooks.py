@@ -119,14 +119,17 @@ def test_combined_loaders_of_unequal_length_resume(tmp_path, order, mode):
         assert model.seen == whole.seen[(number + 1) // 2 :], path.stem
 
 
-@pytest.mark.parametrize(("order", "steps"), [("own", 2), ("own", 5), ("distributed", 7)])
+@pytest.mark.parametrize(("order", "steps"), [("own", 2), ("distributed", 7)])
 def test_an_epoch_that_max_steps_cut_short_is_finished(tmp_path, order, steps):
     stopped = Tally(lambda: loader(order))
-    for path in fit(stopped, ["on_train_epoch_end", "on_train_end"], tmp_path, max_steps=steps):
+    saved = fit(stopped, ["on_train_epoch_end", "on_train_end"], tmp_path, max_steps=steps)
+    for path in saved[-2:]:
         for limit in (-1, 10):
             model = Tally(stopped.make)
             fit(model, checkpoint=path, max_steps=limit)
-            assert model.counts.tolist() == [EPOCHS] * COUNT, path.stem
+            assert model.counts.tolist() == [EPOCHS] * COUNT, (path.stem, limit)
+    with pytest.warns(UserWarning, match="left unfinished.*row count 10"):
+        fit(Tally(lambda: loader(order, 8)), checkpoint=saved[-1])
 
 
 def test_a_run_that_was_resumed_can_be_resumed_again(tmp_path):

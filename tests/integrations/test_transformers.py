@@ -352,5 +352,5 @@ def test_each_loader_option_is_honoured_or_refused(two_ranks):
         rows = np.arange(COUNT)
         assert sorted(found["tokens"][0]) == rows.tolist()
         assert found["tokens"][1] == pytest.approx(np.mean((rows - rows % 3) ** 2))
-        assert all(cause in str(error) for cause, error in found["refused"].items()), found
+        assert not [pair for pair in found["refused"].items() if pair[0] not in str(pair[1])]
         assert all("is splitting" in str(error) for error in found["stock"]), found["stock"]
