@@ -91,23 +91,33 @@ def expect_late_state() -> None:
     It does if `estimated_stepping_batches` sets them up before the checkpoint is read, and if it
     takes an epoch that was cut short for finished.
     """
-    loop = _fit_loop("setup_data")
-    if loop is not None and (loop._combined_loader_states_to_load or _fit_loop("run") is None):
-        loop.reset = partial(_load_and_reset, loop)
+    if (loop := _fit_loop("setup_data")) is None:
+        return
+    if _fit_loop("run") is None:
+        loop.setup_data = partial(_set_up_again, loop)
+    else:
+        _load_left_out(loop)
 
 
-def _load_and_reset(loop: Any) -> None:
-    del loop.reset
-    states, is_restarting = loop._combined_loader_states_to_load, loop.restarting
-    if states and (is_restarting or any(_TRAINED in state for state in states)):
-        loop._restarting = True
-        try:
-            loop._load_combined_loader_states()
-        except ValueError as error:
-            if is_restarting:
-                raise
-            warnings.warn(f"The checkpoint's last epoch is left unfinished. {error}", stacklevel=2)
-        loop.restarting = True  # which holds only if an epoch is open
+def _set_up_again(loop: Any) -> None:
+    """Stand in for the call of setup_data with which training starts."""
+    del loop.setup_data
+    loop.setup_data()
+    if _load_left_out(loop):
         iter(loop._data_fetcher)
+
+
+def _load_left_out(loop: Any) -> bool:
+    states, is_restarting = loop._combined_loader_states_to_load, loop.restarting
+    if not states or not (is_restarting or any(_TRAINED in state for state in states)):
+        return False
+    loop._restarting = True
+    try:
+        loop._load_combined_loader_states()
+    except ValueError as error:
+        if is_restarting:
+            raise
+        warnings.warn(f"The checkpoint's last epoch is left unfinished. {error}", stacklevel=2)
+    loop.restarting = True  # which holds only if an epoch is open
     loop._combined_loader_states_to_load = []
-    loop.reset()
+    return True
