@@ -92,9 +92,22 @@ def _restore(sampler: Any, saved: Mapping[str, Any]) -> None:
             part.load_state_dict(
                 torch.load(io.BytesIO(base64.b64decode(saved[f"{path}()"])), weights_only=True)
             )
-        for name, held in list(getattr(part, "__dict__", {}).items()):
-            if (state := saved.get(f"{path}.{name}")) is not None:
-                _set(held, state) if isinstance(held, _GENERATORS) else setattr(part, name, state)
+        for owner, _, name in (key.rpartition(".") for key in saved if not key.endswith("()")):
+            state = saved[f"{owner}.{name}"]
+            if owner == path and type(state) is int:
+                setattr(part, name, state)
+            elif owner == path:
+                if not isinstance(getattr(part, name, None), _GENERATORS):  # made on first use
+                    setattr(part, name, _generator_for(state))
+                _set(getattr(part, name), state)
+
+
+def _generator_for(state: Any) -> Any:
+    if not isinstance(state, dict):
+        return torch.Generator() if isinstance(state, str) else random.Random()
+    if "gauss" in state:
+        return np.random.RandomState()
+    return np.random.Generator(getattr(np.random, state["bit_generator"])())
 
 
 class SamplerPass(Iterator[Index]):

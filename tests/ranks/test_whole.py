@@ -62,13 +62,14 @@ class Counting(Sampler):
     """Counts its own epochs, and shuffles with generators of each kind."""
 
     def __init__(self):
-        self.turn, self.numpy, self.python = 0, np.random.default_rng(1), random.Random(2)
+        self.turn, self.numpy, self.python = 0, None, random.Random(2)
 
     def __len__(self):
         return 20
 
     def __iter__(self):
         self.turn += 1
+        self.numpy = self.numpy or np.random.default_rng(1)
         order = self.numpy.permutation(COUNT - 9)[:20] + self.turn + self.python.randrange(3)
         return iter(order + np.random.randint(2))
 
