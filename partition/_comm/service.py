@@ -28,6 +28,7 @@ from partition._comm import wire
 from partition._comm.channel import Channel
 
 _REQUEST, _REPLY = 0, 2  # tags; the next one carries a message's further parts
+_PROBE = 4
 _FIRST = 2048  # bytes
 _FOREVER = timedelta(days=3650)
 _LINGER = 60.0  # seconds without a request, after which a rank that has finished leaves
@@ -55,6 +56,7 @@ class RowService:
         self._dropped: dict[int, set[int]] = defaultdict(set)
         self._drops: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._left: set[int] = set()
+        self._probes: list[Any] = []
         self.count, self._last_request = 0, time.monotonic()
         self._threads = [
             threading.Thread(target=target, name="partition-service", daemon=True)
@@ -169,7 +171,10 @@ class RowService:
             self._threads[0].join(0.5)
             for peer in set(self.peers) - self._left - dead:
                 try:
-                    self.call(peer, None, "ping")
+                    # Nobody takes this: a peer whose server is done could not answer a call.
+                    self._probes.append(
+                        self._gloo.send([torch.from_numpy(np.zeros(1))], peer, _PROBE)
+                    )
                 except RuntimeError:
                     dead.add(peer)
             if dead and len(dead | self._left) == len(self.peers):

@@ -1,15 +1,8 @@
-"""The cursor over a user's own sampler, which resumes by running that sampler again.
-
-For that it notes, as a pass starts, whatever the order may follow from: the sampler's state and
-counters, its generators, and those of the global generators that it draws from.
-"""
+"""The cursor over a user's own sampler, which resumes by running that sampler again."""
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import io
-import random
 import warnings
 import zlib
 from array import array
@@ -21,93 +14,18 @@ import numpy as np
 import torch
 
 from partition._order.checks import whole_number
+from partition._order.sampler_state import (
+    as_json,
+    global_states,
+    own_state,
+    parts_of,
+    restore,
+    set_globals,
+)
 from partition._order.shuffles import Index
 from partition._order.state import VERSION, read_state
 from partition._order.world import World
 from partition.integrations import _lightning
-
-_GLOBAL = {"torch": torch.default_generator, "numpy": np.random, "random": random}
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-
-
-def _parts(sampler: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield a sampler and those that it wraps."""
-    yield path, sampler
-    for name, held in list(getattr(sampler, "__dict__", {}).items()) if path.count(".") < 4 else ():
-        if "sampler" in type(held).__name__.lower() or isinstance(held, torch.utils.data.Sampler):
-            yield from _parts(held, f"{path}.{name}")
-
-
-def _get(holder: Any) -> Any:
-    if isinstance(holder, torch.Generator):
-        return base64.b64encode(zlib.compress(holder.get_state().numpy().tobytes(), 1)).decode()
-    if isinstance(holder, np.random.Generator):
-        return _plain(holder.bit_generator.state)
-    return _plain(
-        holder.getstate() if hasattr(holder, "getstate") else holder.get_state(legacy=False)
-    )
-
-
-def _set(holder: Any, state: Any) -> None:
-    if isinstance(holder, torch.Generator):
-        data = bytearray(zlib.decompress(base64.b64decode(state)))
-        holder.set_state(torch.frombuffer(data, dtype=torch.uint8))
-    elif isinstance(holder, np.random.Generator):
-        holder.bit_generator.state = state
-    elif hasattr(holder, "setstate"):
-        holder.setstate((state[0], tuple(state[1]), state[2]))
-    else:
-        holder.set_state(state)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(held) for key, held in value.items()}
-    if isinstance(value, tuple):
-        return [list(member) if isinstance(member, tuple) else member for member in value]
-    return value.tolist() if isinstance(value, np.ndarray) else value
-
-
-def _globals() -> dict[str, Any]:
-    return {name: _get(holder) for name, holder in _GLOBAL.items()}
-
-
-def _own_state(sampler: Any) -> dict[str, Any]:
-    found = {}
-    for path, part in _parts(sampler):
-        if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
-            torch.save(part.state_dict(), stream := io.BytesIO())
-            found[f"{path}()"] = base64.b64encode(stream.getvalue()).decode()
-        for name, held in getattr(part, "__dict__", {}).items():
-            if isinstance(held, _GENERATORS) and held is not torch.default_generator:
-                found[f"{path}.{name}"] = _get(held)
-            elif type(held) is int:
-                found[f"{path}.{name}"] = held  # type: ignore[assignment]
-    return found
-
-
-def _restore(sampler: Any, saved: Mapping[str, Any]) -> None:
-    for path, part in _parts(sampler):
-        if f"{path}()" in saved:
-            part.load_state_dict(
-                torch.load(io.BytesIO(base64.b64decode(saved[f"{path}()"])), weights_only=True)
-            )
-        for owner, _, name in (key.rpartition(".") for key in saved if not key.endswith("()")):
-            state = saved[f"{owner}.{name}"]
-            if owner == path and type(state) is int:
-                setattr(part, name, state)
-            elif owner == path:
-                if not isinstance(getattr(part, name, None), _GENERATORS):  # made on first use
-                    setattr(part, name, _generator_for(state))
-                _set(getattr(part, name), state)
-
-
-def _generator_for(state: Any) -> Any:
-    if not isinstance(state, dict):
-        return torch.Generator() if isinstance(state, str) else random.Random()
-    if "gauss" in state:
-        return np.random.RandomState()
-    return np.random.Generator(getattr(np.random, state["bit_generator"])())
 
 
 class SamplerPass(Iterator[Index]):
@@ -115,7 +33,7 @@ class SamplerPass(Iterator[Index]):
 
     def __init__(self, cursor: SamplerCursor, saved: Mapping[str, Any] | None = None) -> None:
         self._cursor, self._saved = cursor, saved
-        self.own = _own_state(cursor.sampler)
+        self.own = own_state(cursor.sampler)
         self.drawn: list[dict[str, Any]] = []  # global states, before iter() and the first next()
         self.error: Exception | None = None
         self.read = self.received = 0
@@ -129,12 +47,11 @@ class SamplerPass(Iterator[Index]):
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
         if self._saved is not None and len(self.drawn) < len(self._saved["drawn"]):
-            for name, state in self._saved["drawn"][len(self.drawn)].items():
-                _set(_GLOBAL[name], state)
-        before = _globals()
+            set_globals(self._saved["drawn"][len(self.drawn)])
+        before = global_states()
         yield
         changed = {
-            name: before[name] for name, state in _globals().items() if state != before[name]
+            name: before[name] for name, state in global_states().items() if state != before[name]
         }
         if len(self.drawn) < 2:
             self.drawn.append(changed)
@@ -182,7 +99,7 @@ class SamplerCursor:
         )
         self._identity = {"row count": length, "source": source, "sampler": "the user's own"}
         self._epoch, self._offset, self._is_set = 0, 0, False
-        self._first = _own_state(sampler)
+        self._first = own_state(sampler)
         self.resume: Mapping[str, Any] | None = None
         self.current: SamplerPass | None = None
 
@@ -273,8 +190,8 @@ class SamplerCursor:
                 f"that of rank {self.world.rank}. Save a state on each rank, or seed all alike."
             )
         self._move_to(saved["epoch"])
-        _restore(self.sampler, saved["own"])
-        before = _globals()
+        restore(self.sampler, saved["own"])
+        before = global_states()
         try:
             again = SamplerPass(self, saved)
             again.is_watched, is_endless = True, not isinstance(self.sampler, Sized)
@@ -283,8 +200,7 @@ class SamplerCursor:
             if saved["is_over"] and again.read == saved["batches"]:
                 next(again, None)  # what a sampler does as it ends
         finally:
-            for name, state in before.items():
-                _set(_GLOBAL[name], state)
+            set_globals(before)
         again.received, again.is_watched = again.read, False
         if (
             is_ours
@@ -296,16 +212,14 @@ class SamplerCursor:
                 "The sampler does not repeat the batches that it gave before the state was saved"
             )
             if not again.draws_late:
-                raise ValueError(
-                    f"{differs}. Build it as before, with the same seed and batch size."
-                )
+                raise ValueError(f"{differs}. Build it as before, or give it a state_dict.")
             warnings.warn(f"{differs}: it draws from a global generator as it goes.", stacklevel=2)
         return again
 
     def _seeds(self) -> dict[str, int]:
         own = (
             (f"{path}.{name}", held)
-            for path, part in _parts(self.sampler)
+            for path, part in parts_of(self.sampler)
             for name, held in getattr(part, "__dict__", {}).items()
         )
         generators = [("torch", torch.default_generator), *own]
@@ -322,10 +236,11 @@ class SamplerCursor:
         # A framework that has set the sampler's epoch has left the pass.
         current = self.current if self.current and self.current.epoch_left == self.epoch else None
         epoch = current.epoch if current else self.epoch
-        own, now = current.own if current else _own_state(self.sampler), _own_state(self.sampler)
+        own, now = current.own if current else own_state(self.sampler), own_state(self.sampler)
         # Only what moves: the rest, such as a rank, is each process's own.
         own = {k: v for k, v in own.items() if self._first.get(k) != v or now.get(k) != v}
         own = {k: v for k, v in own.items() if not (k.endswith(".epoch") and self._with_epochs())}
+        own = as_json(own, self._first)
         count, drawn = (current.received, current.drawn) if current else (0, [])
         is_over = current is not None and (current.is_over or count == _length(self.sampler))
         if pending and current is not None:

@@ -146,9 +146,10 @@ class Loader:
         else:
             items = [items[place] for place in places]
         assert self.load is not None
+        index = items.index if isinstance(items, pd.DataFrame) else None
         made = self.load(items)
         try:
-            return returned_block(made, None if self.flatten else len(places))
+            return returned_block(made, None if self.flatten else len(places), index)
         except ValueError as error:
             raise Misuse(f"With batched=True, load {error}") from None
 

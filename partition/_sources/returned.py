@@ -18,7 +18,7 @@ from partition._store.encoding import encode, is_raw, record, stacked
 from partition._store.schema import concatenate
 
 
-def returned_block(made: Any, length: int | None) -> Block:
+def returned_block(made: Any, length: int | None, index: Any) -> Block:
     """Return a dict for each entry of the columns. A ValueError goes on from "load"."""
     if not isinstance(made, Mapping | pd.DataFrame):
         raise ValueError(f"returns a dict of columns or a DataFrame, not a {type(made).__name__}.")
@@ -32,6 +32,15 @@ def returned_block(made: Any, length: int | None) -> Block:
         raise ValueError(
             f"returned {odd[0] if odd else 'no column'} where {expected} were expected. "
             f"Return {rule}."
+        )
+    # A RangeIndex has been made anew, and says nothing of the rows.
+    labels = [held.index for _, held in made.items() if isinstance(held, pd.Series | pd.DataFrame)]
+    labels = [each for each in labels if not isinstance(each, pd.RangeIndex)]
+    first: Any = next(iter(labels), None) if index is None or length is None else index
+    if any(not each.equals(first) and each.isin(first).all() for each in labels):
+        raise ValueError(
+            "returned rows in another order, by their index. Entries count by position: keep the "
+            "order of the rows, or restore it with .loc[rows.index]."
         )
     if not expected:
         return concatenate([])

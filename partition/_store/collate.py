@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from partition._store.numbers import as_floats
+from partition._store.numbers import as_floats, would_round
 
 
 class Place(NamedTuple):
@@ -128,6 +129,12 @@ def _padded(values: Sequence[Any], place: Place) -> torch.Tensor:
     dtype = typed[0] if typed else torch.from_numpy(np.array(place.filler)).dtype
     for other in set(typed):
         dtype = torch.promote_types(dtype, other)
+    for value, tensor in zip(values, tensors, strict=True) if dtype.is_floating_point else ():
+        if type(value) is list or not tensor.is_floating_point():
+            exact = value if type(value) is list else tensor.flatten().tolist()
+            pairs = zip(exact, tensor.to(dtype).flatten().tolist(), strict=True)
+            for held in (a for a, b in pairs if isinstance(a, int | np.integer) and int(a) != b):
+                raise would_round(str(place), int(held))
     shape = tuple(map(max, zip(*(tensor.shape for tensor in tensors), strict=True)))
     batch = tensors[0].new_empty((len(tensors), *shape), dtype=dtype)
     if any(tensor.shape != shape for tensor in tensors):
@@ -140,25 +147,28 @@ def _padded(values: Sequence[Any], place: Place) -> torch.Tensor:
 def filler_as(dtype: torch.dtype, place: Place) -> Any:
     """Return the value to pad with, after making sure that this dtype holds it."""
     value = place.filler
-    if not (dtype.is_floating_point or dtype.is_complex):
+    if dtype.is_floating_point or dtype.is_complex:
+        fits = not torch.finfo(dtype).max < abs(value) < math.inf
+    else:
         low, high = (
             (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         )
-        if not low <= value <= high or value != int(value):
-            raise ValueError(
-                f"{place} holds {dtype}, which cannot be padded with {value!r}. Give it a value "
-                "of its own in pad={...}, or store it as a wider type."
-            )
-        return int(value)
-    return value
+        fits = low <= value <= high and value == int(value)
+    if not fits:
+        raise ValueError(
+            f"{place} holds {dtype}, which cannot be padded with {value!r}. Give it a value of "
+            "its own in pad={...}, or store it as a wider type."
+        )
+    return value if dtype.is_floating_point or dtype.is_complex else int(value)
 
 
 def _refusal(values: Sequence[Any], place: Place, fault: Exception) -> Exception:
     first = values[0]
     if "equal size" in str(fault):
         return RuntimeError(
-            f"{place} cannot be batched: {str(fault).rstrip('.')}. For numbers pass pad= to "
-            "FoldLoader, and for anything else a collate_fn."
+            f"{place} cannot be batched: {str(fault).rstrip('.')}. FoldLoader's pad= joins arrays "
+            "and flat lists of numbers, so make nested ones arrays in load. For anything else, "
+            "pass a collate_fn."
         )
     held = f"{first.dtype} values" if hasattr(first, "dtype") else f"a {type(first).__name__}"
     return TypeError(

@@ -24,7 +24,7 @@ def field(block: Block, key: Any, rows: Index | slice) -> NDArray[Any]:
     whole: Any = block
     column = (whole.columns[block.form.detail.index(key)] if is_column else block).take(rows)
     if isinstance(column, Dense) and column.form.kind != "numbers" and column.form.type is None:
-        return np.asarray(column.values)
+        return np.asarray(column.values, column.values.dtype.newbyteorder("="))
     return _stacked(column.samples())
 
 

@@ -1,6 +1,7 @@
 """With shared="job", ranks go their own ways without hanging or mixing rows."""
 
 import gc
+import multiprocessing.util
 import os
 import signal
 import time
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from partition import FoldLoader, PreloadedDataset, gather, partition
+from partition._comm import service
 from support.data import ids, sampler_rows, segments
 from support.programs import finish, free_port, start, torchrun
 from support.ranks import DIED, failure, on_machines, on_ranks
@@ -129,6 +131,25 @@ def test_a_killed_or_frozen_rank_ends_the_others(how):
     gone, *others = on_ranks(3, one_goes, how, may_die=[0], group_timeout=5)
     assert gone == DIED
     assert all("lost contact with rank 0" in error for error in others)
+
+
+def one_leaves(rank, is_killed):
+    service._LINGER = 300 if is_killed else 1
+    on_machines(rank, (0, 1))
+    dataset = PreloadedDataset(range(9), shared="job")
+    if rank:
+        multiprocessing.util._run_finalizers(10)  # as its exit does
+        return dataset[8]
+    if is_killed:
+        time.sleep(1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return dataset[8]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_rank_that_exits_does_not_wait_for_an_idle_or_dead_one(is_killed):
+    found = on_ranks(2, one_leaves, is_killed, timeout=40, group_timeout=300, may_die=[0])
+    assert found == [DIED if is_killed else 8, 8]
 
 
 TRAIN = """

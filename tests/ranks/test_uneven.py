@@ -250,6 +250,7 @@ def test_a_batched_load_gets_the_frames_that_take_gives(tmp_path):
     )
     for load, message in (
         (lambda rows: rows[1:], "entries in 'id' where"),
+        (lambda rows: rows.sort_values("name"), "in another order"),
         (len, "not a int"),
         (lambda rows: {"a": "b"}, "one str for 'a'"),
     ):

@@ -74,6 +74,18 @@ class Counting(Sampler):
         return iter(order + np.random.randint(2))
 
 
+class InPlace(Sampler):
+    def __init__(self):
+        self.rows = list(range(0, COUNT, 3))
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __iter__(self):
+        random.Random(5).shuffle(self.rows)
+        return iter(self.rows)
+
+
 def orders(rank):
     """Return, by name, what makes a dataset of the plain and the transformed one, and options."""
     weights = torch.arange(COUNT).double()
@@ -117,6 +129,7 @@ def orders(rank):
             lambda d: {"sampler": DistributedSampler(d), "batch_size": 4},
         ),
         "counting": (own, lambda d: {"sampler": Counting(), "batch_size": 3}),
+        "in place": (own, lambda d: {"sampler": InPlace(), "batch_size": 5}),
         "as it goes": (own, lambda d: {"sampler": AsItGoes(), "batch_size": 4}),
     }
 

@@ -367,3 +367,14 @@ def test_padding_equals_pad_sequence(transform):
         list(FoldLoader(in_order(samples), 1, pad={"idz": 0}))
     with pytest.raises(RuntimeError, match=r"field 'mel'.*equal size.*pad="):
         list(FoldLoader(in_order(samples), 7, pad={"ids": 0}))
+
+
+@pytest.mark.parametrize("transform", [None, lambda sample: sample])
+def test_padding_changes_no_value(transform):
+    with pytest.raises(ValueError, match=f"holds {2**53 + 1}.*round"):
+        list(FoldLoader(in_order([[2**53 + 1], [0.5, 1.5]], transform=transform), 2, pad=0))
+    halves = in_order([np.ones(n, np.float16) for n in (1, 2)], transform=transform)
+    with pytest.raises(ValueError, match="float16, which cannot be padded"):
+        list(FoldLoader(halves, 2, pad=-1e9))
+    assert next(iter(FoldLoader(halves, 2, pad=-np.inf)))[0].tolist() == [1, -np.inf]
+    assert_same(in_order([(np.arange(2, dtype=">i4"),)]).column(0), np.array([[0, 1]], np.int32))
