@@ -67,10 +67,10 @@ def in_processes(
         multiprocessing_context="fork" if can_fork else None,  # so that a lambda works
         generator=torch.Generator("cpu"),
     )
-    with torch.device("cpu") if default.type != "cpu" else nullcontext():  # torch draws a seed
-        results: Any = iter(loader)
-    workers = list(results._workers)
+    earlier, results = set(multiprocessing.active_children()), None
     try:
+        with torch.device("cpu") if default.type != "cpu" else nullcontext():  # torch draws a seed
+            results = iter(loader)
         for result, error, trace in results:
             if error is not None:
                 raise error from RuntimeError(f"In a worker:\n{trace}")
@@ -79,11 +79,15 @@ def in_processes(
     except RuntimeError as error:
         if "DataLoader worker" not in str(error):
             raise
-        raise _death(workers, sent) or error from error
+        raise _death(getattr(results, "_workers", []), sent) or error from error
     finally:
+        # Ctrl-C may come before the iterator is there to name its workers.
+        workers = getattr(results, "_workers", set(multiprocessing.active_children()) - earlier)
         for worker in workers:
             worker.terminate()  # or torch would wait for a slow call
-        results._shutdown_workers()
+        getattr(results, "_shutdown_workers", lambda: None)()
+        for worker in workers:
+            worker.join(5)
 
 
 def _death(workers: list[Any], sent: deque[tuple[int, Any]]) -> RuntimeError | None:
