@@ -215,4 +215,4 @@ class Entry:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=7)
+    warnings.warn(message, stacklevel=8)
