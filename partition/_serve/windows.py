@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -20,26 +19,21 @@ def fetched_ahead(
 ) -> Iterator[Run]:
     """Yield the runs with their rows. They are read ahead on this thread, by count and not by time.
 
-    `begun` is called when the first windows have been read, before any row is asked for.
+    `begun` is called when the first windows are on their way.
     """
     most, size = max(1, min(_WINDOW_ROWS, int(_WINDOW_BYTES / batcher.row_bytes))), 1
-    read: deque[list[Run]] = deque()
-    started: deque[Iterator[Run]] = deque()
-    for turn in count():
-        while len(read) + len(started) <= _AHEAD and (
-            window := _next_window(runs, min(size, most))
-        ):
-            read.append(window)
+    windows: deque[Iterator[Run]] = deque()
+    is_first = True
+    while True:
+        while len(windows) <= _AHEAD and (window := _next_window(runs, min(size, most))):
+            windows.append(_Window(window, batcher).runs())
             size = 4 * sum(len(run.indices) for run in window)  # the first is small, to start soon
-        if not turn:
+        if is_first:
             begun()
-        if not read and not started:
+        if not windows:
             return
-        # The step waits for the first window, so that has the network to itself.
-        own = started.popleft() if started else iter(list(_Window(read.popleft(), batcher).runs()))
-        while read:
-            started.append(_Window(read.popleft(), batcher).runs())
-        yield from own
+        is_first = False
+        yield from windows.popleft()
 
 
 def _next_window(runs: Iterator[Run], rows: int) -> list[Run]:
@@ -68,8 +62,8 @@ class _Window:
         done = dict.fromkeys(self._arrivals, 0)
         for run, wanted in zip(self._runs, self._wanted, strict=True):
             fetched = {}
-            for number, length in wanted:
-                own = slice(done[number], done[number] + length)
+            for number, count in wanted:
+                own = slice(done[number], done[number] + count)
                 fetched[number] = self._arrivals[number]().take(own).pack()
-                done[number] += length
+                done[number] += count
             yield run._replace(fetched=fetched)
