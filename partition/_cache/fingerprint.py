@@ -144,7 +144,7 @@ class Walk:
                 yield Raw(Graph(self._parts).digest(samples))
         else:
             yield to_plain(store.schema)
-            yield Raw(hashlib.sha256(store.segment.map(store.end)[store.start :]).digest())
+            yield Raw(store.digest())
 
     def _pickled(self, value: Any) -> list[Any]:
         """Return what pickle would rebuild the value from."""

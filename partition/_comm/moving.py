@@ -46,9 +46,11 @@ def move(
         if not received:
             return
         parts, positions = zip(*received, strict=True)
-        # A part that stays here may be a view of memory which is about to be freed.
-        block = concatenate(parts) if len(parts) > 1 else copy.deepcopy(parts[0])
-        yield block, np.concatenate(positions)
+        if len(parts) > 1 and max(int(part.sizes().sum()) for part in parts) < _PEER_BYTES:
+            yield concatenate(parts), np.concatenate(positions)
+            continue
+        # The part that stays here may be a view of memory which is about to be reused.
+        yield from [copy.deepcopy(p) if p is parcels[ranks.rank] else p for p in received]
 
 
 def _parcels(

@@ -27,9 +27,9 @@ from partition._store.fields import field
 from partition._store.in_place import InPlace, row_type
 from partition._store.pages import trim_heap
 from partition._store.segment import Segment
-from partition._store.store import Store
+from partition._store.store import HEADER, Store
 from partition._store.versioned import VersionedStore
-from partition._store.writer import Writer
+from partition._store.writer import Home, Writer
 
 
 class FoldPlacement(Placement):
@@ -58,9 +58,11 @@ class FoldPlacement(Placement):
 
     @classmethod
     def fill(cls, load: Load) -> Store:
-        with _own_rows(load) as writer:
-            if load.entry is None:
-                return writer.finish(Segment.create(tag=load.pipeline.limits.tag))
+        if load.entry is None:
+            segment = Segment.create(tag=load.pipeline.limits.tag)
+            load.on_failure.callback(segment.close)
+            return _own_rows(load, lambda nbytes: (segment, HEADER)).finish(segment)
+        with _own_rows(load, None) as writer:
             segment, path = load.entry.draft(load.on_failure)
             return load.entry.commit(writer.finish(segment), path, load.note)
 
@@ -132,7 +134,10 @@ class FoldPlacement(Placement):
                 places.finish()
             else:
                 writer = stack.enter_context(self._versions.writer(length))
-                blocks = chain(store.scan(moving.round_bytes(ranks), free=not store.is_lent), spare)
+                if (arrival := store.arrival()) is not None:
+                    held[: len(store)] = held[arrival]
+                leave = store.scan if store.is_lent else store.drain
+                blocks = chain(leave(moving.round_bytes(ranks), arrival), spare)
                 for parcel in moving.move(ranks, blocks, held, where):
                     writer.append(*parcel)
             self._versions.publish(writer, (new.history, new.sharding.seed))
@@ -154,18 +159,21 @@ class FoldPlacement(Placement):
         return super().__getstate__() | changed
 
 
-def _own_rows(load: Load) -> Writer:
+def _own_rows(load: Load, home: Home | None) -> Writer:
     ranks, pipeline, rows = load.ranks, load.pipeline, load.fold.indices
     sharding, world, history, _ = origin_of(load.fold)
     # Other sources than files are read by row, so nothing would be read twice. A batched load
     # takes its frames straight from the file.
     is_dealt = load.is_cooperative and ranks.size > 1 and pipeline.source.is_sequential
     if load.made is None and (not is_dealt or pipeline.loader.batched):
-        return pipeline.run(rows)
+        return pipeline.run(rows, None, home)
     anywhere = sharding.destinations(sharding.assign(history))
     if load.made is not None:  # a sample that drop_last cuts is kept: it cannot be loaded again
         return load.receive(
-            load.made, anywhere, sharding.real(world.rank) if sharding.drop_last else len(rows)
+            load.made,
+            anywhere,
+            sharding.real(world.rank) if sharding.drop_last else len(rows),
+            home,
         )
 
     def where(items: Index) -> Any:
@@ -177,8 +185,8 @@ def _own_rows(load: Load) -> Writer:
     if sharding.rows is not None:
         items = np.argsort(pick(sharding.rows, np.arange(sharding.count)), kind="stable")[items]
     read = pipeline.without_load().run(sharding.row_numbers(items))
-    received = load.receive(Made(read, items, sharding.count, []), where, len(rows))
+    made = Made(read, items, sharding.count, [])
     if pipeline.loader.load is None:
-        return received
-    with received:
-        return pipeline.run(rows, received.blocks())
+        return load.receive(made, where, len(rows), home)
+    with load.receive(made, where, len(rows)) as received:
+        return pipeline.run(rows, received.blocks(), home)

@@ -28,7 +28,7 @@ from partition._sources.source import Source, Unread
 from partition._store.block import Block
 from partition._store.encoding import BLOCK_BYTES, Encoder
 from partition._store.segment import Segment
-from partition._store.writer import Writer
+from partition._store.writer import Home, Writer
 
 BATCH_ROWS = 1000  # where the blocks of a batched load must be the same on any number of ranks
 
@@ -44,13 +44,15 @@ class Pipeline:
     workers: int = 0
     progress: bool | None = False
 
-    def writer(self, length: int) -> Writer:
-        return Writer(Segment.create(self.folder, self.limits.tag), length)
+    def writer(self, length: int, home: Home | None = None) -> Writer:
+        return Writer(Segment.create(self.folder, self.limits.tag), length, home)
 
     def without_load(self) -> Pipeline:
         return replace(self, loader=Loader(self.loader.fetch, None, self.loader.rank))
 
-    def run(self, rows: Index, blocks: Iterable[Block] | None = None) -> Writer:
+    def run(
+        self, rows: Index, blocks: Iterable[Block] | None = None, home: Home | None = None
+    ) -> Writer:
         """Return a sample for each of `rows`. A repeated row is loaded once.
 
         `blocks` has the rows as the source gives them, if they have been read already.
@@ -67,7 +69,7 @@ class Pipeline:
         )
         budget = self.budget(len(rows), partial(self._sizes, rows) if is_sorted else None)
         with ExitStack() as on_failure, closing(self.bar(len(rows))) as bar:
-            writer = on_failure.enter_context(self.writer(len(rows)))
+            writer = on_failure.enter_context(self.writer(len(rows), home))
             for turns in parts:
                 done = 0
                 with closing(self.loaded(turns.rows, bar, len(writer), blocks)) as results:

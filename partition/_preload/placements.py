@@ -27,7 +27,7 @@ from partition._store.block import Block
 from partition._store.fields import field
 from partition._store.lengths import Lengths, lengths_of
 from partition._store.store import Store
-from partition._store.writer import Writer
+from partition._store.writer import Home, Writer
 
 
 @dataclass
@@ -43,9 +43,11 @@ class Load:
     made: Made | None  # the samples, if they have been loaded already on whichever rank
     on_failure: ExitStack
 
-    def receive(self, made: Made, where: moving.Destinations, length: int) -> Writer:
+    def receive(
+        self, made: Made, where: moving.Destinations, length: int, home: Home | None = None
+    ) -> Writer:
         """Send samples to where they belong, and return the `length` that belong here."""
-        received = self.on_failure.enter_context(self.pipeline.writer(length))
+        received = self.on_failure.enter_context(self.pipeline.writer(length, home))
         budget = self.pipeline.budget(length, None, is_uneven=True)
         with made.writer:
             blocks = moving.in_rounds(self.ranks, made.writer.blocks())

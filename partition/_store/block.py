@@ -271,3 +271,12 @@ def union(groups: list[tuple[Index, Block]]) -> Block:
     for tag, (rows, _) in enumerate(groups):
         tags[rows], slots[rows] = tag, np.arange(len(rows))
     return Union([part for _, part in groups], tags, slots)
+
+
+def columns_of(block: Block) -> Iterator[Block]:
+    """Yield the columns of a block, looking into those that are containers with fields."""
+    if isinstance(block, Struct):
+        for column in block.columns:
+            yield from columns_of(column)
+    else:
+        yield block

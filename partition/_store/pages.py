@@ -13,6 +13,7 @@ import os
 import sys
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -40,21 +41,28 @@ def has_huge_pages() -> bool:
     return False
 
 
-def map_aligned(descriptor: int, offset: int, size: int) -> tuple[mmap.mmap, int]:
+def _map_aligned(descriptor: int, offset: int, size: int, access: int) -> tuple[mmap.mmap, int]:
     """Return a mapping, and the place in it at which `size` bytes of the file appear."""
     room = mmap.mmap(-1, size + HUGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
     address = np.frombuffer(room, np.uint8).ctypes.data
     start, flags = address + -address % HUGE, mmap.MAP_SHARED | _MAP_FIXED
-    if _libc().mmap(start, size, mmap.PROT_READ, flags, descriptor, offset) != start:
+    if _libc().mmap(start, size, access, flags, descriptor, offset) != start:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return room, start - address
+
+
+def map_aligned(descriptor: int, size: int, writable: bool) -> memoryview:
+    room, start = _map_aligned(descriptor, 0, size, mmap.PROT_READ | mmap.PROT_WRITE * writable)
+    address = np.frombuffer(room, np.uint8).ctypes.data + start
+    about = {"data": (address, not writable), "shape": (size,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(room=room, __array_interface__=about)).data
 
 
 def make_huge(descriptor: int, offset: int) -> bool:
     """Back the file with one huge page at `offset`, keeping its content. Say if that worked."""
     try:
         os.posix_fallocate(descriptor, offset + HUGE - 1, 1)
-        room, start = map_aligned(descriptor, offset, HUGE)
+        room, start = _map_aligned(descriptor, offset, HUGE, mmap.PROT_READ)
         with room:
             room.madvise(_MADV_COLLAPSE, start, HUGE)
     except OSError:  # Linux before 6.1, or none is free

@@ -14,6 +14,7 @@ import numpy as np
 from partition._order.shuffles import Index, inverse
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
 from partition._store.forms import NONE, Form
+from partition._store.spans import as_cells
 
 
 class Variant(NamedTuple):
@@ -188,14 +189,6 @@ def interleave(blocks: Sequence[Any], rows: Sequence[Index]) -> Block:
         ):
             values = np.empty((length, *first.values.shape[1:]), first.values.dtype)
             for block, own in zip(blocks, rows, strict=True):
-                _as_rows(values)[own] = _as_rows(block.values)
+                as_cells(values)[own] = as_cells(block.values)
             return Dense(first.form, values)
     return concatenate(blocks).take(inverse(np.concatenate(rows)))
-
-
-def _as_rows(values: Any) -> Any:
-    """Return each row as one element, which NumPy moves several times as fast."""
-    if values.ndim == 1 or not values.size:
-        return values
-    flat = np.ascontiguousarray(values).reshape(len(values), -1)
-    return flat.view(np.dtype((np.void, flat[0].nbytes)))[:, 0]

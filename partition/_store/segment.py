@@ -87,14 +87,14 @@ class Segment:
             # After one refusal, asking again would only wait for the kernel to search again.
             self._wants_huge = self._wants_huge and pages.make_huge(self.fileno(), offset)
 
-    def map(self, size: int) -> memoryview:
-        """Map the first `size` bytes for reading. Those that were never written are zeros."""
+    def map(self, size: int, *, writable: bool = False) -> memoryview:
+        """Map the first `size` bytes. Those that were never written are zeros."""
         if os.fstat(self.fileno()).st_size < size:
             self.write(size - 1, b"\0")
         if size > pages.SMALL and self.folder is None and pages.has_huge_pages():
-            room, start = pages.map_aligned(self.fileno(), 0, size)
-            return memoryview(room)[start : start + size].toreadonly()
-        return memoryview(mmap.mmap(self.fileno(), size, access=mmap.ACCESS_READ))
+            return pages.map_aligned(self.fileno(), size, writable)
+        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+        return memoryview(mmap.mmap(self.fileno(), size, access=access))
 
     def release(self, start: int, stop: int) -> None:
         """Give back the whole pages from `start` to `stop`, where the system can."""

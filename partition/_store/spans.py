@@ -26,6 +26,14 @@ def as_slice(rows: Index) -> Index | slice:
     return slice(first, first + len(rows)) if is_run else rows
 
 
+def as_cells(values: NDArray[Any]) -> NDArray[Any]:
+    """Return each row as one element, which NumPy moves several times as fast."""
+    if values.ndim == 1 or not values.size:
+        return values
+    flat = np.ascontiguousarray(values).reshape(len(values), -1)
+    return flat.view(np.dtype((np.void, flat[0].nbytes)))[:, 0]
+
+
 def ranges(starts: Index, lengths: Index) -> Index | slice:
     """Return the positions of all the runs, in turn."""
     edges = edges_of(lengths)

@@ -1,8 +1,14 @@
-"""Store: samples in a mapped segment, as one array after another, each in the order of the rows."""
+"""Store: samples in a mapped segment, as one array after another.
+
+Whatever has one entry for each row is in the order of the rows. The values that such an index
+points to are too, unless the rows came in another order and were written where they stay.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.context import get_spawning_popen
@@ -11,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from partition._store import pages
-from partition._store.block import Block
+from partition._store.block import Block, Ragged, columns_of
 from partition._store.schema import (
     Filler,
     Schema,
@@ -25,6 +31,7 @@ from partition._store.segment import PAGE, Segment
 from partition._store.spans import Index
 
 HEADER = 4096  # bytes at the start of every segment that its owner may use
+_COPIED_BYTES = 4 << 20
 _LINE = 64  # arrays start on a cache line, so that a row touches as few as it can
 
 
@@ -40,9 +47,18 @@ class Region:
         self.act(self, self.offset + rows.start * self.stride, values)
 
 
-def place(schema: Schema, start: int, make: Callable[..., Any]) -> tuple[Block, int]:
-    """Return the schema's block, with `make(offset, dtype, shape)` for arrays, and its end."""
-    end = start
+def place(
+    schema: Schema, start: int, make: Callable[..., Any], room: Schema | None = None
+) -> tuple[Block, int]:
+    """Return the schema's block, with `make(offset, dtype, shape)` for arrays, and its end.
+
+    With `room`, each array is the beginning of the one that a store of that schema would have.
+    """
+    end, larger = start, list[Any]()
+    if room is not None:
+        end = place(room, start, lambda offset, dtype, _: larger.append((offset, dtype)))[1]
+        arrays = iter(larger)
+        return lay_out(schema, lambda _, shape: make(*next(arrays), shape)), end
 
     def allocate(dtype: Any, shape: tuple[int, ...]) -> Any:
         nonlocal end
@@ -51,6 +67,14 @@ def place(schema: Schema, start: int, make: Callable[..., Any]) -> tuple[Block, 
         return make(offset, dtype, shape)
 
     return lay_out(schema, allocate), end
+
+
+def _over(memory: Any) -> Callable[..., Any]:
+    return lambda offset, dtype, shape: np.ndarray(shape, dtype, memory, offset)
+
+
+def _bytes(region: Region, values: Any) -> Any:
+    return np.ascontiguousarray(values, region.dtype).reshape(-1).view(np.uint8)
 
 
 def size_of(schema: Schema) -> int:
@@ -62,26 +86,39 @@ def filler(segment: Segment, start: int, schema: Schema, done: Schema) -> Filler
     is_small = size_of(schema) < PAGE * length_of(schema)
 
     def write(region: Region, offset: int, values: Any) -> None:
-        values = np.ascontiguousarray(values, region.dtype)
+        values = _bytes(region, values)
         # A page is taken whole at its first write, so short arrays would take too much too soon.
         if is_small and region.end - region.offset > 2 * pages.SMALL:
             segment.prefer_huge(offset, min(offset + values.nbytes, region.end - pages.HUGE))
-        segment.write(offset, values.reshape(-1).view(np.uint8))
+        segment.write(offset, values)
 
     return Filler(place(schema, start, partial(Region, write))[0], done)
 
 
 class Store:
     is_lent = False  # whether something may read its bytes after it has been replaced
+    is_shuffled = False  # whether values of unequal size lie in another order than their rows
 
-    def __init__(self, segment: Segment, start: int, schema: Schema) -> None:
-        self.segment, self.start, self.schema = segment, start, schema
-        self.nbytes = size_of(schema)
-        self.end = start + self.nbytes
-        self._memory = memory = segment.map(self.end)
-        self.rows, _ = place(
-            schema, start, lambda at, kind, shape: np.ndarray(shape, kind, memory, at)
-        )
+    def __init__(
+        self, segment: Segment, start: int, schema: Schema, room: Schema | None = None
+    ) -> None:
+        self.segment, self.start, self.schema, self.room = segment, start, schema, room
+        self.nbytes, self.end = size_of(schema), start + size_of(room or schema)
+        self.rows = self._place(_over(segment.map(self.end)))
+
+    def _place(self, make: Callable[..., Any]) -> Block:
+        return place(self.schema, self.start, make, self.room)[0]
+
+    def writable(self) -> Block:
+        return self._place(_over(self.segment.map(self.end, writable=True)))
+
+    def release_gaps(self) -> None:
+        """Give back what huge pages have taken of the room behind each array."""
+        regions: list[Region] = []
+        self._place(lambda *array: regions.append(Region(_nothing, *array)))
+        stops = [region.offset for region in regions[1:]]
+        for region, stop in zip(regions, [*stops, self.end], strict=False):
+            self.segment.release(region.end, stop)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -94,27 +131,65 @@ class Store:
     def take(self, positions: Index) -> Block:
         return self.rows.take(positions)
 
-    def scan(self, nbytes: int, *, free: bool = False) -> Iterator[Block]:
-        """Yield all rows in turn, as views of about `nbytes`. `free` voids each after its use."""
+    def arrival(self) -> Index | None:
+        """Return the positions in the order in which their values lie, unless that is their own."""
+        if not self.is_shuffled:
+            return None
+        runs = (each for each in columns_of(self.rows) if isinstance(each, Ragged))
+        return np.argsort(sum(each.starts.astype(np.int64) for each in runs))
+
+    def scan(self, nbytes: int, order: Index | None = None) -> Iterator[Block]:
+        """Yield all rows in turn, in packed blocks of about `nbytes`, which may be views."""
+
+        def rows(start: int, stop: int) -> Block:
+            return self.rows.take(slice(start, stop) if order is None else order[start:stop])
+
+        start, most = 0, max(1, nbytes * len(self) // max(self.nbytes, 32 * len(self), 1))
+        while start < len(self):
+            sizes = np.cumsum(rows(start, start + most).sizes())
+            stop = start + max(1, int(np.searchsorted(sizes, 2 * nbytes)))
+            yield rows(start, stop).pack()
+            start = stop
+
+    def drain(self, nbytes: int, arrival: Index | None) -> Iterator[Block]:
+        """Scan the rows in the order that `arrival` gave, and void each block after its use."""
 
         def release(region: Region, offset: int, values: Any) -> None:
             stop = offset + len(values) * region.stride
             self.segment.release(max(region.offset, offset - offset % PAGE), stop)
 
-        behind = Filler(place(self.schema, self.start, partial(Region, release))[0], {})
-        start, most = 0, max(1, nbytes * len(self) // max(self.nbytes, 32 * len(self), 1))
-        while start < len(self):
-            sizes = np.cumsum(self.rows.take(slice(start, start + most)).sizes())
-            stop = start + max(1, int(np.searchsorted(sizes, 2 * nbytes)))
-            yield (block := self.rows.take(slice(start, stop)).pack())
-            if free:
-                behind.append(block)
-            start = stop
+        # Where rows came in another order, only the runs of ragged columns are sure to follow it.
+        regions = self._place(partial(Region, release if arrival is None else _nothing))
+        for column in columns_of(regions):
+            if isinstance(column, Ragged):
+                column.data.act = release
+        behind = Filler(regions, {})
+        for block in self.scan(nbytes, arrival):
+            yield block
+            behind.append(block)
+
+    def _copy(self, make: Callable[..., Any]) -> None:
+        """Lay the samples out again, in order and with no room to spare."""
+        target = Filler(place(self.schema, 0, make)[0], {})
+        for block in self.scan(_COPIED_BYTES):
+            target.append(block)
+
+    def digest(self) -> bytes:
+        hashes: dict[int, Any] = defaultdict(hashlib.sha256)
+        self._copy(
+            partial(Region, lambda at, _, values: hashes[at.offset].update(_bytes(at, values)))
+        )
+        return hashlib.sha256(b"".join(hashes[at].digest() for at in sorted(hashes))).digest()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen() is not None:  # a worker is starting, and can inherit the file
-            return Store, (self.segment, self.start, self.schema)
-        return from_bytes, (bytes(self._memory[self.start :]), to_plain(self.schema))
+            return Store, (self.segment, self.start, self.schema, self.room)
+        self._copy(_over(content := bytearray(self.nbytes)))
+        return from_bytes, (bytes(content), to_plain(self.schema))
+
+
+def _nothing(*arguments: Any) -> None:
+    return
 
 
 def from_bytes(content: bytes, schema: list[Any]) -> Store:

@@ -39,8 +39,8 @@ class VersionedStore:
             self.expect(generation)
             text = bytes(self._home.map(offset + size)[offset:])
             self.expect(generation)
-            start, schema, self._note = pickle.loads(text)
-            self._store = self._store if start is None else Store(self._home, start, schema)
+            layout, self._note = pickle.loads(text)
+            self._store = self._store if layout is None else Store(self._home, *layout)
             self._generation = generation
         return self._store
 
@@ -63,7 +63,16 @@ class VersionedStore:
             )
 
     def writer(self, length: int) -> Writer:
-        return Writer(Segment.create(self._home.folder), length)
+        return Writer(Segment.create(self._home.folder), length, self._beside)
+
+    def _beside(self, nbytes: int) -> tuple[Segment, int]:
+        """Return a place in `home` that neither this store nor one that was lent takes."""
+        old = self._store
+        is_free = old.segment is not self._home or self._floor + nbytes + _START <= old.start
+        return self._home, self._floor if is_free and not self._is_lent() else _behind(old)
+
+    def _is_lent(self) -> bool:
+        return self._store.segment is self._home and self._store.is_lent
 
     def withdraw(self) -> None:
         """Make the store unreadable until `publish`, so that it can be taken apart."""
@@ -75,13 +84,14 @@ class VersionedStore:
         """Make the writer's samples the store. None says that it has been changed in place."""
         old, self._note = self._store, note
         if writer is not None:
-            if old.segment is self._home and old.is_lent:
-                self._floor = old.end + -old.end % _START
-            self._home.release(self._floor, old.end + -old.end % _START)
+            if self._is_lent():
+                self._floor = _behind(old)
+            elif old.segment is self._home:
+                self._home.release(old.start, _behind(old))
             self._store = writer.finish(self._home, self._floor)
-        is_home = self._store.segment is self._home
-        text = pickle.dumps((self._floor if is_home else None, self._store.schema, note))
-        self._home.write(offset := self._store.end if is_home else _START, text)
+        new, is_home = self._store, self._store.segment is self._home
+        text = pickle.dumps(((new.start, new.schema, new.room) if is_home else None, note))
+        self._home.write(offset := new.end if is_home else _START, text)
         self._generation += 1
         self._home.write(8, struct.pack("=qq", offset, len(text)))
         self._home.write(0, struct.pack("=q", self._generation))
@@ -99,3 +109,7 @@ class VersionedStore:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _header=state["_home"].map(24).cast("q"))
+
+
+def _behind(store: Store) -> int:
+    return store.end + -store.end % _START

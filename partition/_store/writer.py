@@ -1,18 +1,21 @@
 """Writer: take blocks in any order, and lay them out as a Store once their schema is known.
 
-Blocks wait in a scratch segment, sorted into buckets of consecutive positions. Each bucket is
-freed as it is copied to its place, so the samples are never held twice.
+Samples that stay like the first ones go straight to their place in memory, as a Draft. Others wait
+in a scratch segment, sorted into buckets of consecutive positions. Each bucket is freed as it is
+copied to its place, so the samples are never held twice.
 """
 
 from __future__ import annotations
 
+import copy
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from partition._store.block import Block
+from partition._store.draft import Draft, fits, may_come_shuffled, room_for
 from partition._store.schema import (
     Schema,
     concatenate,
@@ -28,17 +31,28 @@ from partition._store.store import HEADER, Store, filler, size_of
 
 _BUCKET_BYTES, _MOST_BUCKETS = 6 << 20, 64
 _MOST_WAITING = 32 << 20
+_TELLING_BYTES = 2 << 20  # of the first samples, from which the room for all is forecast
 _COLUMN_BYTES = 128 << 10  # of a bucket, so that each column's part is worth its Python
 
 
+# Given a number of bytes, where in memory a store of that size may lie.
+Home = Callable[[int], tuple[Segment, int]]
+
+
 class Writer:
-    def __init__(self, scratch: Segment, length: int = 0) -> None:
-        """`length` is the number of samples to come, if they come with positions."""
+    def __init__(self, scratch: Segment, length: int = 0, home: Home | None = None) -> None:
+        """`length` is the number of samples to come, if they have positions or a `home`.
+
+        A writer with a `home` gives its samples only through `finish`.
+        """
         self.schema: Schema = {}
         self._scratch, self._length = scratch, length
+        self._home = home if scratch.folder is None else None  # a file on disk may not have holes
+        self._first: list[tuple[Block, Index | None]] = []
+        self._draft: Draft | None = None
         self._buckets: dict[int, list[range]] = defaultdict(list)
         self._waiting: list[tuple[Block, Index]] = []
-        self._width = self._end = self._sorted = self._waiting_bytes = 0
+        self._width = self._end = self._waiting_rows = self._waiting_bytes = 0
 
     def __len__(self) -> int:
         return length_of(self.schema)
@@ -47,7 +61,7 @@ class Writer:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._waiting = []
+        self._waiting, self._first, self._draft = [], [], None
         self._scratch.close()  # a traceback would keep the memory alive
 
     @property
@@ -56,24 +70,56 @@ class Writer:
 
     def append(self, block: Block, positions: Index | None = None) -> None:
         """Add samples: at these positions, or behind the others. A writer takes one way only."""
+        if not len(block):
+            return
         block = block.pack()
         self.schema = merged(self.schema, schema_of(block))
+        if self._draft is not None and not fits(self.schema, self._draft.room):
+            self._abandon(self._draft)
+        if self._draft is not None:
+            self._draft.append(block, positions)
+        elif self._home is None:
+            self._queue(block, positions)
+        elif self.nbytes < _TELLING_BYTES:
+            self._first.append(copy.deepcopy((block, positions)))
+        else:
+            self._first.append((block, positions))
+            if positions is None or may_come_shuffled(self.schema):
+                room = room_for(self.schema, self._length)
+                self._draft = Draft(*self._home(size_of(room)), room, self._length)
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        first, self._first, self._home = self._first, [], None
+        for block, positions in first:
+            (self._draft.append if self._draft else self._queue)(block, positions)
+
+    def _abandon(self, draft: Draft) -> None:
+        self._draft, store, done = None, draft.as_it_came(), 0
+        for block in store.drain(_BUCKET_BYTES // 2, None):
+            own = draft.positions
+            self._queue(copy.deepcopy(block), own if own is None else own[done : done + len(block)])
+            done += len(block)
+        store.segment.release(store.start, store.end + -store.end % PAGE)
+
+    def _queue(self, block: Block, positions: Index | None) -> None:
         if positions is None:
             self._spool(0, block, None)
-        elif len(block):
-            if not self._width:
-                room = _BUCKET_BYTES * max(1, width_of(self.schema) * _COLUMN_BYTES >> 23)
-                fitting = int(room / (block.sizes().mean() + 24))
-                self._width = max(1, fitting, -(-self._length // _MOST_BUCKETS))
-            self._waiting.append((block, positions))
-            self._waiting_bytes += int(block.sizes().sum())
-            if len(self) - self._sorted >= self._width // 2 or self._waiting_bytes > _MOST_WAITING:
-                self._sort()
+            return
+        if not self._width:
+            room = _BUCKET_BYTES * max(1, width_of(self.schema) * _COLUMN_BYTES >> 23)
+            fitting = int(room / (block.sizes().mean() + 24))
+            self._width = max(1, fitting, -(-self._length // _MOST_BUCKETS))
+        self._waiting.append((block, positions))
+        self._waiting_rows += len(block)
+        self._waiting_bytes += int(block.sizes().sum())
+        if self._waiting_rows >= self._width // 2 or self._waiting_bytes > _MOST_WAITING:
+            self._sort()
 
     def _sort(self) -> None:
         blocks, positions = zip(*self._waiting, strict=True)
-        self._waiting, self._sorted, block = [], len(self), concatenate(blocks)
-        self._waiting_bytes = 0
+        self._waiting, block = [], concatenate(blocks)
+        self._waiting_rows = self._waiting_bytes = 0
         del blocks
         buckets, places = np.divmod(np.concatenate(positions), self._width)
         places = places.astype(np.min_scalar_type(self._width))
@@ -121,7 +167,11 @@ class Writer:
             target.append(block)
 
     def finish(self, segment: Segment, start: int = HEADER) -> Store:
+        """Return the store: at its home if it could be written there, or else at this place."""
         with self:
+            if self._draft is not None:
+                return self._draft.finish()
+            self._pass_on()
             self.copy_to(segment, start, self.schema, {})
         return Store(segment, start, self.schema)
 

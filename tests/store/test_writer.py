@@ -1,0 +1,128 @@
+"""Samples that are written straight to their place equal those that wait in a scratch file."""
+
+import os
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from torch.utils.data import DataLoader, DistributedSampler
+
+from partition import FoldLoader, PreloadedDataset, partition
+from partition._comm import moving
+from partition._store import encoding, in_place, writer
+from partition._store.segment import Segment
+from support.data import assert_same
+from support.ranks import on_ranks
+
+COUNT = 1500
+
+
+def run_of(n, length):
+    return np.arange(n, n + length, dtype=np.int32)
+
+
+# The first six stay as they begin. The others outgrow the room that their first samples suggest.
+KINDS = {
+    "dense": lambda n: {"x": run_of(n, 300), "y": n},
+    "ragged": lambda n: (run_of(n, n * 37 % 900), n),
+    "two runs": lambda n: (run_of(n, n * 37 % 5 * 300), "é" * (n * 11 % 3 * 200)),
+    "holed": lambda n: (run_of(n, n * 37 % 900), None if n % 7 == 3 else n),
+    "lists": lambda n: [{"text": "x" * (n * 7 % 500), "turn": k} for k in range(n % 4)],
+    "dense and ragged": lambda n: (run_of(n, 300), str(n)),
+    "growing": lambda n: run_of(n, n),
+    "late shape": lambda n: run_of(n, 300 + (n == 1400)),
+    "late none": lambda n: (run_of(n, 300), None if n == 1400 else n),
+    "late wide numbers": lambda n: [n % 200 + (n == 1400) * 2**40] * 300,
+    "late long axis": lambda n: np.full((1 + n % 9 + (n == 1400) * 300, 40), n),
+}
+STEADY = list(KINDS)[:6]
+
+
+def shrink(set_value):
+    set_value(writer, "_TELLING_BYTES", 1 << 15)
+    set_value(encoding, "BLOCK_BYTES", 1 << 15)
+    set_value(moving, "_ROUND_BYTES", 1 << 16)
+    set_value(moving, "_PEER_BYTES", 1 << 12)
+    set_value(in_place, "_SPARE_BYTES", 0)
+    set_value(in_place, "_STRETCH_BYTES", 1 << 15)
+
+
+@pytest.fixture(autouse=True)
+def small_sizes(monkeypatch):
+    shrink(monkeypatch.setattr)
+
+
+def written(samples, positions, has_home):
+    segment, done = Segment.create(), 0
+    home = (lambda nbytes: (segment, 4096)) if has_home else None
+    target = writer.Writer(Segment.create(), len(samples), home)
+    for block in encoding.encode(samples):
+        target.append(block, None if positions is None else positions[done : done + len(block)])
+        done += len(block)
+    return target.finish(segment)
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_sample_is_at_its_position(kind, is_shuffled, linux):
+    samples = list(map(KINDS[kind], range(COUNT)))
+    positions = np.random.default_rng(0).permutation(COUNT) if is_shuffled else None
+    expected = [samples[n] for n in np.argsort(positions)] if is_shuffled else samples
+    store = written(samples, positions, True)
+    waits = is_shuffled and kind in ("lists", "dense and ragged")
+    assert (store.room is not None) == (kind in STEADY and not waits)
+    assert_same(store.rows.samples(), expected)
+    assert_same(pickle.loads(pickle.dumps(store)).rows.samples(), expected)
+    assert store.digest() == written(samples, positions, False).digest()
+    assert os.fstat(store.segment.fileno()).st_blocks * 512 < store.nbytes + (1 << 16)
+
+
+@pytest.mark.parametrize("kind", ["dense", "ragged"])
+def test_a_position_that_comes_twice_is_refused(kind):
+    positions = np.append(np.arange(COUNT - 1), 5)
+    with pytest.raises(RuntimeError, match="do not fill"):
+        written(list(map(KINDS[kind], range(COUNT))), positions, True)
+
+
+def exchanged(rank):
+    shrink(setattr)
+    for kind, make in KINDS.items():
+        dataset, order = PreloadedDataset(range(COUNT), make), DistributedSampler(range(COUNT))
+        options = {"num_workers": 1, "persistent_workers": True} if kind == "ragged" else {}
+        loader = FoldLoader(dataset, 100, exchange=1.0, collate_fn=list, **options)
+        for epoch in range(5):
+            loader.set_epoch(epoch)
+            order.set_epoch(epoch)
+            assert_same([sample for batch in loader for sample in batch], list(map(make, order)))
+        store = dataset._placement.store
+        assert os.fstat(store.segment.fileno()).st_blocks * 512 < store.nbytes + (1 << 17), kind
+    return True
+
+
+def test_exchanges_keep_every_value_and_free_the_old_rows(linux):
+    assert all(on_ranks(3, exchanged))
+
+
+def with_a_view_held(rank):
+    shrink(setattr)
+    dataset, views = PreloadedDataset(range(COUNT), KINDS["ragged"]), []
+    for epoch in range(1, 7):
+        dataset.exchange(epoch)
+        if epoch in (2, 3):
+            views.append((dataset.array(1), dataset.fold.indices.copy()))
+        assert_same(list(dataset), list(map(KINDS["ragged"], dataset.fold.indices.tolist())))
+    return all(np.array_equal(*pair) for pair in views)
+
+
+def test_an_array_that_was_lent_outlives_later_exchanges():
+    assert all(on_ranks(2, with_a_view_held))
+
+
+def test_a_spawned_worker_reads_rows_that_came_in_another_order(tmp_path):
+    texts = [str(n) * (n * 37 % 90) for n in range(COUNT)]
+    pd.DataFrame({"text": texts}).to_parquet(tmp_path / "texts.parquet")
+    dataset = PreloadedDataset(tmp_path / "texts.parquet", fold=partition(COUNT))
+    loader = DataLoader(dataset, 500, num_workers=1, multiprocessing_context="spawn")
+    found = [text for batch in loader for text in batch["text"]]
+    assert found == [texts[row] for row in dataset.fold.indices]
