@@ -19,6 +19,7 @@ from partition._store.collate import Place, collate
 from partition._store.schema import interleave
 
 _MOST_AT_ONCE = 2048
+_AT_ONCE_BYTES = 576 << 10  # what stays in the processor's cache
 
 
 class Run(NamedTuple):
@@ -80,6 +81,15 @@ class Batcher(Dataset[Any]):
     def rows_in(self, nbytes: int) -> int:
         """Return how many rows to take together, for about `nbytes`."""
         return min(_MOST_AT_ONCE, int(nbytes / self.row_bytes)) if self.parts.is_stored else 1
+
+    def rows_at_once(self) -> int:
+        """Return how many rows to take together, if their batches are made as they are used."""
+        if self.is_gathered and self._pad is not None and len(self.placements) == 1:
+            store, is_here = self.placements[0].store, not self.placements[0].is_remote
+            if is_here and store.array_bytes:  # these are copied a batch at a time
+                copied = (store.nbytes - store.array_bytes) / store.nbytes
+                return self.rows_in(int(_AT_ONCE_BYTES / copied))
+        return self.rows_in(_AT_ONCE_BYTES)
 
     def __getitem__(self, run: Run) -> list[Any]:
         return list(self.batches(run))

@@ -24,7 +24,6 @@ from partition._serve.windows import fetched_ahead
 from partition._serve.workers import WORTH_SHARING, Workers
 from partition._store.pages import trim_heap
 
-_AT_ONCE_BYTES = 576 << 10  # what stays in the processor's cache
 _WORTH_A_WORKER = 1 << 20  # gathering less takes less time than receiving it from a worker would
 
 
@@ -76,7 +75,7 @@ class Delivery:
         batcher = _batcher(loader)
         workers = self._workers_for(loader, batcher, len(order.indices) / max(1, steps), generator)
         # Where random numbers may be drawn, each batch must go to the worker that stock's would.
-        rows = batcher.rows_in(_AT_ONCE_BYTES)
+        rows = batcher.rows_at_once()
         if workers is not None:
             rows = batcher.rows_in(WORTH_SHARING // 2) if workers.batcher.is_pure else 1
         parts = runs(order, size, rows)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import starmap
 from typing import Any
 
 import numpy as np
-import torch
 
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
-from partition._store.collate import Place, collate, filler_as, has_own_collate
+from partition._store.collate import Place, collate, has_own_collate
 from partition._store.forms import NUMBERS, rebuild, to_tensor
+from partition._store.padding import padded
 from partition._store.spans import joined
-
-_WIDEST = 8192
 
 
 def batches(block: Block, cuts: Sequence[slice], pad: Any = None) -> Iterator[Any]:
@@ -32,7 +30,7 @@ def _batches(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[Any]
         return _batches(block.parts[block.tags[0]].take(block.slots), cuts, place)
     if isinstance(block, Ragged) and block.form.detail and _is_stackable(block.data.dtype):
         if is_padded and block.data.size:
-            return _padded(block, cuts, place)
+            return padded(block, cuts, place)
         if (block.shapes == block.shapes[0]).all() and not is_padded:
             values = joined(block.data, block.starts, block.counts())
             block = Dense(block.form, values.reshape(len(block), *block.shapes[0]).copy())
@@ -90,65 +88,3 @@ def _is_record(lists: Lists, is_padded: bool) -> bool:
 
 def _is_stackable(dtype: np.dtype[Any]) -> bool:
     return dtype.isnative and dtype.kind in "biufc" and dtype.char not in "gG"
-
-
-def _padded(block: Ragged, cuts: Sequence[slice], place: Place) -> Iterator[torch.Tensor]:
-    data, form, convert = block.data, block.form, to_tensor(block.form)
-    dtype = np.dtype(NUMBERS[form.detail]) if form.kind == "numbers" else data.dtype
-    starts, shapes, filler = (
-        block.starts.astype(np.intp),
-        block.shapes.astype(np.intp),
-        np.zeros(1, dtype),
-    )
-    firsts = [cut.start for cut in cuts]
-    largest = np.maximum.reduceat(shapes, firsts)
-    is_uneven = np.minimum.reduceat(shapes, firsts) != largest
-    if is_uneven.any():
-        convert(filler).fill_(filler_as(convert(filler).dtype, place))
-    # Where only the first axis varies, a row is one run of the data. Short ones are taken as
-    # windows, with their neighbours' values, which a mask then replaces.
-    counts, widths = block.counts(), largest.prod(axis=1)
-    fits = np.maximum.reduceat(starts, firsts) + widths <= len(data)
-    is_window = (
-        fits
-        & ~is_uneven[:, 1:].any(axis=1)
-        & (widths > 0)
-        & (widths <= _WIDEST)
-        & (dtype.itemsize <= 8)
-    )
-    for cut, shape, width, by_window in zip(
-        cuts, largest.tolist(), widths.tolist(), is_window, strict=True
-    ):
-        if by_window:
-            batch = _windows(data, starts[cut], width).astype(dtype, copy=False)
-            _fill_tails(batch, counts[cut], filler)
-            yield convert(batch.reshape(len(batch), *shape))
-            continue
-        batch = np.full((len(starts[cut]), *shape), filler[0], dtype)
-        rows = zip(
-            batch, starts[cut].tolist(), counts[cut].tolist(), shapes[cut].tolist(), strict=True
-        )
-        for target, start, count, own in rows:
-            target[tuple(map(slice, own))] = data[start : start + count].reshape(own)
-        yield convert(batch)
-
-
-def _windows(data: Any, starts: Any, width: int) -> Any:
-    row = np.dtype((np.void, width * data.itemsize))
-    every = np.ndarray((len(data) - width + 1,), row, data, 0, data.strides)
-    return every[starts].view(data.dtype).reshape(len(starts), width)
-
-
-@lru_cache(maxsize=4)
-def _mask(itemsize: int) -> Any:
-    return np.repeat(np.array([-1, 0], f"i{itemsize}"), _WIDEST)
-
-
-def _fill_tails(batch: Any, counts: Any, filler: Any) -> None:
-    mask = _mask(batch.itemsize)
-    bits, fill = batch.view(mask.dtype), filler.view(mask.dtype)[0]
-    if fill:
-        bits ^= fill
-    bits &= _windows(mask, _WIDEST - counts, batch.shape[1])
-    if fill:
-        bits ^= fill

@@ -41,15 +41,17 @@ def ranges(starts: Index, lengths: Index) -> Index | slice:
 
 
 def _spans(data: NDArray[Any], starts: Index, counts: Index, kind: pa.DataType) -> pa.Array:
-    # Seen as Arrow offsets, these make every even element a span. take() reads no others.
-    edges = np.empty(2 * len(starts) + 1, np.int64)
-    edges[:-1:2], edges[-1] = starts, len(data)
-    edges[1::2] = edges[:-1:2] + counts
+    # Seen as Arrow offsets, these make every odd element a span. take() reads no others, but it
+    # reserves memory by the mean of all, which the first and the last offset give.
+    edges = np.zeros(2 * len(starts) + 2, np.int64)
+    edges[1:-1:2] = starts
+    edges[2::2] = edges[1:-1:2] + counts
+    edges[-1] = min(len(data), 3 * int(counts.sum()))
     edges *= data.itemsize
     buffers = [None, pa.py_buffer(edges), pa.py_buffer(data.view(np.uint8))]
-    both = pa.Array.from_buffers(kind, 2 * len(starts), buffers)
-    evens = pa.py_buffer(np.arange(0, 2 * len(starts), 2, dtype=np.int64))
-    picks = pa.Array.from_buffers(pa.int64(), len(starts), [None, evens])
+    both = pa.Array.from_buffers(kind, 2 * len(starts) + 1, buffers)
+    odds = pa.py_buffer(np.arange(1, 2 * len(starts), 2, dtype=np.int64))
+    picks = pa.Array.from_buffers(pa.int64(), len(starts), [None, odds])
     return pc.call_function("take", [both, picks], memory_pool=pa.system_memory_pool())
 
 

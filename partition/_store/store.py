@@ -24,7 +24,6 @@ from partition._store.schema import (
     from_plain,
     kinds_in,
     lay_out,
-    length_of,
     to_plain,
 )
 from partition._store.segment import PAGE, Segment
@@ -42,6 +41,8 @@ class Region:
         self.act, self.offset, self.dtype, self.shape = act, offset, np.dtype(dtype), shape
         self.stride = self.dtype.itemsize * math.prod(shape[1:])
         self.end = offset + self.stride * shape[0]
+        # A page is taken whole at its first write, so short arrays would take too much too soon.
+        self.page = pages.HUGE if self.end - offset > 2 * pages.SMALL else PAGE
 
     def __setitem__(self, rows: slice, values: Any) -> None:
         self.act(self, self.offset + rows.start * self.stride, values)
@@ -83,12 +84,10 @@ def size_of(schema: Schema) -> int:
 
 def filler(segment: Segment, start: int, schema: Schema, done: Schema) -> Filler:
     """Return what writes the samples that follow `done` into a store that will hold `schema`."""
-    is_small = size_of(schema) < PAGE * length_of(schema)
 
     def write(region: Region, offset: int, values: Any) -> None:
         values = _bytes(region, values)
-        # A page is taken whole at its first write, so short arrays would take too much too soon.
-        if is_small and region.end - region.offset > 2 * pages.SMALL:
+        if region.page == pages.HUGE:
             segment.prefer_huge(offset, min(offset + values.nbytes, region.end - pages.HUGE))
         segment.write(offset, values)
 
@@ -128,6 +127,12 @@ class Store:
         """Whether reading a sample is more work than a copy."""
         return not kinds_in(self.schema).isdisjoint({"pickle", "image", "pages"})
 
+    @property
+    def array_bytes(self) -> int:
+        """The size of its arrays of unequal shape, which `take` leaves where they are."""
+        runs = (each for each in columns_of(self.rows) if isinstance(each, Ragged))
+        return sum(each.data.nbytes for each in runs if each.form.detail)
+
     def take(self, positions: Index) -> Block:
         return self.rows.take(positions)
 
@@ -156,7 +161,9 @@ class Store:
 
         def release(region: Region, offset: int, values: Any) -> None:
             stop = offset + len(values) * region.stride
-            self.segment.release(max(region.offset, offset - offset % PAGE), stop)
+            self.segment.release(
+                max(region.offset, offset - offset % region.page), stop - stop % region.page
+            )
 
         # Where rows came in another order, only the runs of ragged columns are sure to follow it.
         regions = self._place(partial(Region, release if arrival is None else _nothing))

@@ -1,0 +1,86 @@
+"""Padded batches of a ragged column, with no Python for each row."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import count, repeat
+from typing import Any
+
+import numpy as np
+import torch
+
+from partition._store.block import Ragged
+from partition._store.collate import Place, filler_as
+from partition._store.forms import NUMBERS, to_tensor
+
+_WIDEST = 8192
+_BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
+
+
+def padded(block: Ragged, cuts: Sequence[slice], place: Place) -> Iterator[torch.Tensor]:
+    data, form, convert = block.data, block.form, to_tensor(block.form)
+    dtype = np.dtype(NUMBERS[form.detail]) if form.kind == "numbers" else data.dtype
+    starts, shapes = block.starts.astype(np.intp), block.shapes.astype(np.intp)
+    firsts, filler = [cut.start for cut in cuts], np.zeros(1, dtype)
+    largest = np.maximum.reduceat(shapes, firsts)
+    is_uneven = np.minimum.reduceat(shapes, firsts) != largest
+    if is_uneven.any():
+        convert(filler).fill_(filler_as(convert(filler).dtype, place))
+    # Where only the first axis varies, a row is one run of the data. Short ones are taken as
+    # windows, with their neighbours' values, which a mask then replaces.
+    widths, tails = largest.prod(axis=1), _WIDEST - block.counts()
+    is_window = np.maximum.reduceat(starts, firsts) + widths <= len(data)
+    is_window &= ~is_uneven[:, 1:].any(axis=1) & (widths > 0) & (widths <= _WIDEST)
+    is_window &= dtype.itemsize <= 8
+    is_zero, memory = not any(filler.tobytes()), data.data
+    for cut, shape, width, by_window in zip(
+        cuts, largest.tolist(), widths.tolist(), is_window.tolist(), strict=True
+    ):
+        if by_window:
+            batch = _windows(memory, width)[starts[cut]].view(data.dtype).astype(dtype, copy=False)
+            _fill_tails(batch, tails[cut], width, None if is_zero else filler)
+            yield convert(batch.reshape(-1, *shape))
+        else:
+            shape = len(starts[cut]), *shape
+            batch = np.zeros(shape, dtype) if is_zero else np.full(shape, filler[0], dtype)
+            _copy_rows(batch, data, starts[cut], shapes[cut])
+            yield convert(batch)
+
+
+def _copy_rows(batch: Any, data: Any, starts: Any, shapes: Any) -> None:
+    # Axes at the end that every row fills are one with the axis before them.
+    while shapes.shape[1] > 1 and (shapes[:, -1] == batch.shape[-1]).all():
+        joined = shapes[:, :-1].copy()
+        joined[:, -1] *= batch.shape[-1]
+        batch, shapes = batch.reshape(*batch.shape[:-2], math.prod(batch.shape[-2:])), joined
+    corners = zip(count(), *(map(slice, sizes) for sizes in shapes.T.tolist()))
+    offsets = (starts * data.itemsize).tolist()
+    rows = map(np.ndarray, shapes.tolist(), repeat(data.dtype), repeat(data.data), offsets)
+    deque(map(batch.__setitem__, corners, rows), 0)
+
+
+@lru_cache(maxsize=1024)
+def _cell(nbytes: int) -> np.dtype[Any]:
+    return np.dtype((np.void, nbytes))
+
+
+def _windows(data: memoryview, width: int) -> Any:
+    """Return an element for every run of `width` values."""
+    return np.ndarray((len(data) - width + 1,), _cell(width * data.itemsize), data, 0, data.strides)
+
+
+@lru_cache(maxsize=4)
+def _mask(itemsize: int) -> memoryview:
+    return np.repeat(np.array([-1, 0], f"i{itemsize}"), _WIDEST).data
+
+
+def _fill_tails(batch: Any, tails: Any, width: int, filler: Any) -> None:
+    bits = batch.view(_BITS[batch.itemsize])
+    if filler is not None:
+        bits ^= filler.view(bits.dtype)[0]
+    bits &= _windows(_mask(batch.itemsize), width)[tails].view(bits.dtype)
+    if filler is not None:
+        bits ^= filler.view(bits.dtype)[0]
