@@ -26,8 +26,6 @@ from partition._store.encoding import (
 from partition._store.numbers import rounded, would_round
 from partition._store.schema import concatenate
 
-_TILE = 1 << 17
-
 
 def vectors_of(fields: Fields, schema: Mapping[Any, pa.Field]) -> dict[Any, Any]:
     """Return the dtype of each field that is a list of columns."""
@@ -71,13 +69,14 @@ def _vector(names: list[Any], columns: Mapping[Any, pa.Array], dtype: Any) -> Bl
             if (value := rounded(integers, integers.astype(dtype))) is not None:
                 raise would_round(f"Column {name!r}", value)
     members = [_numbers(columns[name]) for name in names]
-    vectors = np.empty((len(members[0]), len(members)), dtype)
-    # Turning columns into rows a tile at a time keeps the rows in the processor's cache.
-    step = max(1024, _TILE // vectors[:1].nbytes)
-    for first in range(0, len(vectors), step):
-        for target, values in zip(vectors[first : first + step].T, members, strict=True):
-            target[:] = values[first : first + step]
-    return stacked(vectors)
+    length = len(members[0])
+    if len(members) < 8:
+        lines = np.empty((length, len(members)), dtype).T
+    else:  # with a gap, or lines of a power of two would fight for one place in the CPU's cache
+        lines = np.empty((len(members), length + 16), dtype)[:, :length]
+    for line, values in zip(lines, members, strict=True):
+        line[:] = values
+    return stacked(np.ascontiguousarray(lines.T))
 
 
 def column_block(column: pa.Array) -> Block:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,13 @@ from partition._store.schema import concatenate
 Fields = dict[Any, Any]
 Blocks = Generator[Block, None, None]
 Frames = Generator[pd.DataFrame, None, None]
+
+
+class Stripe(NamedTuple):
+    """Some of a table's columns, which can be read without the others."""
+
+    read: Callable[[Index], Blocks]
+    members: dict[Any, slice]  # which of each vector's
 
 
 class Source(ABC):
@@ -73,6 +80,10 @@ class Source(ABC):
 
     def sampled_identity(self) -> str | None:
         """Return a digest of some of the content: cheap, and the same on every machine."""
+        return None
+
+    def stripes(self, part: int, parts: int) -> tuple[Block, list[Stripe]] | None:
+        """Return a sample of zeros and a part of the columns, if parts of the rows cost more."""
         return None
 
     def share_passes(self, part: int, parts: int, all_gather: Callable[[Any], list[Any]]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,10 +15,20 @@ import pyarrow as pa
 from partition._order.shuffles import Index
 from partition._sources.columns import to_block, vectors_of
 from partition._sources.frames import with_fields
-from partition._sources.source import Blocks, Fields, Frames, Source, columns_of, renamed, select
+from partition._sources.source import (
+    Blocks,
+    Fields,
+    Frames,
+    Source,
+    Stripe,
+    columns_of,
+    renamed,
+    select,
+)
 from partition._sources.tables import Table, limits, reader_of
-from partition._sources.tables.arrow_types import is_plain
+from partition._sources.tables.arrow_types import has_no_nan, is_plain
 from partition._sources.tables.frames import frames_of
+from partition._store.block import Block
 from partition._store.encoding import encode
 
 _HELD_BYTES = 256 << 20
@@ -47,9 +58,42 @@ class TableSource(Source):
             return
         fields = self._real_fields()
         schema = {field.name: field for field in self._reader.schema(columns_of(fields))}
-        vectors = vectors_of(fields, schema)
+        yield from self._blocks(fields, vectors_of(fields, schema), rows)
+
+    def _blocks(self, fields: Fields, vectors: dict[Any, Any], rows: Index) -> Blocks:
+        schema = {field.name: field for field in self._reader.schema(columns_of(fields))}
         with closing(self._columns(rows, schema)) as found:
             yield from (to_block(columns, fields, vectors) for columns in found)
+
+    def stripes(self, part: int, parts: int) -> tuple[Block, list[Stripe]] | None:
+        # A row group is decoded from its beginning, however few of its rows are wanted.
+        if self._reader.raw or not self._reader.is_local_parquet:
+            return None
+        fields = self._real_fields()
+        schema = {field.name: field for field in self._reader.schema(columns_of(fields))}
+        vectors = vectors_of(fields, schema)
+        singles = (schema[name] for key, name in fields.items() if key not in vectors)
+        if len(schema) < 2 * parts or not all(
+            is_plain(each.type) and not (each.nullable and has_no_nan(each.type))
+            for each in singles
+        ):
+            return None
+        members = [
+            (key, n) for key in fields for n in range(len(fields[key]) if key in vectors else 1)
+        ]
+        own = members[len(members) * part // parts : len(members) * (part + 1) // parts]
+        stripes = []
+        for first in range(0, len(own), limits.COLUMNS_AT_ONCE):
+            spans: dict[Any, slice] = {}
+            for key, n in own[first : first + limits.COLUMNS_AT_ONCE]:
+                spans[key] = slice(spans[key].start if key in spans else n, n + 1)
+            some = {
+                key: fields[key][span] if key in vectors else fields[key]
+                for key, span in spans.items()
+            }
+            stripes.append(Stripe(partial(self._blocks, some, vectors), spans))
+        zeros = {n: pa.array(np.zeros(1, f.type.to_pandas_dtype())) for n, f in schema.items()}
+        return to_block(zeros, fields, vectors), stripes
 
     def frames(self, rows: Index, next_size: Callable[[], int]) -> Frames:
         fields, rows = self._real_fields(), rows.astype(np.int64, copy=False)

@@ -58,7 +58,8 @@ def _copy_rows(batch: Any, data: Any, starts: Any, shapes: Any) -> None:
         batch, shapes = batch.reshape(*batch.shape[:-2], math.prod(batch.shape[-2:])), joined
     corners = zip(count(), *(map(slice, sizes) for sizes in shapes.T.tolist()))
     offsets = (starts * data.itemsize).tolist()
-    rows = map(np.ndarray, shapes.tolist(), repeat(data.dtype), repeat(data.data), offsets)
+    view: Any = np.ndarray
+    rows = map(view, shapes.tolist(), repeat(data.dtype), repeat(data.data), offsets)
     deque(map(batch.__setitem__, corners, rows), 0)
 
 

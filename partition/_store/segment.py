@@ -81,6 +81,11 @@ class Segment:
         with writing_to(self.folder), self.open("wb", offset) as file:
             file.write(data)
 
+    def allocate(self, start: int, stop: int) -> None:
+        with writing_to(self.folder):
+            if stop > start:
+                os.posix_fallocate(self.fileno(), start, stop - start)
+
     def prefer_huge(self, start: int, stop: int) -> None:
         """Ask for the huge pages that begin from `start` to `stop`."""
         for offset in range(start + -start % pages.HUGE, stop, pages.HUGE):

@@ -47,6 +47,10 @@ class Region:
     def __setitem__(self, rows: slice, values: Any) -> None:
         self.act(self, self.offset + rows.start * self.stride, values)
 
+    def prefer_huge(self, segment: Segment, start: int, stop: int) -> None:
+        if self.page == pages.HUGE:
+            segment.prefer_huge(start, min(stop, self.end - pages.HUGE))
+
 
 def place(
     schema: Schema, start: int, make: Callable[..., Any], room: Schema | None = None
@@ -70,6 +74,12 @@ def place(
     return lay_out(schema, allocate), end
 
 
+def regions_of(schema: Schema, start: int, room: Schema | None = None) -> list[Region]:
+    regions: list[Region] = []
+    place(schema, start, lambda *array: regions.append(Region(_nothing, *array)), room)
+    return regions
+
+
 def _over(memory: Any) -> Callable[..., Any]:
     return lambda offset, dtype, shape: np.ndarray(shape, dtype, memory, offset)
 
@@ -87,8 +97,7 @@ def filler(segment: Segment, start: int, schema: Schema, done: Schema) -> Filler
 
     def write(region: Region, offset: int, values: Any) -> None:
         values = _bytes(region, values)
-        if region.page == pages.HUGE:
-            segment.prefer_huge(offset, min(offset + values.nbytes, region.end - pages.HUGE))
+        region.prefer_huge(segment, offset, offset + values.nbytes)
         segment.write(offset, values)
 
     return Filler(place(schema, start, partial(Region, write))[0], done)
@@ -113,8 +122,7 @@ class Store:
 
     def release_gaps(self) -> None:
         """Give back what huge pages have taken of the room behind each array."""
-        regions: list[Region] = []
-        self._place(lambda *array: regions.append(Region(_nothing, *array)))
+        regions = regions_of(self.schema, self.start, self.room)
         stops = [region.offset for region in regions[1:]]
         for region, stop in zip(regions, [*stops, self.end], strict=False):
             self.segment.release(region.end, stop)

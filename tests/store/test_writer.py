@@ -12,8 +12,9 @@ from partition import FoldLoader, PreloadedDataset, partition
 from partition._comm import moving
 from partition._store import encoding, in_place, writer
 from partition._store.segment import Segment
+from partition._store.stripes import Stripes
 from support.data import assert_same
-from support.ranks import on_ranks
+from support.ranks import on_machines, on_ranks
 
 COUNT = 1500
 
@@ -126,3 +127,40 @@ def test_a_spawned_worker_reads_rows_that_came_in_another_order(tmp_path):
     loader = DataLoader(dataset, 500, num_workers=1, multiprocessing_context="spawn")
     found = [text for batch in loader for text in batch["text"]]
     assert found == [texts[row] for row in dataset.fold.indices]
+
+
+FEATURES = [f"f{n}" for n in range(40)]
+
+
+def shared_table(rank, path, shared, machines):
+    on_machines(rank, machines)
+    written, write = [], Stripes.write
+    Stripes.write = lambda *arguments: written.append(write(*arguments))
+    fields = {"x": FEATURES, "flag": "flag", "mixed": ["small", "holed", "f1"], "y": "small"}
+    vectors = PreloadedDataset(path, columns=fields, shared=shared)
+    scalars = PreloadedDataset(path, columns=[*FEATURES, "flag"], shared=shared)
+    count = len(written)
+    holed = PreloadedDataset(path, shared=shared)  # an integer that is missing must stay None
+    return [list(dataset) for dataset in (vectors, scalars, holed)], count, len(written)
+
+
+@pytest.mark.parametrize(("shared", "machines"), [(True, "aaa"), (True, "aba"), ("job", "aba")])
+def test_ranks_that_each_read_some_columns_hold_the_files_rows(tmp_path, shared, machines, linux):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(101, 40)).astype(np.float32), columns=FEATURES)
+    frame.loc[7, "f3"] = np.nan
+    frame = frame.assign(flag=frame["f0"] > 0, small=np.arange(101, dtype=np.int16))
+    frame["holed"] = pd.array([None if n % 9 == 4 else n for n in range(101)], "Int32")
+    for number, part in enumerate((frame[:30], frame[30:])):
+        part.to_parquet(tmp_path / f"{number}.parquet", index=False, row_group_size=16)
+    mixed = frame[["small", "holed", "f1"]].to_numpy(np.float64, na_value=np.nan)
+    for (vectors, scalars, holed), before, after in on_ranks(
+        3, shared_table, tmp_path, shared, machines
+    ):
+        assert 0 < before == after
+        for key, expected in {"x": frame[FEATURES], "mixed": mixed, "y": frame["small"]}.items():
+            found = np.array([sample[key] for sample in vectors])
+            np.testing.assert_array_equal(found, np.asarray(expected), strict=True)
+        assert [sample["flag"] for sample in vectors] == frame["flag"].tolist()
+        pd.testing.assert_frame_equal(pd.DataFrame(scalars), frame[[*FEATURES, "flag"]])
+        assert [sample["holed"] for sample in holed[3:6]] == [3, None, 5]

@@ -60,6 +60,9 @@ class TableReader:
         self._scanned: set[str] = set()
         self._first = self._open(self._files[0])
         self.columnar = self._first.columnar
+        self.is_local_parquet = self._first.format == "parquet" and all(
+            f.is_local for f in self._files
+        )
         if self._columns == []:
             raise ValueError("columns= is empty. Name at least one column, or pass None for all.")
         if len(self._files) == 1 and not self._first.finds_names_late:
