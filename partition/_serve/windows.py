@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,29 +20,28 @@ def fetched_ahead(
 ) -> Iterator[Run]:
     """Yield the runs with their rows. They are read ahead on this thread, by count and not by time.
 
-    `begun` is called when the first windows are on their way.
+    `begun` is called once the first windows have been read, while the network is still free.
     """
-    most, size = max(1, min(_WINDOW_ROWS, int(_WINDOW_BYTES / batcher.row_bytes))), 1
-    windows: deque[Iterator[Run]] = deque()
-    is_first = True
-    while True:
-        while len(windows) <= _AHEAD and (window := _next_window(runs, min(size, most))):
-            windows.append(_Window(window, batcher).runs())
-            size = 4 * sum(len(run.indices) for run in window)  # the first is small, to start soon
-        if is_first:
-            begun()
-        if not windows:
-            return
-        is_first = False
+    planned = _windows(runs, max(1, min(_WINDOW_ROWS, int(_WINDOW_BYTES / batcher.row_bytes))))
+    first = list(islice(planned, _AHEAD + 1))
+    begun()
+    windows = deque(_Window(window, batcher).runs() for window in first)
+    while windows:
         yield from windows.popleft()
+        windows.extend(_Window(window, batcher).runs() for window in islice(planned, 1))
 
 
-def _next_window(runs: Iterator[Run], rows: int) -> list[Run]:
-    window: list[Run] = []
-    while rows > 0 and len(window) < _WINDOW_RUNS and (run := next(runs, None)) is not None:
+def _windows(runs: Iterator[Run], most: int) -> Iterator[list[Run]]:
+    """Each is as large as all before it, up to `most` rows, so that the first batches come soon."""
+    window, rows, earlier = list[Run](), 0, 0
+    for run in runs:
         window.append(run)
-        rows -= len(run.indices)
-    return window
+        rows += len(run.indices)
+        if rows >= min(earlier, most) or len(window) == _WINDOW_RUNS:
+            yield window
+            window, rows, earlier = [], 0, earlier + rows
+    if window:
+        yield window
 
 
 class _Window:
