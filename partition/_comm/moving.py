@@ -14,7 +14,7 @@ from partition._order.shuffles import Index
 from partition._store.block import Block
 from partition._store.schema import concatenate
 
-_ROUND_BYTES = 4 << 20
+_ROUND_BYTES = 3 << 20
 _PEER_BYTES = 128 << 10  # each peer's part of a round must be worth the cost of handling it
 
 # For some items: which of them to send, to which ranks, and for which positions there.
@@ -22,7 +22,7 @@ Destinations = Callable[[Index], tuple[Index, Index, Index]]
 
 
 def round_bytes(ranks: Collective) -> int:
-    return _ROUND_BYTES * min(16, max(1, ranks.size * _PEER_BYTES >> 22))
+    return _ROUND_BYTES * min(16, max(1, ranks.size * _PEER_BYTES // _ROUND_BYTES))
 
 
 def in_rounds(ranks: Collective, blocks: Iterable[Block]) -> Iterator[Block]:
