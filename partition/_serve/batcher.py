@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, default_collate
@@ -101,8 +101,9 @@ class Batcher(Dataset[Any]):
             made = batches(self._gather(run), run.cuts, self._pad)
         else:
             parts = self._stored(run) if self.parts.is_stored else self._own(run)
-            made = map(self._collate, parts if self._is_batched else (part[0] for part in parts))
-        return made if self._batch_transform is None else map(self._batch_transform, made)
+            made = (self._collate(part if self._is_batched else part[0]) for part in parts)
+        # Not map(), which would take a StopIteration of the user's for the end of the run.
+        return made if self._batch_transform is None else (self._batch_transform(b) for b in made)
 
     def _blocks(self, run: Run) -> list[tuple[int, Any, Block]]:
         placements: Any = self.parts.placements
@@ -125,9 +126,10 @@ class Batcher(Dataset[Any]):
         """Gather once, and hand out rows. Each transform runs when its batch is asked for."""
         blocks, datasets = self._blocks(run), self.parts.datasets
         if isinstance(blocks[0][1], slice):
-            samples, transform = blocks[0][2].samples(), datasets[blocks[0][0]].transform
+            samples, transform = blocks[0][2].hand_out(), datasets[blocks[0][0]].transform
             for cut in run.cuts:
-                yield samples[cut] if transform is None else list(map(transform, samples[cut]))
+                own = islice(samples, cut.stop - cut.start)
+                yield list(own) if transform is None else [transform(sample) for sample in own]
             return
         pairs: list[Any] = [None] * len(run.indices)
         for number, which, block in blocks:

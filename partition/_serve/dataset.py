@@ -173,7 +173,7 @@ class PreloadedDataset(Dataset[Any]):
         block = self._placement.take(positions.astype(np.int64) % length)
         if self.transform is None:
             return next(batches(block, [slice(0, len(block))]))
-        return collate(list(map(self.transform, block.samples())))
+        return collate([self.transform(sample) for sample in block.hand_out()])
 
     def __iter__(self) -> Iterator[Any]:
         generation = self._placement.generation

@@ -49,6 +49,10 @@ class Block:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.samples())
 
+    def hand_out(self) -> Iterator[Any]:
+        """Return the samples of a block that was just gathered, whose memory they may keep."""
+        return iter(self)
+
 
 def _take(array: Any, rows: Index | slice) -> Any:
     return array[rows] if isinstance(rows, slice) else array.take(rows, axis=0)
@@ -95,6 +99,12 @@ class Dense(Block):
             return super().samples()
         copies: Any = map(np.ndarray.copy, self.values)
         return list(copies if self.form.kind == "array" else map(to_tensor(self.form), copies))
+
+    def hand_out(self) -> Iterator[Any]:
+        if self.form.kind not in ("array", "tensor") or not self.form.ndim:
+            return iter(self)
+        rows = iter(self.values)
+        return rows if self.form.kind == "array" else map(to_tensor(self.form), rows)
 
     def ragged(self) -> Ragged:
         shape = self.values.shape[1:]
@@ -215,9 +225,16 @@ class Struct(Block):
         return list(self)
 
     def __iter__(self) -> Iterator[Any]:
+        return self._joined(self.columns)
+
+    def hand_out(self) -> Iterator[Any]:
+        return self._joined([column.hand_out() for column in self.columns])
+
+    def _joined(self, columns: list[Any]) -> Iterator[Any]:
         # One container at a time: a caller that drops each keeps reusing the same memory.
-        rows = zip(*self.columns, strict=True) if self.columns else repeat((), self.length)
-        return rebuild(self.form, rows)
+        return rebuild(
+            self.form, zip(*columns, strict=True) if columns else repeat((), self.length)
+        )
 
 
 @dataclass

@@ -378,3 +378,27 @@ def test_padding_changes_no_value(transform):
         list(FoldLoader(halves, 2, pad=-1e9))
     assert next(iter(FoldLoader(halves, 2, pad=-np.inf)))[0].tolist() == [1, -np.inf]
     assert_same(in_order([(np.arange(2, dtype=">i4"),)]).column(0), np.array([[0, 1]], np.int32))
+
+
+def test_a_transform_that_changes_its_sample_changes_no_other():
+    def spoil(sample):
+        for member in sample:
+            member += 1
+        return sample
+
+    samples = [(torch.full((3,), n), np.full((2, 2), n)) for n in range(6)]
+    dataset, order = PreloadedDataset(samples, shared=True, transform=spoil), [4, 4, 0, 4, 1, 0]
+    expected = default_collate([(samples[n][0] + 1, samples[n][1] + 1) for n in order])
+    for _ in range(2):
+        assert_same(next(iter(FoldLoader(dataset, 6, sampler=order))), expected)
+
+
+@pytest.mark.parametrize("name", ["transform", "collate_fn", "batch_transform"])
+def test_a_stop_iteration_of_the_users_never_shortens_a_pass(name):
+    def exhausted(value):
+        return next(iter(()))
+
+    options = {name: exhausted}
+    dataset = PreloadedDataset(range(6), shared=True, transform=options.pop("transform", None))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(FoldLoader(dataset, 2, sampler=range(6), **options))
