@@ -33,7 +33,9 @@ def _batches(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[Any]
             return padded(block, cuts, place)
         if (block.shapes == block.shapes[0]).all() and not is_padded:
             values = joined(block.data, block.starts, block.counts())
-            block = Dense(block.form, values.reshape(len(block), *block.shapes[0]).copy())
+            block = Dense(
+                block.form, values.reshape(len(block), *block.shapes[0]).astype(block.form.dtype)
+            )
     if isinstance(block, Dense) and _is_stackable(block.values.dtype):
         values, convert = block.values, to_tensor(block.form)
         if kind == "numbers" and not is_padded:

@@ -61,7 +61,8 @@ def _take(array: Any, rows: Index | slice) -> Any:
 def _value(form: Form, array: Any) -> Any:
     if form.kind == "numbers":
         return array.tolist()
-    return array.copy() if form.kind == "array" else to_tensor(form)(array.copy())
+    copy = array.astype(form.detail, order="C")
+    return copy if form.kind == "array" else to_tensor(form)(copy)
 
 
 @dataclass

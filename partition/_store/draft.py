@@ -36,12 +36,13 @@ def room_for(schema: Schema, length: int) -> Schema:
 
 def fits(schema: Schema, room: Schema) -> bool:
     return list(schema) == list(room) and all(
-        (held.dtype, held.shape) == (most.dtype, most.shape)
+        held.shape == most.shape
+        and (held.dtype == most.dtype or (held.shape is not None and form.kind != "numbers"))
         and held.length <= most.length
         and held.size <= most.size
         and held.longest <= most.longest
         and all(map(fits, held.columns, most.columns))
-        for held, most in zip(schema.values(), room.values(), strict=True)
+        for (form, held), most in zip(schema.items(), room.values(), strict=True)
     )
 
 

@@ -24,6 +24,7 @@ from partition._store.block import Block, Dense, Lists, Ragged, Struct, union
 from partition._store.collate import field_names
 from partition._store.forms import NONE, NUMBERS, PICKLE, Form, dumps, is_dense
 from partition._store.images import encode_image, is_image
+from partition._store.numbers import narrowest
 from partition._store.spans import edges_of
 
 BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 8192
@@ -240,7 +241,10 @@ def _alike(form: Form, values: Sequence[Any]) -> Block:
         return Struct(form, len(values), list(map(_column, zip(*contents, strict=True))))
     members, lengths = _column(list(chain.from_iterable(contents))), _lengths(contents)
     if isinstance(members, Dense) and members.form.kind in NUMBERS and form.type is None:
-        return _leaves(Form("numbers", members.form.kind, 1), _narrowed(members.values), lengths)
+        values = members.values
+        return _leaves(
+            Form("numbers", members.form.kind, 1), values.astype(narrowest(values)), lengths
+        )
     return Lists(form, members, edges_of(lengths[:, 0])[:-1], lengths[:, 0])
 
 
@@ -256,14 +260,7 @@ def _leaves(form: Form, data: Any, shapes: Any) -> Block:
     edges = edges_of(column.counts())
     if edges[-1] != len(data):
         raise ValueError(f"Values of {edges[-1]} elements in all were given {len(data)}.")
-    return Ragged(form, data, edges[:-1], shapes)
-
-
-def _narrowed(values: Any) -> Any:
-    """Return Python's integers in the fewest bytes: a token rarely needs more than two."""
-    if values.dtype.kind != "i" or values.max() >= 2**32:
-        return values
-    return values.astype(np.result_type(*map(np.min_scalar_type, (values.min(), values.max()))))
+    return Ragged(form, data.astype(narrowest(data), copy=False), edges[:-1], shapes)
 
 
 def stacked(values: Any) -> Block:

@@ -31,6 +31,11 @@ class Form(NamedTuple):
     # A container's class, or the name of a torch dtype that NumPy lacks and holds as integers.
     type: Any = None
 
+    @property
+    def dtype(self) -> Any:
+        """The type of an array's elements, which may be held in a narrower one."""
+        return NUMBERS[self.detail] if self.kind == "numbers" else self.detail
+
 
 NONE, PICKLE = Form("none"), Form("pickle")
 NUMBERS = {"int": "<i8", "float": "<f8", "bool": "|b1"}

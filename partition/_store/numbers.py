@@ -9,6 +9,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+_LADDER = [(np.dtype(code), np.iinfo(code)) for code in ("u1", "i1", "<u2", "<i2", "<i4")]
+
+
+def narrowest(values: NDArray[Any]) -> np.dtype[Any]:
+    """Return the smallest type that holds these integers: a token rarely needs over two bytes."""
+    if values.dtype.str not in ("<i8", "<i4"):
+        return values.dtype
+    low, high = (int(values.min()), int(values.max())) if values.size else (0, 0)
+    return next((kind for kind, at in _LADDER if at.min <= low and high <= at.max), values.dtype)
+
 
 def rounded(values: Any, array: NDArray[Any]) -> int | None:
     """Return the first integer among `values` that `array` does not hold exactly."""

@@ -14,7 +14,7 @@ import torch
 
 from partition._store.block import Ragged
 from partition._store.collate import Place, filler_as
-from partition._store.forms import NUMBERS, to_tensor
+from partition._store.forms import to_tensor
 
 _WIDEST = 8192
 _BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
@@ -22,7 +22,7 @@ _BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 def padded(block: Ragged, cuts: Sequence[slice], place: Place) -> Iterator[torch.Tensor]:
     data, form, convert = block.data, block.form, to_tensor(block.form)
-    dtype = np.dtype(NUMBERS[form.detail]) if form.kind == "numbers" else data.dtype
+    dtype = np.dtype(form.dtype)
     starts, shapes = block.starts.astype(np.intp), block.shapes.astype(np.intp)
     firsts, filler = [cut.start for cut in cuts], np.zeros(1, dtype)
     largest = np.maximum.reduceat(shapes, firsts)
@@ -40,8 +40,12 @@ def padded(block: Ragged, cuts: Sequence[slice], place: Place) -> Iterator[torch
         cuts, largest.tolist(), widths.tolist(), is_window.tolist(), strict=True
     ):
         if by_window:
-            batch = _windows(memory, width)[starts[cut]].view(data.dtype).astype(dtype, copy=False)
-            _fill_tails(batch, tails[cut], width, None if is_zero else filler)
+            batch = _windows(memory, width)[starts[cut]].view(data.dtype)
+            if is_zero:  # which the narrow type holds too, and there the mask is less work
+                _fill_tails(batch, tails[cut], width, None)
+            batch = batch.astype(dtype, copy=False)
+            if not is_zero:
+                _fill_tails(batch, tails[cut], width, filler)
             yield convert(batch.reshape(-1, *shape))
         else:
             shape = len(starts[cut]), *shape

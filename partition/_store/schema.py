@@ -14,6 +14,7 @@ import numpy as np
 from partition._order.shuffles import Index, inverse
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
 from partition._store.forms import NONE, Form
+from partition._store.numbers import narrowest
 from partition._store.spans import as_cells
 
 
@@ -23,7 +24,7 @@ class Variant(NamedTuple):
     length: int = 0
     size: int = 0  # their elements in all
     longest: int = 0  # axis or list
-    dtype: str = ""
+    dtype: str = ""  # that holds them; arrays that share a shape keep their own, for views
     shape: tuple[int, ...] | None = None  # if they share one
     columns: tuple[Schema, ...] = ()
 
@@ -45,7 +46,8 @@ def schema_of(block: Block) -> Schema:
 def _variant(part: Any) -> Variant:
     if isinstance(part, Dense):
         values, shape = part.values, part.values.shape[1:]
-        return Variant(len(part), values.size, max(shape, default=0), values.dtype.str, shape)
+        dtype = narrowest(values) if _has_axes(part.form) else values.dtype
+        return Variant(len(part), values.size, max(shape, default=0), dtype.str, shape)
     if isinstance(part, Ragged):
         return Variant(len(part), len(part.data), int(part.shapes.max()), part.data.dtype.str)
     if isinstance(part, Lists):
@@ -54,6 +56,10 @@ def _variant(part: Any) -> Variant:
     if odd := [len(column) for column in part.columns if len(column) != len(part)]:
         raise ValueError(f"A block of {len(part)} samples was given a column of {odd[0]}.")
     return Variant(len(part), columns=tuple(map(schema_of, part.columns)))
+
+
+def _has_axes(form: Form) -> bool:
+    return form.kind in ("array", "tensor") and form.ndim > 0
 
 
 def width_of(schema: Schema) -> int:
@@ -106,7 +112,7 @@ def lay_out(schema: Schema, allocate: Allocate) -> Block:
 def _part(form: Form, variant: Variant, allocate: Allocate) -> Block:
     length, size, longest, dtype, shape, schemas = variant
     if shape is not None:
-        return Dense(form, allocate(dtype, (length, *shape)))
+        return Dense(form, allocate(form.dtype if _has_axes(form) else dtype, (length, *shape)))
     columns = [lay_out(schema, allocate) for schema in schemas]
     if not dtype and form.kind != "list":
         return Struct(form, length, columns)

@@ -15,11 +15,16 @@ from partition._store.store import HEADER, Store, regions_of
 def schema_like(sample: Block, length: int) -> Schema:
     """Describe `length` samples that are dicts of numbers and vectors, as this one is."""
     ((form, variant),) = schema_of(sample).items()
-    columns = [
-        {kind: held._replace(length=length, size=held.size * length) for kind, held in each.items()}
-        for each in variant.columns
-    ]
-    return {form: variant._replace(length=length, columns=tuple(columns))}
+    columns = tuple(
+        {
+            kind: held._replace(
+                length=length, size=held.size * length, dtype=kind.dtype or held.dtype
+            )
+        }
+        for column in variant.columns
+        for kind, held in column.items()
+    )
+    return {form: variant._replace(length=length, columns=columns)}
 
 
 def reserve(segment: Segment, schema: Schema, start: int, stop: int) -> None:

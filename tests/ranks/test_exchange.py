@@ -157,7 +157,7 @@ def test_an_iterator_from_the_old_epoch_raises_and_never_yields_wrong_rows():
 
 
 def held_while_exchanging(rank, spread):
-    dataset = PreloadedDataset(range(4000), lambda n: np.full(2500 + n % spread, n))
+    dataset = PreloadedDataset(range(4000), lambda n: np.full(2500 + n % spread, n, float))
     held, write, send = [], Segment.write, moving.Collective.all_to_all
 
     def watched(call):

@@ -402,3 +402,32 @@ def test_a_stop_iteration_of_the_users_never_shortens_a_pass(name):
     dataset = PreloadedDataset(range(6), shared=True, transform=options.pop("transform", None))
     with pytest.raises(RuntimeError, match="StopIteration"):
         list(FoldLoader(dataset, 2, sampler=range(6), **options))
+
+
+@pytest.mark.parametrize("threads", [None, 2])  # whose first blocks have one row, and so one shape
+def test_token_tensors_take_as_few_bytes_as_their_values_need(threads):
+    samples = [torch.arange(50_000, 50_100 + n % 90) for n in range(1057)]
+    dataset = in_order(samples, lambda sample: sample, threads=threads)
+    assert dataset.nbytes < 2.1 * sum(map(len, samples))
+    assert_same(list(dataset), samples)
+
+
+EDGES = [
+    sign * 2**bits + step for bits in (7, 8, 15, 16, 31, 32) for sign in (1, -1) for step in (-1, 0)
+]
+
+
+@settings(max_examples=120)
+@given(
+    st.lists(st.lists(st.sampled_from([0, 1, *EDGES]), max_size=3), min_size=1, max_size=6),
+    st.sampled_from([torch.int64, torch.int32]),
+    st.sampled_from([0, -100]),
+)
+def test_integers_at_the_edge_of_a_narrower_type_come_back_whole(runs, dtype, pad):
+    samples = [torch.tensor(run, dtype=torch.int64).to(dtype) for run in runs for _ in range(20)]
+    dataset = in_order(samples)
+    assert_same(list(dataset), samples)
+    assert_same(list(FoldLoader(dataset, 20)), [torch.stack([s] * 20) for s in samples[::20]])
+    parts = [samples[start : start + 25] for start in range(0, len(samples), 25)]
+    expected = [pad_sequence(part, True, pad) for part in parts]
+    assert_same(list(FoldLoader(dataset, 25, pad=pad)), expected)

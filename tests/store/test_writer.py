@@ -20,7 +20,7 @@ COUNT = 1500
 
 
 def run_of(n, length):
-    return np.arange(n, n + length, dtype=np.int32)
+    return np.arange(n, n + length, dtype=np.float32)
 
 
 # The first six stay as they begin. The others outgrow the room that their first samples suggest.
@@ -35,6 +35,7 @@ KINDS = {
     "late shape": lambda n: run_of(n, 300 + (n == 1400)),
     "late none": lambda n: (run_of(n, 300), None if n == 1400 else n),
     "late wide numbers": lambda n: [n % 200 + (n == 1400) * 2**40] * 300,
+    "late wide tokens": lambda n: np.full(300 + n % 9, n % 200 - (n == 1400) * 2**40),
     "late long axis": lambda n: np.full((1 + n % 9 + (n == 1400) * 300, 40), n),
 }
 STEADY = list(KINDS)[:6]
