@@ -113,6 +113,13 @@ class LoaderWatch:
             self._left = self._period
 
 
+def unwatched(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes to pickle. A spawned worker will not see who started it."""
+    if state.get("_watch") is not None:
+        check_loader()
+    return {name: held for name, held in state.items() if name != "_watch"}
+
+
 def check_loader() -> None:
     if found := _callers.splitting_loader():
         for world in _folds_in(found[0]):

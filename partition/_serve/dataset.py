@@ -208,9 +208,7 @@ class PreloadedDataset(Dataset[Any]):
             self._placement.follow(sharding.extend(history, epoch, fraction), sharding.seed)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._watch is not None:
-            guards.check_loader()  # a spawned worker will not see who started it
-        return {name: held for name, held in vars(self).items() if name != "_watch"}
+        return guards.unwatched(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
