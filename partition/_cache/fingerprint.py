@@ -47,6 +47,7 @@ __all__ = ["RELEASED_NAMES", "Opaque", "Walk", "fingerprint"]
 _SPECIAL_MEMBERS = ("__call__", "__getitem__", "__new__", "__pydantic_fields__")
 _EVALUATORS = ("eval", "exec", "globals")
 _FEW = 256
+_DISPATCHER = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 
 
 def fingerprint(value: Any) -> str:
@@ -114,6 +115,8 @@ class Walk:
 
     def _parts(self, value: Any) -> Iterable[Any]:
         kind = type(value)
+        if kind is FunctionType and value.__code__ is _DISPATCHER:  # whose cache comes and goes
+            return ["singledispatch", dict(value.registry)]
         if kind is FunctionType:
             return self._function(value)
         if issubclass(kind, type):

@@ -273,3 +273,21 @@ def test_it_is_the_same_in_every_process_also_after_use(write, tmp_path):
     one = run(path, "fresh", cwd=tmp_path, PYTHONHASHSEED="1").split()
     assert len(set(one)) == 11
     assert one == run(path, "used", cwd=tmp_path, PYTHONHASHSEED="2").split()
+
+
+def test_a_dispatching_function_counts_by_its_cases_and_not_by_its_calls(monkeypatch):
+    source = """
+import functools
+@functools.singledispatch
+def size(value):
+    return 1
+size.register(str, lambda value: len(value))
+def load(row):
+    return size(row)
+"""
+    load = module_of(source, monkeypatch).load
+    before = fingerprint(load)
+    assert load("abc") == 3
+    assert fingerprint(load) == before
+    for old, new in (("return 1", "return 2"), ("len(value)", "-len(value)"), ("str", "bytes")):
+        assert fingerprint(module_of(source.replace(old, new), monkeypatch).load) != before
