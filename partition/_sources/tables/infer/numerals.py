@@ -15,7 +15,7 @@ from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.text.splitting import Syntax
 
 Bits = NDArray[np.uint64]
-_PIECE = 1 << 17  # stays in the processor's cache while every class is looked for
+_PIECE = 1 << 18  # stays in the processor's cache while every class is looked for
 _WORD = np.dtype("<u8")
 
 

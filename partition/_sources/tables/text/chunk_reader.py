@@ -1,16 +1,21 @@
 """What the text readers share: a list of chunks, of which only the needed ones are read."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from partition._sources.tables import limits
 from partition._sources.tables.file_reader import Indices, Reader, by_group
 from partition._sources.tables.infer.encoding import LEGACY, choose_encoding
 from partition._sources.tables.text.row_index import Chunk, RowIndex, Shape, build_index
 from partition._sources.tables.text.splitting import Syntax
-from partition._sources.tables.text.stream import Text
+from partition._sources.tables.text.stream import ForwardReader, Text
+
+_MOST_JOINED = 3.5  # blocks, each of which is a little longer or shorter than its limit
 
 
 class ChunkReader(Reader):
@@ -22,6 +27,7 @@ class ChunkReader(Reader):
     """
 
     _is_divisible = True
+    _joins_chunks = False
 
     def __init__(
         self, text: Text, syntax: Syntax, start: int, lines: int = 0, stop: int | None = None
@@ -104,29 +110,46 @@ class ChunkReader(Reader):
     def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
         """Take in `scan_types` of consecutive ranges that cover the file."""
 
-    def _read(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, bytes]]:
-        with self.text.open(0) as stream:
-            for chunk in chunks:
-                stream.skip_to(chunk.offset)
-                data, legacy = stream.read(chunk.size), self.text.legacy
-                yield chunk, data.decode(legacy).encode() if legacy else data
+    def _read(self, stream: ForwardReader, chunk: Chunk) -> bytes:
+        stream.skip_to(chunk.offset)
+        data, legacy = stream.read(chunk.size), self.text.legacy
+        return data.decode(legacy).encode() if legacy else data
 
     def read_share(self, start: int, stop: int) -> Iterator[tuple[Chunk, bytes]]:
         """Yield the part of the chunks that this range is of the file."""
         low, high = (len(self._chunks) * at // self.file.size for at in (start, stop))
-        return self._read(self._chunks[low:high])
+        with self.text.open(0) as stream:
+            for chunk in self._chunks[low:high]:
+                yield chunk, self._read(stream, chunk)
 
     def read_rows(self, rows: Indices) -> Iterator[tuple[Chunk, bytes, Indices]]:
         """Yield the chunks that hold these sorted rows, and the rows' numbers in each."""
         self.count()
-        sizes = [chunk.rows for chunk in self._chunks]
-        read = self._read(self._chunks[number] for number, _ in by_group(rows, sizes))
-        for (chunk, data), (_, local) in zip(read, by_group(rows, sizes), strict=True):
-            yield chunk, data, local
+        groups = by_group(rows, [chunk.rows for chunk in self._chunks])
+        wanted = ((self._chunks[number], local) for number, local in groups)
+        with self.text.open(0) as stream:
+            for chunk, local in _joined(wanted) if self._joins_chunks else wanted:
+                yield chunk, self._read(stream, chunk), local
 
     def decisions(self) -> dict[str, Any]:
         self.count()
         return {"format": self.format, "encoding": self.text.encoding}
+
+
+def _joined(wanted: Iterator[tuple[Chunk, Indices]]) -> Iterator[tuple[Chunk, Indices]]:
+    """Join neighbours of which few rows are wanted, since a batch costs time for each column."""
+    for chunk, local in islice(wanted, 1):
+        for later, more in wanted:
+            size, rows = chunk.size + later.size, chunk.rows + later.rows
+            is_small = size <= _MOST_JOINED * limits.BLOCK_BYTES and rows <= limits.BATCH_ROWS
+            is_sparse = (len(local) + len(more)) * size <= rows * limits.BLOCK_BYTES
+            if is_small and is_sparse and chunk.offset + chunk.size == later.offset:
+                local = np.concatenate([local, more + chunk.rows])
+                chunk = chunk._replace(size=size, rows=rows)
+            else:
+                yield chunk, local
+                chunk, local = later, more
+        yield chunk, local
 
 
 def line_syntax(text: Text, keep_empty: bool = False) -> Syntax:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from partition._sources.tables import limits
-from partition._sources.tables.arrow_types import count_infinite, is_plain
+from partition._sources.tables.arrow_types import is_plain
 from partition._sources.tables.file_reader import Indices, RecordBatches
 from partition._sources.tables.infer.dialect import Dialect
 from partition._sources.tables.infer.inferred_type import infer_type
@@ -85,6 +85,8 @@ class Delimited(ChunkReader):
                 "and is read as a sample. Pass skipfooter=1 to leave it out, or 0 to keep it.",
                 stacklevel=2,
             )
+        # Quotes and padding take many times a chunk's size to find.
+        self._joins_chunks = not (index.seen["quoted"] or syntax.padded or syntax.sep == SPACES)
         self.syntax, self._width = syntax, width if without_tail else width - tail
         return index
 
@@ -156,10 +158,7 @@ class Delimited(ChunkReader):
         how = split, rows, self._shape.width
         if any(map(is_plain, types.values())):
             with suppress(pa.ArrowException):
-                columns = parse(*how, types, self._missing)
-                # Only its text tells whether an infinity was written, or is an overflow.
-                if not any(pa.types.is_floating(c.type) and count_infinite(c) for c in columns):
-                    return columns
+                return parse(*how, types, self._missing)
         try:
             return parse(*how, dict.fromkeys(types, pa.string()), self._missing)
         except pa.ArrowInvalid as error:

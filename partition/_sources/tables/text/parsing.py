@@ -11,6 +11,7 @@ from pyarrow import csv
 from partition._sources.tables.arrow_types import count_infinite, is_plain
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.spellings import FALSE, MISSING, TRUE, Notation
+from partition._sources.tables.text.casting import cast_cells
 from partition._sources.tables.text.splitting import Split
 
 _CACHED = 1 << 19
@@ -23,16 +24,21 @@ def parse(
     types: Mapping[int, pa.DataType],
     missing: Sequence[str],
 ) -> list[pa.Array]:
-    """Return the columns at these positions. Arrow parses no row but those asked for."""
+    """Return the columns at these positions. Arrow parses no row but those asked for.
+
+    Raises ArrowInvalid for an infinity: only its text tells whether it is an overflow.
+    """
+    how = split, rows, width, types, [*MISSING, *missing]
+    return cast_cells(*how) or _read_csv(*how)
+
+
+def _read_csv(
+    split: Split, rows: Indices, width: int, types: Mapping[int, pa.DataType], nulls: Sequence[str]
+) -> list[pa.Array]:
     syntax, names = split.syntax, [str(position) for position in types]
-    if len(rows) == len(split.breaks):
-        data = pa.py_buffer(split.data)
-    else:
-        texts = split.texts(rows, ended=True)
-        data = texts.buffers()[2][: np.frombuffer(texts.buffers()[1], np.int64)[len(texts)]]
+    data, has_quotes = split.gathered(rows)[0], split.has_quotes
     # Arrow drops a byte order mark from the row that happens to come first.
     guard = int(data[:3].to_pybytes() == b"\xef\xbb\xbf")
-    has_quotes = len(split.quotes.opens) + len(split.quotes.escaped) > 0
     # Arrow is quickest on chunks that fit the processor's cache. But it loses the LF of a quoted
     # CRLF that lies on the edge of one, and fails on a row that is longer than one.
     longest = int(np.diff(split.breaks, prepend=0).max())
@@ -56,14 +62,17 @@ def parse(
             check_utf8=False,
             include_columns=names,
             column_types=dict(zip(names, types.values(), strict=True)),
-            null_values=[*MISSING, *missing],
+            null_values=nulls,
             true_values=[*TRUE, "1"],
             false_values=[*FALSE, "0"],
         ),
     )
     if len(table) != len(rows):
         raise pa.ArrowInvalid(f"{len(table)} rows were parsed where {len(rows)} were counted")
-    return [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+    columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+    if any(pa.types.is_floating(column.type) and count_infinite(column) for column in columns):
+        raise pa.ArrowInvalid("a value is infinite")
+    return columns
 
 
 def has_codes(split: Split) -> bool:

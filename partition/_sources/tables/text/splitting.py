@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from partition._sources.tables.arrow_types import BYTES
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.encoding import lenient
 from partition._sources.tables.options import SPACES, is_long
@@ -74,9 +76,9 @@ class Split:
         syntax = self.syntax
         self.data, self._view = data, np.frombuffer(data, np.uint8, size)
         self._has_cr = data.find(_CR, 0, size) >= 0
-        self.breaks = np.flatnonzero(self._view == _LF)
+        self.breaks = _find_rare(self._view, _LF)
         if self._has_cr and syntax.cr_ends_line:
-            returns = np.flatnonzero(self._view == _CR)
+            returns = _find_rare(self._view, _CR)
             alone = returns[self._view.take(returns + 1, mode="clip") != _LF]
             if len(alone):
                 self.breaks = np.union1d(self.breaks, alone)
@@ -122,6 +124,11 @@ class Split:
         return int(np.searchsorted(self.breaks, position))
 
     @property
+    def has_quotes(self) -> bool:
+        """Whether some value is quoted or has an escape."""
+        return len(self.quotes.opens) + len(self.quotes.escaped) > 0
+
+    @property
     def quoted_breaks(self) -> Indices:
         return np.setdiff1d(self.breaks, self._ends, assume_unique=True)
 
@@ -140,7 +147,7 @@ class Split:
         """Return the first row that does not have `width` values."""
         if not len(self):
             return None
-        if not len(self.quotes.opens) and not len(self.quotes.escaped):
+        if not self.has_quotes:
             # Sums of bytes wrap at 256 but are many times faster, and the total catches the rest.
             marks = (self._view == ord(self.syntax.mark)).view(np.uint8)
             sums = np.add.reduceat(marks, self.starts, dtype=np.uint8)
@@ -165,14 +172,46 @@ class Split:
             for text in texts[:most]
         ]
 
-    def texts(self, rows: Indices, *, ended: bool = False) -> pa.Array:
-        """Return a copy of some rows as binary values, with their line ends if `ended`."""
+    def texts(self, rows: Indices) -> pa.Array:
+        """Return a copy of some rows as binary values."""
+        return copied(BYTES, self._view, np.column_stack([self.starts[rows], self.stops[rows]]))
+
+    def gathered(self, rows: Indices) -> tuple[pa.Buffer, Indices]:
+        """Return only these rows with their line ends, and where each starts among them."""
+        if len(rows) == len(self.breaks):
+            return pa.py_buffer(self.data), self.starts
         starts = self.starts[rows]
-        stops = self._ends[np.searchsorted(self._ends, starts)] + 1 if ended else self.stops[rows]
-        edges = np.stack([starts, stops], axis=1).ravel()
-        buffers = [None, pa.py_buffer(edges), pa.py_buffer(self.data)]
-        with_gaps = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
-        return with_gaps.take(np.arange(0, len(edges), 2))
+        stops = self._ends[np.searchsorted(self._ends, starts)] + 1
+        _, offsets, data = copied(BYTES, self._view, np.column_stack([starts, stops])).buffers()
+        edges = np.frombuffer(offsets, np.int64, len(rows) + 1)
+        return data[: edges[-1]], edges[:-1]
+
+
+def copied(kind: pa.DataType, view: Bytes, edges: Any) -> pa.Array:
+    """Return a copy of the spans between ascending pairs of `edges`."""
+    return with_gaps(kind, view, edges).take(np.arange(0, edges.size, 2))
+
+
+def with_gaps(kind: pa.DataType, view: Bytes, edges: Any, valid: Bytes | None = None) -> pa.Array:
+    """Return those spans in place, with the gaps between them at the odd positions."""
+    buffers = [b if b is None else pa.py_buffer(b) for b in (valid, edges.ravel(), view)]
+    return pa.Array.from_buffers(kind, edges.size - 1, buffers)
+
+
+def _find_rare(view: Bytes, byte: int) -> Indices:
+    r"""Return where a byte is. Where it is rare, this passes over eight places at a time.
+
+    >>> _find_rare(np.frombuffer(b"a" * 99 + b"\n\n", np.uint8), ord("\n")).tolist()
+    [99, 100]
+    """
+    words = np.empty(len(view) // 8 + 1, np.uint64)
+    words[-1] = 0
+    np.equal(view, byte, out=words.view(bool)[: len(view)])
+    held = np.flatnonzero(words != 0)
+    if len(held) > len(words) // 8:
+        return np.flatnonzero(words.view(bool))
+    within = np.flatnonzero(words[held].view(bool))
+    return np.asarray(held[within >> 3] * 8 + (within & 7))
 
 
 def _whole_lines(data: bytes, syntax: Syntax) -> int:

@@ -1,0 +1,103 @@
+"""Each shortcut of the text readers gives what the long way gives."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from partition import Table
+from partition._sources.tables import limits
+from partition._sources.tables.infer.spellings import MISSING
+from partition._sources.tables.text import casting, chunk_reader, parsing
+from partition._sources.tables.text.splitting import Split, Syntax
+
+INTEGERS = st.integers(0, 127).map(str)
+FLOATS = st.floats(-1e30, 1e30).map(repr) | st.from_regex(
+    r"-?[0-9]{1,25}\.[0-9]{0,25}", fullmatch=True
+)
+ODD = st.text("019.-+eEx ", max_size=5) | st.sampled_from(
+    ["inf", "Nan", "1e999", "1e39", "0x1F", "9" * 19, "-0", "\ufeff1", "true", "?", "-99"]
+)
+COLUMNS = {
+    **dict.fromkeys([pa.int8(), pa.uint16(), pa.int64()], INTEGERS),
+    **dict.fromkeys([pa.float32(), pa.float64()], FLOATS),
+    pa.string(): st.text("1a é\ufeff\\", max_size=4),
+}
+
+
+@st.composite
+def chunks(draw):
+    kinds = draw(st.lists(st.sampled_from(list(COLUMNS)), min_size=1, max_size=5))
+    row = st.tuples(*(COLUMNS[kind] | st.sampled_from(MISSING) for kind in kinds)).map(list)
+    rows = draw(st.lists(row, min_size=1, max_size=9))
+    for cell in draw(st.lists(ODD, max_size=1)):
+        draw(st.sampled_from(rows))[draw(st.integers(0, len(kinds) - 1))] = cell
+    ends = st.sampled_from(["\n", "\n", "\r\n", "\r", "\n\n", "\n;;\n"])
+    text = "".join(";".join(row) + draw(ends) for row in rows)
+    asked = draw(st.lists(st.sampled_from(range(len(kinds))), min_size=1, unique=True))
+    return text[: -1 if draw(st.booleans()) else None], len(kinds), {n: kinds[n] for n in asked}
+
+
+def exactly(columns):
+    return [(column.type, column.null_count, repr(column.to_pylist())) for column in columns]
+
+
+def test_cells_cast_in_place_are_those_of_arrows_csv_reader(monkeypatch):
+    taken = []
+
+    @settings(max_examples=400)
+    @given(
+        chunks(), st.sampled_from([(), ("?",), ("-99",)]), st.integers(1, 30), st.integers(0, 511)
+    )
+    def compare(chunk, missing, cells, left_out):
+        text, width, types = chunk
+        split = Split(text.encode(), Syntax(";", '"'), True)
+        rows = np.array([row for row in range(len(split)) if not left_out >> row & 1], np.int64)
+        monkeypatch.setattr(casting, "_CELLS", cells)
+        how = split, rows, width, types, [*MISSING, *missing]
+        if len(rows) and (columns := casting.cast_cells(*how)):
+            assert exactly(columns) == exactly(parsing._read_csv(*how))
+            taken.append(text)
+
+    compare()
+    assert len(taken) > 100
+
+
+@pytest.mark.parametrize("data", [b"1,2,3\n4\n", b"1\n2,3,4\n", b"1,2\n3\n"])
+def test_ragged_rows_are_never_cast(data):
+    split = Split(data, Syntax(","), True)
+    assert casting.cast_cells(split, np.arange(2), 2, {0: pa.int64()}, MISSING) is None
+
+
+@settings(max_examples=200)
+@given(st.lists(st.integers(0, 400), max_size=12), st.sampled_from([b"\n", b"\r", b"\r\n"]))
+def test_line_ends_are_found_whether_rare_or_common(lengths, end):
+    lines = [b"x" * length for length in lengths]
+    split = Split(b"".join(line + end for line in [b"y", *lines]), Syntax(keep_empty=True), True)
+    assert split.texts(np.arange(len(split))).to_pylist() == [b"y", *lines]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.sampled_from(["\n", "\r\n", "\r", "\n" * 40]), min_size=12, max_size=12),
+    st.sets(st.integers(0, 11), min_size=1).map(sorted),
+    st.integers(8, 80),
+    st.integers(0, 40),
+)
+def test_joined_chunks_give_the_same_rows_and_lines(write, ends, rows, block, bad):
+    lines = [f"{n},{'oops' if n == bad else n / 4},t{n}{end}" for n, end in enumerate(ends)]
+    path = write("id,x,text\n" + "".join(lines))
+
+    def outcome():
+        try:
+            return Table(path, dtype={"x": "float32"}, header=0).take(rows).to_dict("list")
+        except ValueError as error:
+            return str(error)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "BLOCK_BYTES", block)
+        joined = outcome()
+        patch.setattr(chunk_reader, "_MOST_JOINED", 0)
+        assert joined == outcome()
+    assert "'oops'" in joined if bad in rows else joined["id"] == rows
