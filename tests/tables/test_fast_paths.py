@@ -1,5 +1,7 @@
 """Each shortcut of the text readers gives what the long way gives."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -8,8 +10,9 @@ from hypothesis import strategies as st
 
 from partition import Table
 from partition._sources.tables import limits
+from partition._sources.tables.infer import json_types
 from partition._sources.tables.infer.spellings import MISSING
-from partition._sources.tables.text import casting, chunk_reader, parsing
+from partition._sources.tables.text import casting, chunk_reader, json_readers, parsing
 from partition._sources.tables.text.splitting import Split, Syntax
 
 INTEGERS = st.integers(0, 127).map(str)
@@ -101,3 +104,32 @@ def test_joined_chunks_give_the_same_rows_and_lines(write, ends, rows, block, ba
         patch.setattr(chunk_reader, "_MOST_JOINED", 0)
         assert joined == outcome()
     assert "'oops'" in joined if bad in rows else joined["id"] == rows
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text('a"{}é', max_size=3),
+    lambda held: st.lists(held, max_size=3) | st.dictionaries(st.sampled_from("abc"), held),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=300)
+@given(JSON, st.sampled_from(["", "", " ", "}", ",{}", " {}", "{", "\x0c"]), st.integers(0, 40))
+def test_a_json_row_or_its_error_is_that_of_json_loads(value, slip, place):
+    def outcome(loads, text):
+        try:
+            return repr(loads(text))
+        except ValueError as error:
+            return str(error)
+
+    text = json.dumps({"a": value})
+    for row in (text[:place] + slip + text[place:], text + slip, text[:place]):
+        assert outcome(json_readers._loads, row.encode()) == outcome(json.loads, row)
+
+
+@settings(max_examples=200)
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(), min_size=2), max_size=4))
+def test_values_by_key_are_the_same_whether_or_not_records_are_alike(records):
+    keys = dict.fromkeys(key for record in records for key in record)
+    expected = [(key, [record[key] for record in records if key in record]) for key in keys]
+    assert list(json_types.by_key(records).items()) == expected

@@ -2,8 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from contextlib import suppress
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -24,8 +25,11 @@ _TYPES |= dict.fromkeys((INT, LONG), pa.int64()) | dict.fromkeys((FLOAT, ROUNDED
 _MOST_FIELDS = 256
 
 
-def by_key(records: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
+def by_key(records: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """Return the values under each key, in the order that the keys first appear."""
+    if len(set(map(len, records))) == 1:  # then all have the first one's keys, or one lacks some
+        with suppress(KeyError):
+            return {key: list(map(itemgetter(key), records)) for key in records[0]}
     values = defaultdict(list)
     for record in records:
         for key, value in record.items():

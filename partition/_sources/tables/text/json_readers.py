@@ -3,7 +3,7 @@
 import json
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import reduce
 from itertools import islice
@@ -30,6 +30,7 @@ from partition._sources.tables.text.splitting import Split, Syntax
 from partition._sources.tables.text.stream import Text
 
 _MOST_ROWS = 4096
+_DECODER = json.JSONDecoder()
 _DOUBTS = {
     json_types.MIXED: "holds values of several kinds, which are read as their JSON text. "
     "Pass dtype=str to confirm that, or raw=True to keep them as they are.",
@@ -49,14 +50,13 @@ class _Column(NamedTuple):
 class _Json(ChunkReader):
     finds_names_late = True
     columns: dict[str, _Column] | None = None
-    _brackets = b"", b""  # what makes a row's text a JSON value
 
     @abstractmethod
     def _spans(self, data: bytes) -> tuple[Indices, Indices]:
         """Return where each row of a chunk starts and stops."""
 
-    def _row(self, value: Any) -> Any:
-        return value
+    def _row_parser(self) -> Callable[[bytes], Any]:
+        return _loads
 
     def _parse(self, chunk: Chunk, data: bytes, rows: Indices | slice) -> Iterator[list[Any]]:
         """Yield these rows of a chunk, a few thousand at a time."""
@@ -72,13 +72,12 @@ class _Json(ChunkReader):
             line = chunk.lines + data.count(b"\n", 0, start) + within
             return f"{self.file.label}, line {line}"
 
-        (left, right), rows = self._brackets, []
-        decode, long = json.JSONDecoder().decode, 2 * limits.MAX_JSON_PARTS
+        parse, long, rows = self._row_parser(), 2 * limits.MAX_JSON_PARTS, []
         for start, stop in spans:
             if stop - start > long:
                 check_parts(data[start:stop], where(start))
             try:
-                rows.append(self._row(decode((left + data[start:stop] + right).decode())))
+                rows.append(parse(data[start:stop]))
             except RecursionError:
                 raise too_deep(self.file.label) from None
             except ValueError as error:
@@ -112,7 +111,7 @@ class _Json(ChunkReader):
         columns: dict[str, _Column] = {}
         for chunk, data in self.read_share(start, stop):
             for rows in self._parse(chunk, data, slice(None)):
-                for name, values in json_types.by_key(map(as_record, rows)).items():
+                for name, values in json_types.by_key(list(map(as_record, rows))).items():
                     try:
                         form = json_types.form_of(values)
                     except RecursionError:
@@ -168,6 +167,26 @@ class _Json(ChunkReader):
         return pa.RecordBatch.from_arrays(columns, names=schema.names)
 
 
+def _loads(data: bytes) -> Any:
+    """Return what `json.loads` does, without its two searches for spaces where there are none."""
+    text = data.decode()
+    if text[:1] != "{" or text[-1] != "}":
+        return _DECODER.decode(text)
+    value, end = _DECODER.raw_decode(text)
+    return value if end == len(text) else _DECODER.decode(text)
+
+
+def _keyed_row(member: bytes) -> dict[str, Any]:
+    value = _loads(b"{" + member + b"}")
+    if not value:
+        raise ValueError("a comma with no member after it")
+    ((key, held),) = value.items()
+    fields = as_record(held)
+    if "key" in fields:
+        fields = {"key.1" if name == "key" else name: v for name, v in fields.items()}
+    return {"key": key, **fields}
+
+
 def _drained(parts: Iterable[list[Any]]) -> list[Any]:
     """Move the rows into one list, so that their parser does not keep a long one alive."""
     rows: list[Any] = []
@@ -201,8 +220,6 @@ class JsonDocument(_Json):
                 break
         super().__init__(text, Syntax(), opening, lines)
         self._is_keyed = text.read(opening, 1) == b"{"
-        if self._is_keyed:
-            self._brackets = b"{", b"}"
 
     def _index(self, syntax: Syntax, start: int, stop: int | None) -> RowIndex:
         return index_members(self.text, self._start, self._path is None)
@@ -211,16 +228,8 @@ class JsonDocument(_Json):
         commas = commas_in(data, self.file.label)
         return np.append(0, commas + 1), np.append(commas, len(data))
 
-    def _row(self, value: Any) -> Any:
-        if not self._is_keyed:
-            return value
-        if not value:
-            raise ValueError("a comma with no member after it")
-        ((key, held),) = value.items()
-        fields = as_record(held)
-        if "key" in fields:
-            fields = {"key.1" if name == "key" else name: v for name, v in fields.items()}
-        return {"key": key, **fields}
+    def _row_parser(self) -> Callable[[bytes], Any]:
+        return _keyed_row if self._is_keyed else _loads
 
     def decisions(self) -> dict[str, Any]:
         path = {} if self._path is None else {"record_path": self._path}
