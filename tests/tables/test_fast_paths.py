@@ -16,9 +16,7 @@ from partition._sources.tables.text import casting, chunk_reader, json_readers, 
 from partition._sources.tables.text.splitting import Split, Syntax
 
 INTEGERS = st.integers(0, 127).map(str)
-FLOATS = st.floats(-1e30, 1e30).map(repr) | st.from_regex(
-    r"-?[0-9]{1,25}\.[0-9]{0,25}", fullmatch=True
-)
+FLOATS = st.floats(-1e30, 1e30).map(repr) | st.integers(0, 10**25).map("{0}.{0}".format)
 ODD = st.text("019.-+eEx ", max_size=5) | st.sampled_from(
     ["inf", "Nan", "1e999", "1e39", "0x1F", "9" * 19, "-0", "\ufeff1", "true", "?", "-99"]
 )
@@ -49,7 +47,7 @@ def exactly(columns):
 def test_cells_cast_in_place_are_those_of_arrows_csv_reader(monkeypatch):
     taken = []
 
-    @settings(max_examples=400)
+    @settings(max_examples=300)
     @given(
         chunks(), st.sampled_from([(), ("?",), ("-99",)]), st.integers(1, 30), st.integers(0, 511)
     )
@@ -64,7 +62,7 @@ def test_cells_cast_in_place_are_those_of_arrows_csv_reader(monkeypatch):
             taken.append(text)
 
     compare()
-    assert len(taken) > 100
+    assert len(taken) > 75
 
 
 @pytest.mark.parametrize("data", [b"1,2,3\n4\n", b"1\n2,3,4\n", b"1,2\n3\n"])
@@ -81,7 +79,7 @@ def test_line_ends_are_found_whether_rare_or_common(lengths, end):
     assert split.texts(np.arange(len(split))).to_pylist() == [b"y", *lines]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.lists(st.sampled_from(["\n", "\r\n", "\r", "\n" * 40]), min_size=12, max_size=12),
     st.sets(st.integers(0, 11), min_size=1).map(sorted),

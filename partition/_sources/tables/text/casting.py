@@ -1,7 +1,7 @@
 """Unquoted rows as Arrow columns, cast from where their cells lie.
 
 Arrow's CSV reader copies every cell and then walks each column with a stride. Casting the cells in
-place uses the same number parsers, in about half the time.
+place uses the same number parsers, in a third less time.
 """
 
 from collections import defaultdict
@@ -23,15 +23,18 @@ _CELLS = 1 << 16  # at a time, as each takes some 50 bytes on its way
 def cast_cells(
     split: Split, rows: Indices, width: int, types: Mapping[int, pa.DataType], nulls: Sequence[str]
 ) -> list[pa.Array] | None:
-    """Return columns of finite numbers and of text, or None where it takes a CSV reader."""
+    """Return columns of finite numbers and of text, or None where a CSV reader is better.
+
+    An empty cell among numbers is a null, as is each of `nulls`.
+    """
     positions, mark = defaultdict(list), split.syntax.mark
     for position in sorted(types):
         positions[types[position]].append(position)
     texts = positions.pop(pa.string(), [])
     are_numbers = all(pa.types.is_integer(k) or pa.types.is_floating(k) for k in positions)
     # Only a cell that ends in no digit is looked up among the nulls.
-    is_clear = not any(text[-1:].isdigit() for text in (*nulls, mark))
-    if split.has_quotes or not (positions and are_numbers and is_clear):
+    is_clear = not any(text[-1:].isdigit() for text in (*nulls, mark.decode()))
+    if split.has_quotes or 2 * len(texts) > len(types) or not (are_numbers and is_clear):
         return None
     data, starts = split.gathered(rows)
     view, stops = np.frombuffer(data, np.uint8), starts + split.stops[rows] - split.starts[rows]
@@ -73,15 +76,15 @@ class _Numbers:
     def fill(self, rows: slice, view: Bytes, edges: Edges) -> bool:
         """Take in some rows, and say whether each cell is a finite number or a null."""
         edges, width = edges.take(self._positions, axis=1).reshape(-1, 2), len(self._positions)
-        valid = np.full(len(edges) // 4 + 1, 0b01010101, np.uint8)  # the cast skips the gaps
-        odd = np.flatnonzero(view.take(edges[:, 1] - 1) - np.uint8(ord("0")) > 9)
-        if len(odd):
-            found = pc.is_in(copied(pa.string(), view, edges[odd]), pa.array(self._nulls))
-            is_null = np.zeros((len(edges), 2), bool)
-            is_null[odd, 0] = found.to_numpy(zero_copy_only=False)
-            self._is_null[:, rows] = is_null[:, 0].reshape(-1, width).T
-            nulls = np.packbits(is_null, bitorder="little")
-            valid[: len(nulls)] ^= nulls
+        is_null = view.take(edges[:, 1] - 1) - np.uint8(ord("0")) > 9
+        if is_null.any():
+            words = np.flatnonzero(is_null & (edges[:, 0] < edges[:, 1]))
+            if len(words):
+                found = pc.is_in(copied(pa.string(), view, edges[words]), pa.array(self._nulls))
+                is_null[words] = found.to_numpy(zero_copy_only=False)
+            self._is_null[:, rows] = is_null.reshape(-1, width).T
+        # Each cell's bit is followed by a zero, so that the cast skips the gaps.
+        valid = np.packbits((~is_null).astype("<u2").view(np.uint8), bitorder="little")
         try:
             cast = with_gaps(pa.string(), view, edges, valid).cast(self._kind)
         except pa.ArrowException:
