@@ -1,9 +1,11 @@
 import re
+from unittest import mock
 
 import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from partition._sources.tables.infer import numerals
 from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.text.splitting import Syntax
 
@@ -42,7 +44,9 @@ def test_the_counts_are_those_of_a_regular_expression(cells, width, end):
         [sum(bool(re.fullmatch(kind, cell)) for cell in column) for kind in KINDS]
         for column in rows.T
     ]
-    assert count_numerals(data, Syntax(";"), len(rows), width).tolist() == expected
+    for piece in (24, 1 << 18):
+        with mock.patch.object(numerals, "_PIECE", piece):
+            assert count_numerals(data, Syntax(";"), len(rows), width).tolist() == expected
 
 
 def test_a_run_of_digits_longer_than_a_word_is_never_an_integer():

@@ -31,24 +31,28 @@ def count_numerals(data: bytes, syntax: Syntax, rows: int, width: int) -> Indice
     if syntax.padded or syntax.mark in b" 0123456789.eE+-" or any(n in data for n in quoting):
         return None
     ends, feeds, returns, digits, *classes = _classes(data, syntax.mark[0])
-    ends |= feeds
+    ends = ends | feeds
     below = np.cumsum(_population(ends))
     is_regular = below[-1] == rows * width and _population(feeds).sum() == rows
-    if not is_regular or (_next(returns) & ~feeds).any():
+    has_returns = returns.any()
+    if not is_regular or (has_returns and (_next(returns) & ~feeds).any()):
         return None
-    kinds = [_past(markers, returns) & ends for markers in _markers(ends, digits, *classes)]
+    stops = _markers(ends, digits, *classes)
+    kinds = [(_past(markers, returns) if has_returns else markers) & ends for markers in stops]
     # Only the rarer kinds are located one by one. The commonest is what they leave.
-    kinds.append(ends & ~(kinds[0] | kinds[1] | kinds[2]))
-    commonest = int(np.argmax([np.count_nonzero(kind) for kind in kinds]))
+    kinds.append(ends ^ (kinds[0] | kinds[1] | kinds[2]))
+    held = [kind != 0 for kind in kinds]  # NumPy counts and finds booleans many times as fast
+    commonest = int(np.argmax(list(map(np.count_nonzero, held))))
     counts = np.zeros((width, len(kinds)), np.int64)
     for number, kind in enumerate(kinds):
         if number != commonest:
-            counts[:, number] = np.bincount(_cells(kind, ends, below) % width, minlength=width)
+            cells = _cells(kind, np.flatnonzero(held[number]), ends, below)
+            counts[:, number] = np.bincount(cells % width, minlength=width)
     counts[:, commonest] = rows - counts.sum(axis=1)
     return counts[:, :3]
 
 
-def _classes(data: bytes, mark: int) -> Bits:
+def _classes(data: bytes, mark: int) -> list[Bits]:
     def equal(byte: int) -> Callable[[Any], Any] | None:
         return (lambda piece: piece == byte) if byte in data else None
 
@@ -57,15 +61,15 @@ def _classes(data: bytes, mark: int) -> Bits:
         lambda piece: piece - np.uint8(ord("0")) < 10,
         *map(equal, b"0.-+eE"),
     ]
-    view = np.frombuffer(data, np.uint8)
-    bits = np.zeros((len(tests), (len(data) // 64 + 1) * 8), np.uint8)
+    view, size = np.frombuffer(data, np.uint8), (len(data) // 64 + 1) * 8
+    used: list[tuple[Any, list[Any]]] = [(test, []) for test in tests if test]
     for start in range(0, len(view), _PIECE):
         piece = view[start : start + _PIECE]
-        for stream, test in zip(bits, tests, strict=True):
-            if test is not None:
-                packed = np.packbits(test(piece), bitorder="little")
-                stream[start // 8 : start // 8 + len(packed)] = packed
-    return bits.view(_WORD)
+        for test, parts in used:
+            parts.append(np.packbits(test(piece), bitorder="little"))
+    nowhere = np.zeros(size, np.uint8)  # shared by the classes that do not occur
+    streams = (np.concatenate([*parts, nowhere[(len(view) + 7) // 8 :]]) for _, parts in used)
+    return [(next(streams) if test else nowhere).view(_WORD) for test in tests]
 
 
 def _markers(ends: Bits, digits: Bits, *classes: Bits) -> tuple[Bits, Bits, Bits]:
@@ -122,9 +126,8 @@ def _population(bits: Bits) -> Bits:
     return np.asarray((bits + (bits >> np.uint64(4)) & nibbles) * each >> np.uint64(56))
 
 
-def _cells(some: Bits, ends: Bits, below: Bits) -> Indices:
-    """Return the numbers of the cells that stop at `some` of the `ends`."""
-    words = np.flatnonzero(some)
+def _cells(some: Bits, words: Indices, ends: Bits, below: Bits) -> Indices:
+    """Return the numbers of the cells that stop at `some` of the `ends`, in these `words`."""
     some, found = some[words], [np.empty(0, np.uint64)]
     while len(words):
         lower = ~some & some - np.uint64(1)  # the bits under the lowest one
