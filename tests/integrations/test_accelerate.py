@@ -1,4 +1,3 @@
-import gc
 import os
 from unittest import mock
 
@@ -214,7 +213,6 @@ def guards(accelerator, folder):
 
 def every_check(rank, folder):
     as_launched()
-    gc.freeze()  # the frameworks collect garbage in every run
     on_machines(rank, [0, 0, 1])
     os.environ["ACCELERATE_USE_CPU"] = "true"
     found = {}
@@ -230,7 +228,7 @@ def every_check(rank, folder):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return on_ranks(WORLD, every_check, tmp_path_factory.mktemp("states"))
+    return on_ranks(WORLD, every_check, tmp_path_factory.mktemp("states"), frameworks=True)
 
 
 def test_every_row_is_kept_and_each_pass_is_the_next_epoch(ranks):

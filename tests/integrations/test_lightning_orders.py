@@ -1,6 +1,5 @@
 """Lightning and Fabric with every order, on two ranks that count as two machines."""
 
-import gc
 import logging
 import os
 import warnings
@@ -162,7 +161,6 @@ def guards(rank, folder):
 
 def every_check(rank, folder):
     as_launched()
-    gc.freeze()  # the frameworks collect garbage in every run
     on_machines(rank, [0, 1])
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     # Every Trainer would search all installed packages for callbacks.
@@ -175,7 +173,7 @@ def every_check(rank, folder):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return on_ranks(2, every_check, tmp_path_factory.mktemp("runs"), timeout=240)
+    return on_ranks(2, every_check, tmp_path_factory.mktemp("runs"), timeout=240, frameworks=True)
 
 
 @pytest.mark.parametrize("case", STOCK, ids=str)

@@ -135,7 +135,6 @@ CHECKS = with_fabric, with_lightning, with_accelerate, with_trainer
 
 def every_check(rank, folder):
     as_launched()
-    gc.freeze()  # the frameworks collect garbage in every run
     os.environ["ACCELERATE_USE_CPU"] = "true"
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
@@ -145,7 +144,7 @@ def every_check(rank, folder):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return on_ranks(4, every_check, tmp_path_factory.mktemp("runs"), timeout=240)
+    return on_ranks(4, every_check, tmp_path_factory.mktemp("runs"), timeout=240, frameworks=True)
 
 
 @pytest.mark.parametrize("name", [check.__name__ for check in CHECKS])

@@ -1,4 +1,3 @@
-import gc
 import json
 import shutil
 import warnings
@@ -262,7 +261,6 @@ def options(folder):
 
 def every_check(rank, folder, trains):
     as_launched()
-    gc.freeze()  # the frameworks collect garbage in every run
     on_machines(rank, [0, 1, 1])
     warnings.simplefilter("ignore")
     found = evaluation(folder) | (training(folder) if trains else {})
@@ -272,7 +270,8 @@ def every_check(rank, folder, trains):
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    return on_ranks(2, every_check, tmp_path_factory.mktemp("runs"), True, timeout=240)
+    folder = tmp_path_factory.mktemp("runs")
+    return on_ranks(2, every_check, folder, True, timeout=240, frameworks=True)
 
 
 def test_training_sees_every_row(two_ranks):
@@ -305,7 +304,7 @@ def test_evaluation_is_exact(request, tmp_path, world):
     if world == 2:
         ranks = request.getfixturevalue("two_ranks")
     else:
-        ranks = on_ranks(world, every_check, tmp_path, False)
+        ranks = on_ranks(world, every_check, tmp_path, False, frameworks=True)
     for found in ranks:
         for count in SIZES:
             rows = np.arange(count)

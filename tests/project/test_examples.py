@@ -50,7 +50,8 @@ def example(name, world, *arguments, apart=False):
     """Return what the first rank printed, and the batches that the model got on all ranks."""
     if name in NEEDS and not importlib.util.find_spec(NEEDS[name]):
         pytest.skip(f"needs {NEEDS[name]}")
-    ranks = on_ranks(world, run_example, name, world, free_port(), arguments, apart, group=False)
+    job = name, world, free_port(), arguments, apart
+    ranks = on_ranks(world, run_example, *job, group=False, frameworks=name in NEEDS)
     return ranks[0][0], [batch for _, inputs in ranks for batch in inputs]
 
 

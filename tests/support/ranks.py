@@ -1,6 +1,7 @@
 """Run a test's function on real gloo ranks, over loopback and with a timeout."""
 
 import contextlib
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -11,7 +12,9 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -21,14 +24,29 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 DIED = "died"
 
 # Ranks fork from a server that has imported torch, so a launch takes a fraction of a second.
+_PRELOADED = ["partition", "pytest", "hypothesis.strategies", "torch._dynamo", "torch.optim"]
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["partition", "pytest", "torch._dynamo", "torch.optim"])
+_CONTEXT.set_forkserver_preload(_PRELOADED)
+# The frameworks have a server of their own, so that all other ranks run without them.
+_FRAMEWORKS = forkserver.ForkServer()
+_FRAMEWORKS.set_forkserver_preload([*_PRELOADED, "lightning", "accelerate", "transformers.trainer"])
 
 
 def on_ranks(
-    world, function, *args, timeout=120, group_timeout=60, group=True, may_die=(), backend="gloo"
+    world,
+    function,
+    *args,
+    timeout=120,
+    group_timeout=60,
+    group=True,
+    may_die=(),
+    backend="gloo",
+    frameworks=False,
 ):
-    """Return each rank's `function(rank, *args)`. It must be defined at the top of its file."""
+    """Return each rank's `function(rank, *args)`. It must be defined at the top of its file.
+
+    With `frameworks`, the ranks start with Lightning, Accelerate and transformers imported.
+    """
     with tempfile.TemporaryDirectory() as folder:
         job = (
             function.__code__.co_filename,
@@ -40,10 +58,10 @@ def on_ranks(
         ranks = [
             _CONTEXT.Process(target=_rank, args=(r, world, folder, *job)) for r in range(world)
         ]
-        deadline = time.monotonic() + timeout
         try:
             for process in ranks:
-                process.start()
+                _start(process, frameworks)
+            deadline = time.monotonic() + timeout
             for process in ranks:
                 process.join(max(0, deadline - time.monotonic()))
             hung = [rank for rank, process in enumerate(ranks) if process.is_alive()]
@@ -66,8 +84,19 @@ def in_process(function, *args, **options):
     return on_ranks(1, function, *args, group=False, **options)[0]
 
 
+def _start(process, frameworks):
+    if not frameworks:
+        return process.start()
+    # multiprocessing has no way to choose among servers.
+    with mock.patch.object(
+        forkserver, "connect_to_new_process", _FRAMEWORKS.connect_to_new_process
+    ):
+        return process.start()
+
+
 def _rank(rank, world, folder, file, name, args, group_timeout, backend):
     os.setsid()
+    gc.freeze()  # or each collection walks, and so copies, all that the server has imported
     os.environ.update(
         GLOO_SOCKET_IFNAME=LOOPBACK, LOCAL_WORLD_SIZE=str(world), LOCAL_RANK=str(rank)
     )
