@@ -8,16 +8,24 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
+from torch.utils.data import DataLoader
 
+from partition import FoldLoader
+from support.data import assert_same
 from support.programs import ROOT, run
-from support.ranks import as_launched, in_process, on_ranks
+from support.ranks import as_launched, in_process, on_machines, on_ranks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FRAMEWORKS = ("lightning", "accelerate", "transformers", "torchdata")
 
 
+def fenced(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+
+
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+    return fenced(page.read_text(), language)
 
 
 @pytest.fixture
@@ -26,10 +34,17 @@ def folder(tmp_path):
     random, labels = np.random.default_rng(0), np.arange(51) % 2
     table = pd.DataFrame(random.normal(size=(51, 2)), columns=["f0", "f1"]).assign(label=labels)
     table.to_csv(tmp_path / "table.csv", index=False)
+    table.to_parquet(tmp_path / "table.parquet")
     meta = pd.DataFrame({"path": [f"{row}.npy" for row in range(51)], "label": labels})
     meta.to_csv(tmp_path / "meta.csv", index=False)
+    meta[::7].assign(label=2).to_csv(tmp_path / "extra.csv", index=False)
     for path in meta["path"]:
         np.save(tmp_path / path, random.normal(size=4))
+    for number in range(21):
+        path = tmp_path / "images" / ("dog", "cat", "bird")[number % 3] / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(256, size=(4, 5, 3), dtype=np.uint8)).save(path)
+    (tmp_path / "lines.txt").write_text("".join(f"{'ha' * (n % 9)}{n}!\n" for n in range(51)))
     reader = "import numpy\n\ndef read_record(row):\n    return numpy.load(row['path'])\n"
     (tmp_path / "readers.py").write_text(reader)
     return tmp_path
@@ -48,12 +63,47 @@ def run_page(rank, page, folder, is_launched):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_python_of_a_page_runs_from_top_to_bottom(page, folder):
-    if page.name == "frameworks.md":
+    if frameworks := page.name == "frameworks.md":
         for name in FRAMEWORKS:
             pytest.importorskip(name)
     else:
         assert in_process(run_page, page, folder, False)
-    assert all(on_ranks(2, run_page, page, folder, True))
+    assert all(on_ranks(2, run_page, page, folder, True, frameworks=frameworks))
+
+
+def recipe_batches(code, names):
+    """Run one version of a recipe. Return its loader's class, and the batches that it leads to."""
+    for name in ("loader", "validation", "rest"):
+        names.pop(name, None)
+    exec(code, names)
+    loader, epochs = names["loader"], []
+    for epoch in range(2, 5) if "rest" in names else range(3):
+        getattr(loader.sampler, "set_epoch", int)(epoch)
+        epochs.append(list(loader))
+    return type(loader), [*epochs, *(list(names[n]) for n in ("validation", "rest") if n in names)]
+
+
+def compare_recipes(rank, folder):
+    on_machines(rank, [0, 1, 1])
+    os.chdir(folder)
+    start, *recipes = (ROOT / "docs/recipes.md").read_text().split("\n## ")
+    names = {}
+    exec(*fenced(start, "python"), names)
+    for recipe in recipes:
+        assert "Same batches" in recipe
+        stock, ours = (recipe_batches(code, names) for code in fenced(recipe, "python"))
+        assert (stock[0], ours[0]) == (DataLoader, FoldLoader)
+        assert all(stock[1]), recipe
+        try:
+            assert_same(ours[1], stock[1])
+        except (AssertionError, ValueError) as error:
+            raise AssertionError(recipe) from error
+    return len(recipes)
+
+
+@pytest.mark.parametrize("world", [1, 3])
+def test_both_versions_of_a_recipe_give_the_same_batches(folder, world):
+    assert all(on_ranks(world, compare_recipes, folder, group=world > 1))
 
 
 def test_the_commands_run_here_or_in_another_test(folder):
