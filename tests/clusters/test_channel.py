@@ -21,8 +21,6 @@ from support.data import sampler_rows
 from support.programs import free_port
 from support.ranks import failure, in_process, on_ranks
 
-TIMEOUT = 2
-
 
 def siblings(rank):
     groups = [dist.new_group([0, 1]), dist.new_group([2, 3])]
@@ -61,13 +59,31 @@ def test_what_earlier_lives_left_in_the_store_does_no_harm(tmp_path):
     assert "rank 2 did not come" in found[0][2]
 
 
+def can_shorten_timeouts():
+    """Older versions of torch go on reporting the timeout that a gloo group was made with."""
+    gloo = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timedelta(seconds=60))
+    gloo._set_default_timeout(timedelta(seconds=1))
+    return gloo.options._timeout == timedelta(seconds=1)
+
+
+def start_group(rank, port, seconds):
+    """Start two ranks on a store that allows a minute. Return the timeout to set once under way.
+
+    A group that must keep its first timeout gets a longer one, since it has to connect within it.
+    """
+    first, then = (60, seconds) if can_shorten_timeouts() else (seconds + 5,) * 2
+    store = dist.TCPStore("127.0.0.1", port, 2, rank == 0, timedelta(seconds=60))
+    timeout = timedelta(seconds=first)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
+    return timedelta(seconds=then)
+
+
 def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def beside_a_frozen_rank(rank, frozen, moment, port, results):
-    address, patient = f"tcp://127.0.0.1:{port}", timedelta(seconds=60)
-    dist.init_process_group("gloo", address, patient, 2, rank)
+    timeout = start_group(rank, port, 2)
     dataset = PreloadedDataset(range(10))
     if moment in ("between calls", "in a call", "at exit"):
         dataset.exchange(1)
@@ -76,7 +92,7 @@ def beside_a_frozen_rank(rank, frozen, moment, port, results):
     pids = [None] * 2
     dist.all_gather_object(pids, os.getpid())
     dist.barrier()
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT))
+    dist.distributed_c10d._set_pg_timeout(timeout)
     if moment in ("at first", "between calls", "at exit"):
         if rank == frozen:
             time.sleep(0.2)  # until the barrier's last message has left
@@ -109,25 +125,25 @@ def with_frozen_ranks(_, cases):
 
 def test_no_wait_outlasts_the_timeout_when_a_rank_is_frozen():
     moments = "at first", "connecting", "between calls", "in a call", "at exit"
-    ports = set()
-    while len(ports) < 2 * len(moments):
-        ports.add(free_port())
-    cases = [(frozen, moment, ports.pop()) for frozen in (0, 1) for moment in moments]
+    cases = [(frozen, moment, free_port()) for frozen in (0, 1) for moment in moments]
     for frozen, moment, error, seconds in in_process(with_frozen_ranks, cases, timeout=90):
         assert (error is None) == (moment == "at exit"), (frozen, moment, error)
         assert seconds < 30, (frozen, moment)  # the store, and the first timeout, allow a minute
 
 
-def load_slowly(rank):
+def load_slowly(rank, port):
+    timeout = start_group(rank, port, 1)
     dist.barrier()
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
-    dataset = PreloadedDataset(range(2), lambda row: time.sleep(2.5 * rank) or row)
-    return None if rank else failure(FoldLoader(dataset, exchange=1.0).set_epoch, 0)
+    dist.distributed_c10d._set_pg_timeout(timeout)
+    seconds = timeout.seconds
+    dataset = PreloadedDataset(range(2), lambda row: time.sleep((seconds + 1.5) * rank) or row)
+    return seconds, None if rank else failure(FoldLoader(dataset, exchange=1.0).set_epoch, 0)
 
 
 def test_a_default_load_that_outlasts_the_timeout_is_told_its_ways_out():
-    error = on_ranks(2, load_slowly)[0]
-    for part in ("timeout of 1 s", "timeout= to init_process_group", "cooperative=True", "rank 1"):
+    seconds, error = on_ranks(2, load_slowly, free_port(), group=False)[0]
+    assert f"timeout of {seconds} s" in error
+    for part in ("timeout= to init_process_group", "cooperative=True", "rank 1"):
         assert part in error
 
 

@@ -1,6 +1,7 @@
 """Run whole programs, alone or under torchrun, over loopback and with a timeout."""
 
 import contextlib
+import itertools
 import os
 import socket
 import subprocess
@@ -13,11 +14,17 @@ from support.ranks import LOOPBACK
 
 ROOT = Path(__file__).parents[2]
 
+# A port lies idle between its choice and its use. These are below the ones that the system hands
+# out meanwhile, and each test process starts at a place of its own.
+_PORTS = (20_000 + number % 12_000 for number in itertools.count(os.getpid() * 101))
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 1000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("No port on loopback is free.")
 
 
 def start(*arguments, cwd=None, python=sys.executable, **variables):
