@@ -1,15 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PACKAGE := $(VENV)/.package
 READY := $(VENV)/.ready
+WORKERS ?= 2
+# A file stays on one worker, since its tests may share one launch of ranks.
+PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
+QUICK := partition $(addprefix tests/, cli files folds release tables loading/test_dataset.py \
+	loading/test_guards.py loading/test_loader.py ranks/test_answers.py store/test_blocks.py) \
+	$(addprefix --ignore=tests/tables/, test_remote.py test_round_trip.py test_web.py)
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-quick test-gpu lint bench
 
-demo: $(READY)
+demo: $(PACKAGE)
 	$(BIN)/python -m partition demo
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(PYTEST)
+
+test-quick: $(READY)
+	$(PYTEST) $(QUICK)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest tests/gpu
@@ -24,10 +34,17 @@ lint: $(READY)
 bench: $(VENV)/.alternatives
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# The package and its dependencies alone. A constraint may name no extra.
+$(PACKAGE): requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	sed 's/\[.*\]//' requirements-dev.txt > $(VENV)/constraints.txt
+	$(BIN)/python -m pip install --quiet -c $(VENV)/constraints.txt -e .
+	touch $@
+
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
-	touch $@
+	touch $(PACKAGE) $@
 
 $(VENV)/.alternatives: benchmarks/requirements.txt $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps -r benchmarks/requirements.txt

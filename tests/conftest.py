@@ -1,5 +1,9 @@
+import fcntl
+import gc
 import os
+import signal
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +19,30 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection, here and in forked workers, walks all the frameworks
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Under xdist, let no other test run beside one that is marked `alone`."""
+    if not hasattr(item.config, "workerinput"):
+        return (yield)
+    folder = Path(item.config.option.basetemp).parent
+    with open(folder / "running.lock", "w") as running:
+        with open(folder / "queue.lock", "w") as queue:  # or later tests would overtake it
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            is_alone = item.get_closest_marker("alone")
+            fcntl.flock(running, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        try:
+            return (yield)
+        finally:
+            fcntl.flock(running, fcntl.LOCK_UN)  # a fork that lives on would keep it
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ def files(folder):
     return {path.relative_to(folder): path.read_bytes() for path in found}
 
 
+@pytest.mark.alone  # a rank's share of torch's pages changes as other processes come and go
 def test_the_demo_runs_when_installed_from_a_wheel_or_a_git_url(tmp_path):
     clone, from_wheel, from_git = (tmp_path / name for name in ("clone", "wheel", "git"))
     for name in ("partition", "datasets"):

@@ -37,6 +37,7 @@ def killed_at(rank, point, cache, scratch):
     PreloadedDataset(range(100), load, cache=cache, cache_key=cache and "k")
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("point", "is_cached"), [(3, False), (3, True), ("fsync", True), ("link", True)]
 )
