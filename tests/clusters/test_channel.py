@@ -59,19 +59,13 @@ def test_what_earlier_lives_left_in_the_store_does_no_harm(tmp_path):
     assert "rank 2 did not come" in found[0][2]
 
 
-def can_shorten_timeouts():
-    """Older versions of torch go on reporting the timeout that a gloo group was made with."""
-    gloo = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timedelta(seconds=60))
-    gloo._set_default_timeout(timedelta(seconds=1))
-    return gloo.options._timeout == timedelta(seconds=1)
-
-
 def start_group(rank, port, seconds):
     """Start two ranks on a store that allows a minute. Return the timeout to set once under way.
 
-    A group that must keep its first timeout gets a longer one, since it has to connect within it.
+    In older versions of torch, 2.4 and 2.8 among them, gloo keeps to its first timeout. There that
+    is short from the start, but leaves time to connect.
     """
-    first, then = (60, seconds) if can_shorten_timeouts() else (seconds + 5,) * 2
+    first, then = (60, seconds) if torch.__version__ >= "2.13" else (seconds + 5,) * 2
     store = dist.TCPStore("127.0.0.1", port, 2, rank == 0, timedelta(seconds=60))
     timeout = timedelta(seconds=first)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)

@@ -80,6 +80,7 @@ def where_it_was_pickled(stored, monkeypatch):
 
 
 def test_pickles_open_and_can_be_pickled_again(where_it_was_pickled):
+    pytest.importorskip("numpy._core", reason="NumPy 1.26.0 opens no pickle of NumPy 2")
     old, new = pickle.loads(Path("objects.pickle").read_bytes()), release.pickled("meta.csv")
     for found in (old, pickle.loads(pickle.dumps(old))):
         assert list(found) == list(new)

@@ -1,6 +1,7 @@
 """Run a test's function on real gloo ranks, over loopback and with a timeout."""
 
 import contextlib
+import faulthandler
 import gc
 import importlib.util
 import multiprocessing
@@ -65,6 +66,7 @@ def on_ranks(
             for process in ranks:
                 process.join(max(0, deadline - time.monotonic()))
             hung = [rank for rank, process in enumerate(ranks) if process.is_alive()]
+            stacks = [f"rank {rank} hung:\n{_stacks(ranks[rank], folder, rank)}" for rank in hung]
         finally:
             for process in ranks:
                 with contextlib.suppress(ProcessLookupError, TypeError):
@@ -72,8 +74,7 @@ def on_ranks(
         files = [Path(folder, str(rank)) for rank in range(world)]
         outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (None, DIED) for f in files]
     failures = [f"rank {rank}:\n{error}" for rank, (error, _) in enumerate(outcomes) if error]
-    assert not failures, "\n".join(failures)
-    assert not hung, f"ranks {hung} hung"
+    assert not failures + stacks, "\n".join(failures + stacks)
     crashed = {r: p.exitcode for r, p in enumerate(ranks) if p.exitcode and r not in may_die}
     assert not crashed, f"exit codes {crashed}"
     return [result for _, result in outcomes]
@@ -94,8 +95,20 @@ def _start(process, frameworks):
         return process.start()
 
 
+def _stacks(process, folder, rank):
+    """Have a rank and its forked workers say where they are."""
+    with contextlib.suppress(psutil.Error):
+        for member in [own := psutil.Process(process.pid), *own.children(recursive=True)]:
+            member.send_signal(signal.SIGUSR1)
+            time.sleep(0.5)
+    path = Path(folder, f"stacks {rank}")
+    return path.read_text() if path.exists() else "before it started"
+
+
 def _rank(rank, world, folder, file, name, args, group_timeout, backend):
     os.setsid()
+    stacks = os.open(Path(folder, f"stacks {rank}"), os.O_WRONLY | os.O_CREAT)
+    faulthandler.register(signal.SIGUSR1, stacks)
     gc.freeze()  # or each collection walks, and so copies, all that the server has imported
     os.environ.update(
         GLOO_SOCKET_IFNAME=LOOPBACK, LOCAL_WORLD_SIZE=str(world), LOCAL_RANK=str(rank)
