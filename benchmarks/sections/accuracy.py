@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from benchmarks.launch import Figures, Rank, launch
 from benchmarks.report import AT_LEAST, Findings, Setting
 from partition import FoldLoader, PreloadedDataset, Table, partition
-from partition._cli.demo import DIGITS
+from partition._cli.demo import DIGITS, epochs_of, fit
 
 _STOCK = "stock DDP"
 _MODES = (_STOCK, "contiguous blocks", "fixed folds", "exchange=0.1", "exchange=1.0", "shared=True")
@@ -35,14 +35,7 @@ def _loader(mode: str, samples: Any, rank: Rank, seed: int) -> Any:
 def _trained(loader: Any, seed: int, epochs: int) -> nn.Module:
     torch.manual_seed(seed)
     network = nn.Sequential(nn.Linear(64, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, 10))
-    model = nn.parallel.DistributedDataParallel(network)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    for epoch in range(epochs):
-        loader.sampler.set_epoch(epoch)
-        for x, y in loader:
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x), y).backward()
-            optimizer.step()
+    fit(network, epochs_of(loader, epochs), 0.1)
     return network.eval()
 
 

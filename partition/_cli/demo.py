@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +43,23 @@ def enlarge(row: dict[str, Any]) -> tuple[torch.Tensor, int]:
     return torch.from_numpy(small.repeat(ZOOM, 0).repeat(ZOOM, 1)[None]), row["column_64"]
 
 
+def epochs_of(loader: Any, count: int) -> Iterator[Iterable[Any]]:
+    for epoch in range(count):
+        loader.sampler.set_epoch(epoch)
+        yield loader
+
+
+def fit(network: nn.Module, epochs: Iterable[Iterable[Any]], learning_rate: float) -> None:
+    """Train a classifier under DDP, on each epoch's batches of inputs and labels."""
+    model = nn.parallel.DistributedDataParallel(network)
+    optimizer = torch.optim.SGD(model.parameters(), learning_rate, momentum=0.9)
+    for batches in epochs:
+        for inputs, labels in batches:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+
+
 def _memory() -> float:
     """Return this process's share of the machine's RAM, in MB."""
     gc.collect()
@@ -62,25 +80,14 @@ def _train(mode: str, table: Table, rows: Any, held_out: PreloadedDataset) -> Re
     seconds = time.perf_counter() - start
 
     torch.manual_seed(0)
-    layers = [
-        nn.AvgPool2d(1, ZOOM),
-        nn.Flatten(),
-        nn.Linear(64, 128),
-        nn.ReLU(),
-        nn.Linear(128, 10),
-    ]
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
-    for epoch in range(EPOCHS):
-        loader.sampler.set_epoch(epoch)
-        for images, labels in loader:
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images), labels).backward()
-            optimizer.step()
+    model = nn.Sequential(
+        nn.AvgPool2d(1, ZOOM), nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)
+    )
+    fit(model, epochs_of(loader, EPOCHS), 0.2)
     megabytes = _memory() - before
 
     with torch.no_grad():
-        right = [model.module(x).argmax(1) == y for x, y in FoldLoader(held_out, BATCH)]
+        right = [model(x).argmax(1) == y for x, y in FoldLoader(held_out, BATCH)]
     accuracy = gather(torch.cat(right), held_out.fold).float().mean().item()
     means = torch.tensor([megabytes, seconds]) / RANKS
     dist.all_reduce(means)
