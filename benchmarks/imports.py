@@ -15,4 +15,4 @@ from benchmarks.contenders import installed
 from benchmarks.sections import SECTIONS  # noqa: F401
 
 for module in ["torch._dynamo", "PIL.JpegImagePlugin", *(each.needs for each in installed())]:
-    importlib.import_module(module)
+    importlib.import_module("spdl.pipeline" if module == "spdl" else module)

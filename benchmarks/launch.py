@@ -8,16 +8,15 @@ import importlib.util
 import multiprocessing
 import os
 import signal
-import statistics
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,9 +24,8 @@ import torch.distributed as dist
 from benchmarks import meters
 
 Figures = dict[str, float]
-Key = TypeVar("Key")
 
-_TIMEOUT, _LONG, _POLL = 1800, 40, 0.01
+_TIMEOUT, _POLL = 900, 0.01
 _CONTEXT = multiprocessing.get_context("forkserver")
 # Ranks fork from a server that has imported everything and has read no data.
 _CONTEXT.set_forkserver_preload(["benchmarks.imports"])
@@ -139,23 +137,3 @@ def _main(rank: Rank, function: Callable[..., Figures], args: tuple[Any, ...]) -
         rank._ask("done", function(rank, *args))
     except Exception:
         rank._ask("failed", traceback.format_exc())
-
-
-def medians(trials: Mapping[Key, Callable[[], Figures]], repeats: int) -> dict[Key, Figures]:
-    """Run every trial in turn, `repeats` times over, and return the median of each figure.
-
-    A trial that takes longer than `_LONG` seconds is not repeated.
-    """
-    runs: dict[Key, list[Figures]] = {key: [] for key in trials}
-    left = dict(trials)
-    for _ in range(repeats):
-        for key, trial in list(left.items()):
-            start = time.monotonic()
-            runs[key].append(trial())
-            if len(runs[key]) == 1 and time.monotonic() - start > _LONG:
-                del left[key]
-    return {
-        key: {name: statistics.median(run[name] for run in each) for name in each[0]}
-        | {"runs": len(each)}
-        for key, each in runs.items()
-    }

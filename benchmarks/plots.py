@@ -8,6 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.launch import Figures
+from benchmarks.report import number
 
 _OURS, _OTHERS = "#0b6e99", "#9a9a9a"
 
@@ -27,15 +28,30 @@ def ram_by_ranks(path: Path, ranks: Sequence[int], series: Mapping[str, list[flo
     figure.savefig(path, dpi=110)
 
 
-def side_by_side(
-    path: Path, rows: Mapping[str, Figures], ours: set[str], panels: Mapping[str, str]
+def comparison(
+    path: Path,
+    workloads: Mapping[str, Mapping[str, Figures]],
+    ours: set[str],
+    panels: Mapping[str, str],
 ) -> None:
-    figure = Figure((11, 1 + 0.3 * len(rows)), layout="constrained")
-    colours = [_OURS if name in ours else _OTHERS for name in rows]
-    all_axes = figure.subplots(1, len(panels), sharey=True)
-    for axes, (key, title) in zip(all_axes, panels.items(), strict=True):
-        axes.barh(list(rows), [row.get(key, 0) for row in rows.values()], color=colours)
-        axes.set_title(title, fontsize=10)
-        axes.spines[["top", "right"]].set_visible(False)
-    all_axes[0].invert_yaxis()
-    figure.savefig(path, dpi=110)
+    """Draw a row of panels for each workload, with a bar for each contender."""
+    heights = [len(rows) for rows in workloads.values()]
+    figure = Figure((10, 0.5 + 0.21 * sum(heights)), layout="constrained")
+    grid = figure.subplots(
+        len(workloads), len(panels), sharey="row", squeeze=False, height_ratios=heights
+    )
+    for line, (workload, rows) in zip(grid, workloads.items(), strict=True):
+        colours = [_OURS if name in ours else _OTHERS for name in rows]
+        for axes, key in zip(line, panels, strict=True):
+            bars = axes.barh(list(rows), [row[key] for row in rows.values()], color=colours)
+            axes.bar_label(bars, fmt=number, padding=2, fontsize=8)
+            axes.margins(x=0.15, y=0.04)
+            axes.set_xticks([])
+            axes.tick_params(left=False, labelsize=9)
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+        line[0].invert_yaxis()
+        line[0].set_ylabel(workload, fontweight="bold")
+    for axes, title in zip(grid[0], panels.values(), strict=True):
+        axes.set_title(title, fontsize=10, loc="left")
+    figure.align_ylabels()
+    figure.savefig(path, dpi=100)

@@ -1,98 +1,125 @@
-"""What a section is given and what it returns, and that as Markdown."""
+"""What a section finds, and that as JSON and as Markdown."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping
+import statistics
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from enum import Enum
+from typing import Any
 
 from benchmarks.launch import Figures
-from benchmarks.workloads import Workload, prepare
+from benchmarks.runs import Runs, medians
 
 AT_MOST, AT_LEAST = "at most", "at least"
 
 
-@dataclass(frozen=True)
-class Setting:
-    out: Path
-    is_quick: bool
-    repeats: int
-
-    @property
-    def data(self) -> Path:
-        return self.out / "data"
-
-    @property
-    def seconds(self) -> float:
-        """How long to serve batches for."""
-        return 0.02 if self.is_quick else 1.0
-
-    def scaled(self, count: int) -> int:
-        return count // 50 if self.is_quick else count
-
-    def workload(self, name: str, times: int = 1) -> Workload:
-        rows = self.scaled({"images": 20_000, "photos": 3_000}.get(name, 1_000_000))
-        return prepare(self.data, name, rows * times)
-
-    def tiny(self, like: Workload) -> Workload:
-        """Return the least data that still gives every worker a few whole batches."""
-        return prepare(self.data, like.name, 256 if like.kind == "images" else 4096)
+class Topic(str, Enum):
+    RAM = "RAM while training"
+    SPEED = "Serving batches: samples per CPU second, ours / theirs"
+    LOADING = "Loading: CPU time, unless it says seconds"
+    PEAKS = "RAM while loading, at its peak"
+    RANKS = "Moving rows between ranks"
+    CACHE = "Cache, budget and plan"
+    TRAINING = "Training"
 
 
 @dataclass(frozen=True)
 class Target:
+    topic: str
     figure: str
-    measured: float
+    values: list[float]  # one a run
     bound: str
     limit: float
 
     @property
-    def is_met(self) -> bool:
-        holds = operator.le if self.bound == AT_MOST else operator.ge
-        return bool(holds(self.measured, self.limit))
+    def verdict(self) -> str:
+        """
+        >>> [Target("", "", [0.8, 0.9, 1.1], AT_MOST, limit).verdict for limit in (0.5, 1, 2)]
+        ['no', 'within noise', 'yes']
+        """
+        sign = 1 if self.bound == AT_MOST else -1
+        held = [sign * value <= sign * self.limit for value in self.values]
+        return "yes" if all(held) else "within noise" if any(held) else "no"
+
+    def cells(self) -> list[str]:
+        spread = f"{number(min(self.values))} to {number(max(self.values))}"
+        return [
+            self.figure,
+            number(statistics.median(self.values)),
+            spread if len(self.values) > 1 else "",
+            f"{self.bound} {number(self.limit)}",
+            self.verdict,
+        ]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Every figure of every run, by row, and the headings of those that are shown."""
+
+    title: str
+    runs: dict[str, Runs]
+    headings: dict[str, str]
+    is_in_summary: bool
+
+    @property
+    def rows(self) -> dict[str, Figures]:
+        return {name: medians(runs) for name, runs in self.runs.items()}
+
+    def markdown(self) -> str:
+        rows = self.rows
+        shown = {k: v for k, v in self.headings.items() if any(k in row for row in rows.values())}
+        cells = [
+            [name, *(number(row[key]) if key in row else "" for key in shown)]
+            for name, row in rows.items()
+        ]
+        return f"### {self.title}\n\n{_markdown(['', *shown.values()], cells)}"
 
 
 @dataclass
 class Findings:
     targets: list[Target] = field(default_factory=list)
-    tables: dict[str, str] = field(default_factory=dict)  # as Markdown, by title
-    figures: dict[str, Mapping[str, Figures]] = field(default_factory=dict)
+    sheets: list[Sheet] = field(default_factory=list)
 
-    def add(self, title: str, rows: Mapping[str, Figures], columns: Mapping[str, str]) -> None:
-        """Keep all figures, and a table of those in `columns`, under their headings."""
-        self.figures[title] = rows
-        shown = {k: v for k, v in columns.items() if any(k in row for row in rows.values())}
-        cells = [
-            [name, *(number(row[key]) if key in row else "" for key in shown)]
-            for name, row in rows.items()
-        ]
-        self.tables[title] = _markdown(["", *shown.values()], cells)
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Findings:
+        return cls([Target(**t) for t in saved["targets"]], [Sheet(**s) for s in saved["sheets"]])
 
-    def hold(self, figure: str, measured: float, bound: str, limit: float) -> None:
-        self.targets.append(Target(figure, measured, bound, limit))
+    def add(
+        self,
+        title: str,
+        runs: dict[str, Runs],
+        headings: dict[str, str],
+        is_in_summary: bool = False,
+    ) -> None:
+        self.sheets.append(Sheet(title, runs, headings, is_in_summary))
 
+    def hold(
+        self, topic: Topic, figure: str, values: Iterable[float], bound: str, limit: float
+    ) -> None:
+        self.targets.append(Target(topic.value, figure, list(values), bound, limit))
 
-Section = Callable[[Setting], Findings]
+    def markdown(self) -> str:
+        rows = []
+        for topic in Topic:
+            if cells := [each.cells() for each in self.targets if each.topic == topic.value]:
+                rows += [[f"**{topic.value}**", "", "", "", ""], *cells]
+        headings = ["Figure", "Measured", "Range over the runs", "Target", "Met"]
+        targets = [_markdown(headings, rows)] if rows else []
+        return "\n\n".join([*targets, *(sheet.markdown() for sheet in self.sheets)]) + "\n"
 
 
 def number(value: float) -> str:
-    for scale, unit in ((1e6, "M"), (1e4, "k")):
-        if value >= scale:
-            return number(value / (1e6 if unit == "M" else 1e3)) + unit
+    """
+    >>> [number(value) for value in (0.12345, 999.9, 12_345, 999_999)]
+    ['0.123', '1,000', '12.3k', '1M']
+    """
+    for least, scale, unit in ((999_500, 1e6, "M"), (1e4, 1e3, "k")):
+        if value >= least:
+            return number(value / scale) + unit
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def _markdown(headings: list[str], rows: list[list[str]]) -> str:
     lines = [headings, ["---", *["--:"] * (len(headings) - 1)], *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def render(findings: Findings) -> str:
-    rows = [
-        [t.figure, number(t.measured), f"{t.bound} {number(t.limit)}", "yes" if t.is_met else "no"]
-        for t in findings.targets
-    ]
-    targets = [_markdown(["Figure", "Measured", "Target", "Met"], rows)] if rows else []
-    tables = [f"### {title}\n\n{table}" for title, table in findings.tables.items()]
-    return "\n\n".join([*tables, *targets]) + "\n"

@@ -11,5 +11,5 @@ def installed() -> list[Contender]:
     return [contender for contender in EVERY if is_installed(contender.needs)]
 
 
-def named(*names: str) -> list[Contender]:
-    return [contender for contender in EVERY if contender.name in names]
+def named(name: str) -> Contender:
+    return next(contender for contender in EVERY if contender.name == name)

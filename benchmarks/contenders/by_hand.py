@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 
 from benchmarks.contenders.common import (
@@ -66,10 +67,16 @@ def _on_access(job: Job) -> Epochs:
     return gathered(job, lambda rows: pad([decode(meta[row]) for row in rows.tolist()]))
 
 
-def _write_maps(job: Job) -> None:
+def write_maps(job: Job) -> None:
     if job.workload.kind == "table":
         x, y = as_arrays(read_frame(job.workload))
         np.save(job.disk / "x.npy", x)
+    elif job.workload.kind == "tokens":
+        table = pq.read_table(job.workload.path)
+        x = table["x"].combine_chunks()
+        np.save(job.disk / "x.npy", x.values.to_numpy())
+        edges = x.offsets.to_numpy()
+        y = np.stack([edges[:-1], edges[1:], table["y"].to_numpy()], axis=1)
     elif job.workload.kind == "strings":  # the text file is its own map, given its line ends
         y = np.append(0, np.flatnonzero(np.fromfile(job.workload.path, np.uint8) == 10) + 1)
     else:
@@ -88,11 +95,14 @@ def _mapped(path: str | Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _memory_map(job: Job) -> Epochs:
+def gather_from_maps(job: Job) -> Callable[[Any], Any]:
+    """Return what makes a batch of an array of rows, out of what `write_maps` wrote."""
     y = np.asarray(np.load(job.disk / "y.npy", mmap_mode="r"))
-    if job.workload.kind == "table":
+    if job.workload.kind in ("table", "tokens"):
         x = np.asarray(np.load(job.disk / "x.npy", mmap_mode="r"))
-        return gathered(job, _from_arrays(x, y))
+        if job.workload.kind == "table":
+            return _from_arrays(x, y)
+        return lambda rows: pad([(x[start:stop], n) for start, stop, n in y[rows].tolist()])
     data = _mapped(job.workload.path if job.workload.kind == "strings" else job.disk / "pixels")
 
     def strings(rows: Any) -> Any:
@@ -103,7 +113,11 @@ def _memory_map(job: Job) -> Epochs:
         places = y[rows].tolist()
         return pad([(np.ndarray((h, w, 3), np.uint8, data, at), n) for at, _, h, w, n in places])
 
-    return gathered(job, strings if job.workload.kind == "strings" else images)
+    return strings if job.workload.kind == "strings" else images
+
+
+def _memory_map(job: Job) -> Epochs:
+    return gathered(job, gather_from_maps(job))
 
 
 def _bare(job: Job) -> Epochs:
@@ -119,9 +133,9 @@ def _bare(job: Job) -> Epochs:
 
 
 CONTENDERS = [
-    Contender(FULL, _full, workloads=(*ALL, "csv")),
+    Contender(FULL, _full, workloads=(*ALL, "csv"), with_workers=("tokens", "strings")),
     Contender("block slice", _block, workloads=(*ALL, "csv")),
     Contender("decode on access", _on_access, workloads=("images",), holds_decoded=False),
-    Contender(MEMORY_MAP, _memory_map, _write_maps, (*ALL, "csv")),
-    Contender(BARE, _bare, workloads=("parquet",), workers=(0,), role="limit"),
+    Contender(MEMORY_MAP, _memory_map, write_maps, (*ALL, "csv")),
+    Contender(BARE, _bare, workloads=("parquet",), with_workers=(), role="limit"),
 ]

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from benchmarks.workloads import DTYPES, FEATURES, Workload, decode
 
 Epochs = Callable[[int], Iterable[Any]]
-ALL = ("parquet", "images", "strings")
+ALL = ("parquet", "images", "tokens", "strings")
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class Contender:
     open: Callable[[Job], Epochs]
     convert: Callable[[Job], None] | None = None  # rank 0 does this once, before any rank opens
     workloads: tuple[str, ...] = ALL
-    workers: tuple[int, ...] = (0, 2)
+    with_workers: tuple[str, ...] = ALL  # the workloads on which it also runs with workers
     needs: str = "torch"
     role: str = "alternative"  # or "ours" or "limit"
     holds_decoded: bool = True
 
 
 def read_frame(workload: Workload, **csv_options: Any) -> pd.DataFrame:
-    if workload.name == "parquet":
+    if workload.path.endswith(".parquet"):
         return pd.read_parquet(workload.path)
     dtype: Any = DTYPES if workload.kind == "table" else None
     return pd.DataFrame(pd.read_csv(workload.path, dtype=dtype, **csv_options))
@@ -55,13 +55,18 @@ def as_arrays(frame: pd.DataFrame) -> tuple[Any, Any]:
 
 
 def read_rows(workload: Workload) -> list[Any]:
-    """Return the lines of the text, or the rows of the images' meta file."""
+    """Return the lines of the text, the sequences with their labels, or the images' meta rows."""
     if workload.kind == "strings":
         return Path(workload.path).read_text().splitlines()
-    return read_frame(workload).to_dict("records")
+    frame = read_frame(workload)
+    if workload.kind == "tokens":
+        return list(zip(frame["x"], frame["y"].tolist(), strict=True))
+    return frame.to_dict("records")
 
 
 def decoded(workload: Workload, rows: list[Any]) -> list[Any]:
+    if workload.kind == "tokens":  # a view would keep all other rows' tokens
+        return [(x.copy(), y) for x, y in rows]
     return rows if workload.kind == "strings" else list(map(decode, rows))
 
 

@@ -1,12 +1,14 @@
 """The parts of the benchmark, each of which can be run alone."""
 
+from collections.abc import Callable
 from functools import partial
 
-from benchmarks.report import Section
+from benchmarks.report import Findings
 from benchmarks.sections import (
     accuracy,
     batches,
     cache,
+    end_to_end,
     extremes,
     growth,
     job,
@@ -15,9 +17,14 @@ from benchmarks.sections import (
     ranks,
     side_by_side,
 )
+from benchmarks.setting import Setting
 
-SECTIONS: dict[str, Section] = {
-    **{name: partial(side_by_side.run, name) for name in ("parquet", "csv", "images", "strings")},
+SECTIONS: dict[str, Callable[[Setting], Findings]] = {
+    **{
+        name: partial(side_by_side.run, name)
+        for name in ("parquet", "csv", "images", "tokens", "strings")
+    },
+    "end-to-end": end_to_end.run,
     "batches": batches.run,
     "job": job.run,
     "growth": growth.run,

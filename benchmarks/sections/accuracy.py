@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.launch import Figures, Rank, launch
-from benchmarks.report import AT_LEAST, Findings, Setting
+from benchmarks.report import AT_LEAST, Findings, Topic
+from benchmarks.setting import Setting
 from partition import FoldLoader, PreloadedDataset, Table, partition
 from partition._cli.demo import DIGITS, epochs_of, fit
 
@@ -64,7 +65,9 @@ def run(setting: Setting) -> Findings:
         rows[mode] = {"mean": statistics.mean(scores), "least": min(scores), "most": max(scores)}
         rows[mode]["same"] = sum(figures[f"{mode} same"] for figures in runs)
     headings = {"mean": "Mean", "least": "Lowest", "most": "Highest", "same": "Equal weights"}
-    findings.add(f"Accuracy (%): {world} ranks, {epochs} epochs, {seeds} seeds", rows, headings)
+    title = f"Accuracy (%): {world} ranks, {epochs} epochs, {seeds} seeds"
+    findings.add(title, {mode: [row] for mode, row in rows.items()}, headings)
     for mode in ("exchange=1.0", "shared=True"):
-        findings.hold(f"Runs with stock DDP's weights, {mode}", rows[mode]["same"], AT_LEAST, seeds)
+        figure = f"Seeds of {seeds} that end with exactly stock DDP's weights, `{mode}`"
+        findings.hold(Topic.TRAINING, figure, [rows[mode]["same"]], AT_LEAST, seeds)
     return findings

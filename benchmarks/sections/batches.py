@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset
 
-from benchmarks.launch import Figures, Rank, launch, medians
-from benchmarks.report import AT_LEAST, Findings, Setting
+from benchmarks.duels import Duel, hold_duels
+from benchmarks.report import AT_LEAST, Findings, Topic
+from benchmarks.setting import Setting
 from partition import FoldLoader, PreloadedDataset
 
 
@@ -77,29 +79,31 @@ def _listed(*members: Any) -> list[Any]:
 
 # Each makes our loader and the other, and has the least ratio of their speeds.
 _CASES: dict[str, tuple[Callable[[bool, int], Any], float]] = {
-    "pad=0 / a list with pad_sequence": (_tokens, 5),
-    "A Subset with a sampler / the same of a TensorDataset": (_subset, 15),
-    "A transform / the same over a list": (_transform, 0.8),
-    "Lists of tensors / dicts": (partial(_container, _listed), 0.5),
-    "Namedtuples / dicts": (partial(_container, Pair), 0.5),
-    "Dataclasses / dicts": (partial(_container, Record), 0.5),
+    "`pad=0`, 64 sequences of 16 to 255 tokens / a list with `pad_sequence`": (_tokens, 5),
+    "A `Subset` with a `RandomSampler` / a stock loader over `TensorDataset`": (_subset, 15),
+    "A per-sample `transform` / a stock loader over a list": (_transform, 0.8),
+    "Samples that are lists of tensors / dicts of them": (partial(_container, _listed), 0.5),
+    "Samples that are namedtuples of tensors / dicts of them": (partial(_container, Pair), 0.5),
+    "Samples that are dataclasses of tensors / dicts of them": (partial(_container, Record), 0.5),
 }
 
 
-def _speeds(rank: Rank, name: str, count: int) -> Figures:
-    loaders = {side: _CASES[name][0](side == "ours", count) for side in ("ours", "other")}
-    seconds: dict[str, list[float]] = {side: [] for side in loaders}
-    for epoch in range(3):
-        for side, loader in loaders.items():
-            getattr(loader, "set_epoch", int)(epoch + 1)
-            seconds[side].append(rank.timed(partial(deque, loader, 0))[1]["cpu"])
-    return {side: len(loaders[side].dataset) / sorted(spent)[1] for side, spent in seconds.items()}
+def _epochs(make: Callable[[bool, int], Any], is_ours: bool, count: int) -> Callable[[], None]:
+    loader, numbers = make(is_ours, count), itertools.count()
+
+    def epoch() -> None:
+        if isinstance(loader, FoldLoader):
+            loader.set_epoch(next(numbers))
+        deque(loader, 0)
+
+    epoch()
+    return epoch
 
 
 def run(setting: Setting) -> Findings:
-    trials = {name: partial(launch, 1, _speeds, name, setting.scaled(100_000)) for name in _CASES}
-    rows, findings = medians(trials, 1), Findings()
-    findings.add("Samples per CPU second", rows, {"ours": "First", "other": "Second"})
-    for name, (_, least) in _CASES.items():
-        findings.hold(name, rows[name]["ours"] / rows[name]["other"], AT_LEAST, least)
+    findings, count, duels = Findings(), setting.scaled(50_000), {}
+    for name, (make, least) in _CASES.items():
+        other, ours = (partial(_epochs, make, is_ours, count) for is_ours in (False, True))
+        duels[name] = Duel(name, other, ours, AT_LEAST, least)
+    hold_duels(findings, Topic.SPEED, duels, setting)
     return findings

@@ -16,15 +16,17 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders.ours import preload
-from benchmarks.launch import Figures, Rank, launch, medians
+from benchmarks.launch import Figures, Rank, launch
 from benchmarks.meters import MIB
-from benchmarks.report import AT_LEAST, AT_MOST, Findings, Setting
+from benchmarks.report import AT_LEAST, AT_MOST, Findings, Topic
+from benchmarks.runs import interleaved, values
+from benchmarks.setting import Setting
 from benchmarks.workloads import Workload
 from partition import FoldLoader, PreloadedDataset, partition
 from partition._cli.main import main
 from partition._preload.budget import Budget
 
-_PAGE_WORDS = 1 << 13
+_PAGE_WORDS, _LIMIT = 1 << 13, 128 * MIB
 
 
 def _start(rank: Rank, workload: Workload, folder: str) -> Figures:
@@ -90,38 +92,48 @@ def _over_limit(rank: Rank, group: Path, count: int, folder: str) -> Figures:
 
 
 def _hold_over_limit(findings: Findings, setting: Setting) -> None:
-    limit = (128 if setting.is_quick else 512) * MIB
+    def trial(group: Path) -> Figures:
+        with tempfile.TemporaryDirectory(dir=setting.data) as folder:
+            return launch(1, _over_limit, group, 2 * _LIMIT // (8 * _PAGE_WORDS), folder)
+
     with contextlib.ExitStack() as stack:
         try:
-            group = stack.enter_context(_control_group(limit))
+            group = stack.enter_context(_control_group(_LIMIT))
         except OSError as error:
             print(f"Left out: a fold over the memory limit, for want of a cgroup ({error}).")
             return
-        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=setting.data))
-        found = launch(1, _over_limit, group, 2 * limit // (8 * _PAGE_WORDS), folder)
+        runs = [trial(group) for _ in range(setting.repeats)]
     headings = {"size": "Fold (MiB)", "seconds": "A shuffled epoch (s)"}
-    findings.add("A cached fold over the limit", {f"limit of {limit // MIB} MiB": found}, headings)
-    findings.hold("Right rows of twice the limit, %", found["right"], AT_LEAST, 100)
+    findings.add("A cached fold over the limit", {f"limit of {_LIMIT // MIB} MiB": runs}, headings)
+    figure = "Right rows from a cached fold of twice the memory limit, in % (the worst run)"
+    findings.hold(Topic.CACHE, figure, [min(values(runs, "right"))], AT_LEAST, 100)
+
+
+def _budget_and_plan(workload: Workload) -> Figures:
+    return launch(1, _budget, workload) | launch(1, _plan, workload)
 
 
 def run(setting: Setting) -> Findings:
-    findings = Findings()
-    workloads = {name: setting.workload(name) for name in ("parquet", "csv", "images", "strings")}
-    trials = {name: partial(_cold_and_warm, each, setting) for name, each in workloads.items()}
-    rows = medians(trials, setting.repeats)
-    for name, workload in workloads.items():
-        rows[name] |= launch(1, _budget, workload) | launch(1, _plan, workload)
+    findings, images = Findings(), setting.workload("images")
+    starts = [_cold_and_warm(images, setting) for _ in range(setting.repeats)]
+    findings.add("One process", {"images": starts}, {"cold": "Cold (s)", "warm": "Warm (s)"})
+    figure = f"Seconds to load {images.rows:,} JPEGs: the first time / from the cache"
+    findings.hold(Topic.CACHE, figure, [s["cold"] / s["warm"] for s in starts], AT_LEAST, 30)
+
+    workloads = map(setting.workload, ("parquet", "1x csv", "few images", "strings"))
+    trials = {each.name: partial(_budget_and_plan, each) for each in workloads}
+    rows = interleaved(trials, setting.repeats)
     headings = {
-        "cold": "Cold load (s)",
-        "warm": "Warm load (s)",
         "budget": "Budget checks (% of a load)",
         "estimate": "Planned for a rank of 4 (MiB)",
         "real": "Loaded (MiB)",
     }
-    findings.add("One process", rows, headings)
-    speed_up = rows["images"]["cold"] / rows["images"]["warm"]
-    findings.hold("Cold / warm load of the JPEGs", speed_up, AT_LEAST, 30)
-    findings.hold("Budget checks, worst %", max(r["budget"] for r in rows.values()), AT_MOST, 2)
-    findings.hold("Error of plan, worst %", max(r["off"] for r in rows.values()), AT_MOST, 10)
+    findings.add("Budget and plan", rows, headings)
+    for key, what, limit in (
+        ("budget", "Checks of the memory budget, in % of a load's time", 2),
+        ("off", "Error of the size that `plan` predicts, in %", 10),
+    ):
+        worst = [max(run[key] for run in runs) for runs in zip(*rows.values(), strict=True)]
+        findings.hold(Topic.CACHE, f"{what} (the worst of 4 workloads)", worst, AT_MOST, limit)
     _hold_over_limit(findings, setting)
     return findings

@@ -2,39 +2,41 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from benchmarks import plots
 from benchmarks.contenders import named
 from benchmarks.contenders.by_hand import FULL
-from benchmarks.contenders.ours import FOLDS, IN_WORKERS
-from benchmarks.report import Findings, Setting
-from benchmarks.serving import compare
+from benchmarks.contenders.ours import FOLDS
+from benchmarks.report import Findings
+from benchmarks.runs import Runs
+from benchmarks.serving import comparing
+from benchmarks.setting import Setting
 
-_RANKS = (1, 2, 4, 8)
 _BY_RANKS = {"pss 2": "PSS", "uss 2": "USS", "peak_rss 2": "Peak RSS", "ram 2": "All ranks"}
 _BY_ROWS = {
     "ram 0": "RAM (MiB)",
     "rank_peak 0": "A rank's peak (MiB)",
-    "start 0": "Cold start (s)",
-    "per_cpu_second 0": "Samples per CPU s",
+    "start 0": "Seconds to the first batch",
+    "per_cpu_second 0": "Samples per CPU second",
 }
+_FORMATS = {"parquet": "Parquet", "csv": "CSV", "jsonl": "JSON Lines", "strings": "Text"}
 
 
 def run(setting: Setting) -> Findings:
-    setting = replace(setting, repeats=1)  # these figures differ by factors, not by percents
-    findings, table = Findings(), setting.workload("parquet")
-    found = {n: compare(named(FULL, IN_WORKERS), table, setting, n, (2,)) for n in _RANKS}
-    labels = {FULL: FULL, IN_WORKERS: FOLDS}
-    rows = {f"{label}, {n}": found[n][name] for name, label in labels.items() for n in _RANKS}
+    """Run each case once, since these figures differ by factors, not by percents."""
+    findings, worlds = Findings(), (1, 2) if setting.is_quick else (1, 2, 4, 8)
+    rows: dict[str, Runs] = {}
+    for name in (FULL, FOLDS):
+        for world in worlds:
+            with comparing(setting.workload("parquet"), setting, world) as comparison:
+                rows[f"{name}, {world}"] = [comparison.measure(named(name), 2)]
     findings.add("MiB a rank with its 2 workers, by the number of ranks", rows, _BY_RANKS)
-    series = {label: [found[n][name]["pss 2"] for n in _RANKS] for name, label in labels.items()}
-    plots.ram_by_ranks(setting.out / "ram.png", _RANKS, series)
+    series = {name: [rows[f"{name}, {n}"][0]["pss 2"] for n in worlds] for name in (FULL, FOLDS)}
+    plots.ram_by_ranks(setting.out / "ram.png", worlds, series)
 
     rows = {}
-    for name in ("parquet", "strings"):
-        for workload in (setting.workload(name), setting.workload(name, times=10)):
-            figures = compare(named(FOLDS), workload, setting, workers=(0,))
-            rows[f"{name}, {workload.rows:,} rows"] = figures[FOLDS]
-    findings.add("Ten times the rows, on 4 ranks", rows, _BY_ROWS)
+    for name, label in _FORMATS.items():
+        for workload in (setting.workload(f"1x {name}"), setting.workload(f"10x {name}")):
+            with comparing(workload, setting) as comparison:
+                rows[f"{label}, {workload.rows:,} rows"] = [comparison.measure(named(FOLDS))]
+    findings.add(f"Ten times the rows, on {setting.world} ranks", rows, _BY_ROWS)
     return findings

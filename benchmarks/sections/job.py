@@ -13,9 +13,11 @@ import torch.distributed as dist
 from torch.utils.data import WeightedRandomSampler
 
 from benchmarks import network
-from benchmarks.launch import Figures, Rank, launch, medians
+from benchmarks.launch import Figures, Rank, launch
 from benchmarks.meters import MIB
-from benchmarks.report import AT_MOST, Findings, Setting
+from benchmarks.report import AT_MOST, Findings, Topic
+from benchmarks.runs import interleaved, values
+from benchmarks.setting import Setting
 from partition import FoldLoader, PreloadedDataset
 
 _MACHINES, _BATCH, _BYTES, _STEP, _RATE = 4, 64, 16 << 10, 0.02, "1gbit"
@@ -24,6 +26,10 @@ _MODES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "exchange=1.0": ({}, {"exchange": 1.0}),
     'shared="job"': ({"shared": "job"}, {"shuffle": True}),
     'shared="job", WeightedRandomSampler': ({"shared": "job"}, {}),
+}
+_HELD = {
+    'shared="job"': '`shared="job"`',
+    'shared="job", WeightedRandomSampler': '`shared="job"` with a weighted sampler',
 }
 
 
@@ -59,27 +65,32 @@ def _train(rank: Rank, mode: str, rows: int, spaces: list[str]) -> Figures:
     return {"wait": 100 * max(rank.pool(waited / stepped))} | rank.resident()
 
 
+def _hold(findings: Findings, setting: Setting, link: str, spaces: list[str], base: float) -> None:
+    rows = setting.scaled(512 * MIB // _BYTES)
+    copy = rows * _BYTES / MIB
+
+    def trial(mode: str) -> Figures:
+        figures = launch(_MACHINES, _train, mode, rows, spaces)
+        return figures | {"ram": figures["ram"] - base}
+
+    runs = {mode: [trial(mode)] for mode in _MODES if mode not in _HELD}
+    runs |= interleaved({mode: partial(trial, mode) for mode in _HELD}, setting.repeats)
+    headings = {"ram": "RAM of the job (MiB)", "wait": "Waiting (% of step time)"}
+    findings.add(f"{copy:.0f} MiB on {_MACHINES} machines, over {link}", runs, headings)
+    for mode, label in _HELD.items():
+        figure = f"{label} over {link}: MiB of {_MACHINES} machines that hold {copy:.0f} MiB"
+        limit = 1.1 * copy + 32 * _MACHINES
+        findings.hold(Topic.RAM, figure, values(runs[mode], "ram"), AT_MOST, limit)
+        figure = f"{label} over {link}: wait for rows, in % of a {1000 * _STEP:.0f} ms step"
+        findings.hold(Topic.RANKS, figure, values(runs[mode], "wait"), AT_MOST, 10)
+
+
 def run(setting: Setting) -> Findings:
-    rows, findings = setting.scaled(512 * MIB // _BYTES), Findings()
-    base = launch(_MACHINES, _train, "fixed folds", _MACHINES, [])["ram"]
+    findings, base = Findings(), launch(_MACHINES, _train, "fixed folds", _MACHINES, [])["ram"]
+    _hold(findings, setting, "loopback", [], base)
     with network.machines(_MACHINES, _RATE) as spaces:
-        for link, names in {
-            "loopback": [],
-            **({"1 Gbit/s links": spaces} if spaces else {}),
-        }.items():
-            trials = {
-                mode: partial(launch, _MACHINES, _train, mode, rows, names) for mode in _MODES
-            }
-            found, copy = medians(trials, setting.repeats), rows * _BYTES / MIB
-            for mode, figures in found.items():
-                figures["ram"] -= base
-                if "job" in mode:
-                    findings.hold(
-                        f"MiB, {mode}, {link}", figures["ram"], AT_MOST, 1.1 * copy + 32 * _MACHINES
-                    )
-                    findings.hold(f"Waiting %, {mode}, {link}", figures["wait"], AT_MOST, 10)
-            title = f"{copy:.0f} MiB on {_MACHINES} machines, over {link}"
-            findings.add(
-                title, found, {"ram": "RAM of the job (MiB)", "wait": "Waiting (% of step time)"}
-            )
+        if spaces:
+            _hold(findings, setting, "1 Gbit/s links", spaces, base)
+        else:
+            print("Left out: links of limited bandwidth, for want of network namespaces.")
     return findings

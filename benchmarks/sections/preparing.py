@@ -4,37 +4,23 @@ from __future__ import annotations
 
 import multiprocessing
 from collections import deque
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from benchmarks.launch import Figures, Rank, launch, medians
-from benchmarks.report import AT_LEAST, AT_MOST, Findings, Setting
-from benchmarks.sections.loading import COSTS, Work, cost
+from benchmarks.duels import Duel, hold_duels, warmed
+from benchmarks.report import AT_LEAST, AT_MOST, Findings, Topic
+from benchmarks.sections.loading import sides
+from benchmarks.setting import Setting
+from benchmarks.workloads import FLOATS, INTEGERS, VOCABULARY, WORDS, Workload
 from partition import PreloadedDataset
 
-_FLOATS, _INTEGERS, _WORDS = (
-    [f"{kind}{n}" for n in range(count)] for kind, count in (("f", 8), ("i", 5), ("w", 4))
-)
-_VOCABULARY = pd.Index([f"word {n}" for n in range(20)])
-
-
-def _mixed(folder: Path, rows: int) -> str:
-    """Write 19 columns: floats, integers, words, a boolean and an integer with nulls."""
-    path, random = folder / f"mixed-{rows}.parquet", np.random.default_rng(0)
-    columns: dict[str, Any] = {name: random.normal(size=rows) for name in _FLOATS}
-    columns |= {name: random.integers(0, 1000, rows) for name in _INTEGERS}
-    columns |= {name: random.choice(_VOCABULARY.tolist(), rows) for name in _WORDS}
-    columns["flag"] = random.random(rows) < 0.5
-    columns["holed"] = pa.array(random.integers(0, 9, rows), mask=random.random(rows) < 0.1)
-    pq.write_table(pa.table(columns), path)
-    return str(path)
+_VOCABULARY = pd.Index(VOCABULARY)
 
 
 def _busy(row: int) -> int:
@@ -54,23 +40,27 @@ def _trivial(row: dict[str, Any]) -> Any:
     return row["f0"], row["i0"]
 
 
-def _loop(path: str) -> Any:
-    return [_trivial(row) for row in pq.read_table(path, use_threads=False).to_pylist()]
+def _loaded(workload: Workload, **options: Any) -> Any:
+    return PreloadedDataset(workload.path, **options)
+
+
+def _loop(workload: Workload) -> Any:
+    return [_trivial(row) for row in pq.read_table(workload.path, use_threads=False).to_pylist()]
 
 
 def _encoded(rows: pd.DataFrame) -> dict[str, Any]:
-    numbers = rows[_FLOATS + _INTEGERS].to_numpy(np.float32)
-    codes = np.stack([_VOCABULARY.get_indexer(pd.Index(rows[name])) for name in _WORDS], axis=1)
+    numbers = rows[FLOATS + INTEGERS].to_numpy(np.float32)
+    codes = np.stack([_VOCABULARY.get_indexer(pd.Index(rows[name])) for name in WORDS], axis=1)
     return {"x": (numbers - 0.5) / 2, "codes": codes, "y": rows["flag"].to_numpy()}
 
 
-def _with_pandas(path: str) -> Any:
-    return _encoded(pd.read_parquet(path, use_threads=False))
+def _with_pandas(workload: Workload) -> Any:
+    return _encoded(pd.read_parquet(workload.path, use_threads=False))
 
 
-def _windows(rank: Rank, is_ours: bool, count: int) -> Figures:
+def _windows(is_ours: bool, count: int) -> Callable[[], Any]:
     tokens = np.arange(count, dtype=np.int32)
-    starts = np.random.default_rng(0).integers(0, count - 256, (2000, 64)).tolist()
+    starts = np.random.default_rng(0).integers(0, count - 256, (500, 64)).tolist()
     held: Any = torch.from_numpy(tokens)
     if is_ours:
         held = PreloadedDataset(pd.DataFrame({"token": tokens}), shared=True).array("token")
@@ -79,35 +69,43 @@ def _windows(rank: Rank, is_ours: bool, count: int) -> Figures:
         windows = [held[first : first + 256] for first in firsts]
         return torch.from_numpy(np.stack(windows)) if is_ours else torch.stack(windows)
 
-    return rank.timed(lambda: deque(map(batch, starts), 0))[1]
+    return lambda: deque(map(batch, starts), 0)
 
 
 def run(setting: Setting) -> Findings:
-    table, tiny = _mixed(setting.data, setting.scaled(500_000)), _mixed(setting.data, 100)
-    works: dict[str, tuple[Work, Any, Any]] = {
-        "Pure Python, num_workers=2": (_in_workers, setting.scaled(8000), 4),
-        "Pure Python, Pool(2)": (_in_pool, setting.scaled(8000), 4),
-        "A trivial load": (partial(PreloadedDataset, load=_trivial), table, tiny),
-        "A loop over to_pylist()": (_loop, table, tiny),
-        "Encoding, batched=True": (
-            partial(PreloadedDataset, load=_encoded, batched=True),
-            table,
-            tiny,
+    calls, tokens = setting.scaled(2000), setting.scaled(20_000_000)
+    duels = {
+        "Pure Python": Duel(
+            "Seconds of a pure Python `load` with `num_workers=2` / `multiprocessing.Pool(2)`",
+            partial(warmed, _in_workers, calls, 4),
+            partial(warmed, _in_pool, calls, 4),
+            AT_MOST,
+            1.2,
+            rounds=3,
+            clock="seconds",
         ),
-        "Encoding, pandas": (_with_pandas, table, tiny),
+        "A trivial load": Duel(
+            "A trivial `load` of Parquet rows / a Python loop over `to_pylist()`",
+            *sides(setting, "mixed", partial(_loaded, load=_trivial), _loop),
+            AT_MOST,
+            1.5,
+            rounds=3,
+        ),
+        "Encoding": Duel(
+            "Encoding a table with `batched=True` / the same in pandas",
+            *sides(setting, "mixed", partial(_loaded, load=_encoded, batched=True), _with_pandas),
+            AT_MOST,
+            2,
+        ),
     }
-    trials = {name: partial(launch, 1, cost, *work) for name, work in works.items()}
-    for name, is_ours in (("Windows of array()", True), ("Windows of a tensor", False)):
-        trials[name] = partial(launch, 1, _windows, is_ours, setting.scaled(20_000_000))
-    rows, findings = medians(trials, setting.repeats), Findings()
-    findings.add("One process", rows, COSTS)
-    for ours, theirs, key, bound, limit in (
-        ("Pure Python, num_workers=2", "Pure Python, Pool(2)", "seconds", AT_MOST, 1.2),
-        ("A trivial load", "A loop over to_pylist()", "cpu", AT_MOST, 1.5),
-        ("Encoding, batched=True", "Encoding, pandas", "cpu", AT_MOST, 2),
-        ("Windows of a tensor", "Windows of array()", "cpu", AT_LEAST, 0.8),
-    ):
-        findings.hold(
-            f"{COSTS[key]}: {ours} / {theirs}", rows[ours][key] / rows[theirs][key], bound, limit
-        )
+    windows = Duel(
+        "Windows of tokens cut from `dataset.array()` / from a plain tensor",
+        partial(_windows, False, tokens),
+        partial(_windows, True, tokens),
+        AT_LEAST,
+        0.8,
+    )
+    findings = Findings()
+    hold_duels(findings, Topic.LOADING, duels, setting)
+    hold_duels(findings, Topic.SPEED, {"Windows": windows}, setting)
     return findings

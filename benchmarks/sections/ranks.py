@@ -2,78 +2,92 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-import pandas as pd
 import torch
 import torch.distributed as dist
 
 from benchmarks.contenders.ours import preload
-from benchmarks.launch import Figures, Rank, launch, medians
+from benchmarks.duels import Duel, Side, hold_duels
+from benchmarks.launch import Figures, Rank, launch
 from benchmarks.meters import MIB
-from benchmarks.report import AT_LEAST, AT_MOST, Findings, Setting
-from benchmarks.sections.loading import COSTS
-from benchmarks.workloads import COLUMNS, Workload
-from partition import PreloadedDataset
+from benchmarks.report import AT_LEAST, AT_MOST, Findings, Topic
+from benchmarks.runs import interleaved, ratios
+from benchmarks.sections.loading import sides, untyped, with_pandas
+from benchmarks.setting import Setting
+from benchmarks.workloads import Workload
+
+_WORLD = 4
+_EXCHANGED = {"parquet": "the table", "images": "the images"}
 
 
-def _exchange(rank: Rank, workload: Workload, tiny: Workload) -> Figures:
-    rank.join_group()
+def _exchange(workload: Workload, tiny: Workload) -> Callable[[], Any]:
     preload(tiny).exchange(1)
-    dataset = preload(workload)
-    rank.watch()
-    _, spent = rank.timed(lambda: dataset.exchange(1))
-    return spent | {"rank_peak": rank.peak()["rank_peak"] + dataset.nbytes / MIB}
+    dataset, epochs = preload(workload), itertools.count(1)
+
+    def exchange() -> Any:
+        dataset.exchange(next(epochs))
+        return dataset
+
+    return exchange
 
 
-def _all_to_all(rank: Rank, workload: Workload, tiny: Workload) -> Figures:
+def _all_to_all(workload: Workload) -> Callable[[], Any]:
+    def swap(sent: torch.Tensor) -> torch.Tensor:
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent)
+        return received
+
+    swap(torch.ones(_WORLD))
+    return partial(swap, torch.ones(workload.nbytes // _WORLD**2 * _WORLD, dtype=torch.uint8))
+
+
+def _time(rank: Rank, side: Side) -> Figures:
     rank.join_group()
-
-    def swap(sent: torch.Tensor) -> None:
-        dist.all_to_all_single(torch.empty_like(sent), sent)
-
-    swap(torch.ones(rank.world))
-    sent = torch.ones(workload.nbytes // rank.world**2 * rank.world, dtype=torch.uint8)
-    return rank.timed(lambda: swap(sent))[1]
-
-
-def _read(rank: Rank, way: str, workload: Workload, tiny: Workload) -> Figures:
-    rank.join_group()
-
-    def read(workload: Workload) -> object:
-        if way == "pandas":
-            return pd.read_csv(workload.path)
-        if way == "cooperative":
-            return PreloadedDataset(workload.path, columns=COLUMNS, cooperative=True)
-        return preload(workload, cooperative=True)
-
-    read(tiny)
-    return rank.timed(lambda: read(workload))[1]
+    return rank.timed(side())[1]
 
 
 def run(setting: Setting) -> Findings:
-    findings = Findings()
-    for name in ("parquet", "images"):
+    findings, duels = Findings(), {}
+    for name, what in _EXCHANGED.items():
         workload = setting.workload(name)
-        ways = {"exchange": _exchange, "bare all-to-all": _all_to_all}
-        on = workload, setting.tiny(workload)
-        rows = medians({k: partial(launch, 4, v, *on) for k, v in ways.items()}, setting.repeats)
-        findings.add(f"A full exchange of the {workload.kind} on 4 ranks", rows, COSTS)
-        ours, bare = rows.values()
-        limit = 1.25 * workload.nbytes / 4 / MIB + 64
-        findings.hold(f"Peak MiB of an exchange, {name}", ours["rank_peak"], AT_MOST, limit)
-        ratio = ours["seconds"] / bare["seconds"]
-        findings.hold(f"Time of an exchange / all-to-all, {name}", ratio, AT_MOST, 5)
+        duels[name] = Duel(
+            f"Seconds of a full exchange of {what} on {_WORLD} ranks / a bare all-to-all",
+            partial(_exchange, workload, setting.tiny(workload)),
+            partial(_all_to_all, workload),
+            AT_MOST,
+            5,
+            rounds=3,
+            clock="seconds",
+            world=_WORLD,
+        )
+    pandas, cooperative = sides(setting, "csv", with_pandas, partial(untyped, cooperative=True))
+    duels["csv"] = Duel(
+        f"CPU time to read CSV on {_WORLD} ranks: pandas on each / `cooperative=True`",
+        pandas,
+        cooperative,
+        AT_LEAST,
+        2.5,
+        rounds=1,
+        world=_WORLD,
+    )
+    runs = hold_duels(findings, Topic.RANKS, duels, setting)
+    for name, what in _EXCHANGED.items():
+        own = setting.workload(name).nbytes / _WORLD / MIB
+        figure = f"Peak MiB of a rank that exchanges its {own:.0f} MiB of {what}"
+        peaks = [each["rank_peak"] + each["held"] for each in runs[name]]
+        findings.hold(Topic.RANKS, figure, peaks, AT_MOST, 1.25 * own + 64)
 
-    csv = setting.workload("csv")
-    reads = [("pandas", 4), *(("cooperative", n) for n in (2, 4, 8)), ("cooperative, dtype", 4)]
-    trials = {
-        f"{way}, {n} ranks": partial(launch, n, _read, way, csv, setting.tiny(csv))
-        for way, n in reads
-    }
-    rows = medians(trials, setting.repeats)
-    findings.add("Reading the CSV, summed over ranks", rows, COSTS)
-    pandas, two, four, eight, _ = (figures["cpu"] for figures in rows.values())
-    findings.hold("CPU of pandas on 4 ranks / cooperative", pandas / four, AT_LEAST, 2.5)
-    findings.hold("CPU of cooperative, 8 ranks / 2 ranks", eight / two, AT_MOST, 1.25)
+    trials = {f"{n} ranks": partial(launch, n, _time, cooperative) for n in (8, 2)}
+    runs = interleaved(trials, setting.repeats)
+    findings.add(
+        "A cooperative load of the CSV", runs, {"seconds": "Seconds", "cpu": "CPU seconds"}
+    )
+    figure = "CPU time to read CSV with `cooperative=True`: 8 ranks / 2 ranks"
+    findings.hold(
+        Topic.RANKS, figure, ratios(runs["8 ranks"], runs["2 ranks"], "cpu"), AT_MOST, 1.25
+    )
     return findings
