@@ -11,7 +11,7 @@ from benchmarks.workloads import Workload, prepare
 _ROWS = {
     "parquet": 1_000_000,
     "csv": 200_000,
-    "images": 10_000,
+    "images": 10_240,  # whole batches on every rank, or litdata deals unevenly and DDP hangs
     "few images": 2_000,
     "photos": 300,
     "tokens": 100_000,
@@ -27,6 +27,11 @@ _ROWS = {
     "1x strings": 500_000,
     "10x strings": 5_000_000,
 }
+
+
+def _fewest_rows(name: str) -> int:
+    """Return the least data that still gives every rank whole batches."""
+    return {"photos": 16, "images": 256, "tokens": 1024, "jsonl": 1024}.get(name, 4096)
 
 
 @dataclass(frozen=True)
@@ -55,12 +60,11 @@ class Setting:
         return count // 50 if self.is_quick else count
 
     def workload(self, label: str) -> Workload:
-        return prepare(self.data, label.split()[-1], self.scaled(_ROWS[label]))
+        name = label.split()[-1]
+        return prepare(self.data, name, max(self.scaled(_ROWS[label]), _fewest_rows(name)))
 
     def tiny(self, like: Workload) -> Workload:
-        """Return the least data that still gives every worker some batches."""
-        rows = {"photos": 16, "images": 256, "tokens": 1024, "jsonl": 1024}.get(like.name, 4096)
-        return prepare(self.data, like.name, rows)
+        return prepare(self.data, like.name, _fewest_rows(like.name))
 
     def generate(self) -> None:
         for label in _ROWS:

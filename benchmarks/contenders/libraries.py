@@ -141,7 +141,7 @@ def _write_litdata(job: Job) -> None:
 def _litdata(job: Job) -> Epochs:
     import litdata
 
-    logging.getLogger("litdata").setLevel(logging.ERROR)  # it warns of uneven ranks; these are even
+    logging.getLogger("litdata").setLevel(logging.ERROR)  # it warns that ranks may be uneven
     folder, size = str(job.disk / "chunks"), job.workload.batch_size
     data = litdata.StreamingDataset(folder, shuffle=True, drop_last=False, batch_decode=1)
     loader: Iterable[Any] = litdata.StreamingDataLoader(
@@ -151,24 +151,23 @@ def _litdata(job: Job) -> Epochs:
 
 
 # Grain and SPDL run pipelines and store nothing. Each gets the quickest source that there is, the
-# decoded memory maps, and reads a whole batch of it in one call.
+# decoded memory maps, and whole batches of indices, since each step of theirs costs microseconds.
 
 
 def _grain(job: Job) -> Epochs:
     grain, gather = import_module("grain"), gather_from_maps(job)
     in_memory = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)  # as its docs advise
+    order = Batches(job.workload.rows, job.workload.batch_size, job.rank, job.world)
 
     def epochs(epoch: int) -> Any:
-        order = grain.MapDataset.range(job.workload.rows).shuffle(epoch)[job.rank :: job.world]
-        batches = order.batch(job.workload.batch_size, batch_fn=np.array).map(gather)
-        return batches.to_iter_dataset(in_memory)
+        order.epoch = epoch
+        return grain.MapDataset.source(list(order)).map(gather).to_iter_dataset(in_memory)
 
     return epochs
 
 
 def _spdl(job: Job) -> Epochs:
     builder, gather = import_module("spdl.pipeline").PipelineBuilder, gather_from_maps(job)
-    # Single indices and `aggregate` would cost a turn of its event loop for each sample.
     order = Batches(job.workload.rows, job.workload.batch_size, job.rank, job.world)
 
     def epochs(epoch: int) -> Iterator[Any]:
