@@ -58,7 +58,7 @@ def main() -> None:
         print(f"Left out: {contender.name}, which is not installed.")
     for name in () if options.summary else options.sections or SECTIONS:
         _run(name, setting)
-    summary.write(out)
+    summary.write(setting)
     print(f"Done in {time.monotonic() - start:.0f} s. See {out / 'summary.md'}")
 
 

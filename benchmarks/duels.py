@@ -31,6 +31,7 @@ class Duel:
     rounds: int = 5  # in each run
     clock: str = "cpu"  # or "seconds"
     world: int = 1
+    wants_peak: bool = False  # of `above`, with the size of what it returns as "held"
 
 
 def warmed(work: Work, subject: Any, tiny: Any) -> Callable[[], Any]:
@@ -38,14 +39,17 @@ def warmed(work: Work, subject: Any, tiny: Any) -> Callable[[], Any]:
     return partial(work, subject)
 
 
+def _peak(rank: Rank, work: Callable[[], Any]) -> Figures:
+    rank.watch()
+    dataset = work()
+    return rank.peak() | {"held": dataset.nbytes / MIB}
+
+
 def _fight(rank: Rank, duel: Duel, rounds: int) -> Figures:
     if rank.world > 1:
         rank.join_group()
     above = duel.above()
-    rank.watch()
-    result = above()
-    figures = rank.peak() | {"held": getattr(result, "nbytes", 0) / MIB}
-    del result
+    figures = _peak(rank, above) if duel.wants_peak else {}
     runs = alternated(rank, {"above": above, "below": duel.below()}, rounds)
     figures["ratio"] = statistics.median(ratios(runs["above"], runs["below"], duel.clock))
     return figures | {side: medians(each)[duel.clock] for side, each in runs.items()}
@@ -54,7 +58,7 @@ def _fight(rank: Rank, duel: Duel, rounds: int) -> Figures:
 def hold_duels(
     findings: Findings, topic: Topic, duels: Mapping[str, Duel], setting: Setting
 ) -> dict[str, Runs]:
-    """Hold each duel's median ratio. A run also has the peak of `above`, and what it `held`."""
+    """Hold each duel's median ratio, and return its runs."""
     trials = {
         name: partial(launch, duel.world, _fight, duel, setting.rounds(duel.rounds))
         for name, duel in duels.items()

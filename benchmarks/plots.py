@@ -36,7 +36,7 @@ def comparison(
 ) -> None:
     """Draw a row of panels for each workload, with a bar for each contender."""
     heights = [len(rows) for rows in workloads.values()]
-    figure = Figure((10, 0.5 + 0.21 * sum(heights)), layout="constrained")
+    figure = Figure((10, 0.8 + 0.21 * sum(heights)), layout="constrained")
     grid = figure.subplots(
         len(workloads), len(panels), sharey="row", squeeze=False, height_ratios=heights
     )
@@ -54,4 +54,5 @@ def comparison(
     for axes, title in zip(grid[0], panels.values(), strict=True):
         axes.set_title(title, fontsize=10, loc="left")
     figure.align_ylabels()
+    figure.suptitle("torch-partition's modes (blue) and the alternatives, without workers")
     figure.savefig(path, dpi=100)

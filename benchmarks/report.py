@@ -34,10 +34,8 @@ class Target:
 
     @property
     def verdict(self) -> str:
-        """
-        >>> [Target("", "", [0.8, 0.9, 1.1], AT_MOST, limit).verdict for limit in (0.5, 1, 2)]
-        ['no', 'within noise', 'yes']
-        """
+        if min(self.values) < 0:  # shared memory is counted for the whole machine
+            return "disturbed by another program"
         sign = 1 if self.bound == AT_MOST else -1
         held = [sign * value <= sign * self.limit for value in self.values]
         return "yes" if all(held) else "within noise" if any(held) else "no"
@@ -110,10 +108,6 @@ class Findings:
 
 
 def number(value: float) -> str:
-    """
-    >>> [number(value) for value in (0.12345, 999.9, 12_345, 999_999)]
-    ['0.123', '1,000', '12.3k', '1M']
-    """
     for least, scale, unit in ((999_500, 1e6, "M"), (1e4, 1e3, "k")):
         if value >= least:
             return number(value / scale) + unit

@@ -7,17 +7,19 @@ from pathlib import Path
 
 from benchmarks.workloads import Workload, prepare
 
-# The last word names the workload.
+# The last word names the workload. A ratio's data is large enough that fixed costs hardly count.
 _ROWS = {
     "parquet": 1_000_000,
     "csv": 200_000,
     "images": 10_240,  # whole batches on every rank, or litdata deals unevenly and DDP hangs
     "few images": 2_000,
+    "many images": 20_000,
     "photos": 300,
     "tokens": 100_000,
     "jsonl": 40_000,
     "strings": 500_000,
-    "mixed": 200_000,
+    "mixed": 500_000,
+    "short mixed": 100_000,
     "1x parquet": 200_000,
     "10x parquet": 2_000_000,
     "1x csv": 50_000,
@@ -51,7 +53,7 @@ class Setting:
     @property
     def seconds(self) -> float:
         """How long to serve batches for."""
-        return 0.01 if self.is_quick else 0.5
+        return 0.01 if self.is_quick else 0.3
 
     def rounds(self, count: int) -> int:
         return 1 if self.is_quick else count

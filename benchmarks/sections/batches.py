@@ -101,8 +101,10 @@ def _epochs(make: Callable[[bool, int], Any], is_ours: bool, count: int) -> Call
 
 
 def run(setting: Setting) -> Findings:
-    findings, count, duels = Findings(), setting.scaled(50_000), {}
+    findings, duels = Findings(), {}
     for name, (make, least) in _CASES.items():
+        # Where we are to be many times as fast, a short epoch would mostly time its start.
+        count = setting.scaled(100_000 if least > 1 else 30_000)
         other, ours = (partial(_epochs, make, is_ours, count) for is_ours in (False, True))
         duels[name] = Duel(name, other, ours, AT_LEAST, least)
     hold_duels(findings, Topic.SPEED, duels, setting)

@@ -114,7 +114,7 @@ def _budget_and_plan(workload: Workload) -> Figures:
 
 
 def run(setting: Setting) -> Findings:
-    findings, images = Findings(), setting.workload("images")
+    findings, images = Findings(), setting.workload("many images")
     starts = [_cold_and_warm(images, setting) for _ in range(setting.repeats)]
     findings.add("One process", {"images": starts}, {"cold": "Cold (s)", "warm": "Warm (s)"})
     figure = f"Seconds to load {images.rows:,} JPEGs: the first time / from the cache"

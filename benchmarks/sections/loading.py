@@ -62,6 +62,7 @@ def run(setting: Setting) -> Findings:
             AT_MOST,
             2,
             rounds=3,
+            wants_peak=True,
         ),
         "CSV with `dtype`": Duel(
             "One rank of 4 loading CSV with `dtype` / `pandas.read_csv` without",
@@ -69,6 +70,7 @@ def run(setting: Setting) -> Findings:
             AT_MOST,
             0.7,
             rounds=3,
+            wants_peak=True,
         ),
         "CSV without `dtype`": Duel(
             "One rank of 4 loading CSV / `pandas.read_csv`, both without `dtype`",
@@ -76,6 +78,7 @@ def run(setting: Setting) -> Findings:
             AT_MOST,
             1,
             rounds=3,
+            wants_peak=True,
         ),
         "JSON Lines": Duel(
             "One rank of 8 loading JSON Lines with `raw=True` / `pyarrow.json` on the whole file",

@@ -73,7 +73,7 @@ def _windows(is_ours: bool, count: int) -> Callable[[], Any]:
 
 
 def run(setting: Setting) -> Findings:
-    calls, tokens = setting.scaled(2000), setting.scaled(20_000_000)
+    calls, tokens = setting.scaled(4000), setting.scaled(20_000_000)
     duels = {
         "Pure Python": Duel(
             "Seconds of a pure Python `load` with `num_workers=2` / `multiprocessing.Pool(2)`",
@@ -86,7 +86,7 @@ def run(setting: Setting) -> Findings:
         ),
         "A trivial load": Duel(
             "A trivial `load` of Parquet rows / a Python loop over `to_pylist()`",
-            *sides(setting, "mixed", partial(_loaded, load=_trivial), _loop),
+            *sides(setting, "short mixed", partial(_loaded, load=_trivial), _loop),
             AT_MOST,
             1.5,
             rounds=3,

@@ -62,9 +62,10 @@ def run(setting: Setting) -> Findings:
             5,
             rounds=3,
             clock="seconds",
+            wants_peak=True,
             world=_WORLD,
         )
-    pandas, cooperative = sides(setting, "csv", with_pandas, partial(untyped, cooperative=True))
+    pandas, cooperative = sides(setting, "10x csv", with_pandas, partial(untyped, cooperative=True))
     duels["csv"] = Duel(
         f"CPU time to read CSV on {_WORLD} ranks: pandas on each / `cooperative=True`",
         pandas,
