@@ -32,7 +32,7 @@ def even(row):
 
 def exchange_all(rank, has_memfd, is_even):
     sample = even if is_even else ragged
-    moving._ROUND_BYTES = 300
+    moving.round_bytes = lambda ranks: 300
     if not has_memfd:
         del os.memfd_create
     for count, options in CASES:

@@ -102,7 +102,7 @@ def test_ranks_that_disagree_say_who_differs(meta):
 
 
 def fail_midway(rank, is_killed):
-    moving._ROUND_BYTES, send, rounds = 500, moving.Collective.all_to_all, []
+    moving.round_bytes, send, rounds = lambda ranks: 500, moving.Collective.all_to_all, []
     dataset = PreloadedDataset(range(300))
 
     def all_to_all(*args):
