@@ -1,6 +1,8 @@
 import json
 import shutil
 import warnings
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -187,7 +189,9 @@ def preempted(folder):
                 stock(args, state, *rest, **options)
 
             setattr(jit, hook, signalled)
-            trainer.train()
+            # Each of Trainer's ranks sees its marker file and then removes it, so two may race.
+            with mock.patch("os.remove", lambda path: Path(path).unlink(missing_ok=True)):
+                trainer.train()
             torch.distributed.barrier()
             again = FoldTrainer(Tally(), args, train_dataset=data)
             again.train(resume_from_checkpoint=True)
@@ -259,12 +263,35 @@ def options(folder):
     return found
 
 
+def inexact_options(folder):
+    def said(call):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            return call(), " ".join(str(warning.message) for warning in caught)
+
+    def trainer(**options):
+        data = PreloadedDataset(range(COUNT), sample, transform=dict)
+        return FoldTrainer(Model(), arguments(folder / "inexact", **options), None, data, data)
+
+    dropping = trainer(dataloader_drop_last=True)
+    saving = {"save_strategy": "steps", "save_steps": 1, "num_train_epochs": 1}
+    unordered = trainer(dataloader_in_order=False, dataloader_num_workers=1, **saving)
+    found = {
+        "dropping": said(lambda: dropping.predict(dropping.eval_dataset).predictions.tolist()),
+        "saving": said(unordered.train)[1],
+    }
+    gather = unordered.accelerator.gather_for_metrics
+    found["gathering"] = failure(list, (gather(b["x"]) for b in unordered.get_train_dataloader()))
+    states = (folder / "inexact").glob("*/fold_loader.json")
+    return found | {"saved": [path.parent.name for path in states]}
+
+
 def every_check(rank, folder, trains):
     as_launched()
     on_machines(rank, [0, 1, 1])
     warnings.simplefilter("ignore")
     found = evaluation(folder) | (training(folder) if trains else {})
-    checks = beside_stock, every_order, released_checkpoint, preempted, options
+    checks = beside_stock, every_order, released_checkpoint, preempted, options, inexact_options
     return found | {check.__name__: check(folder) for check in checks if trains}
 
 
@@ -353,3 +380,12 @@ def test_each_loader_option_is_honoured_or_refused(two_ranks):
         assert found["tokens"][1] == pytest.approx(np.mean((rows - rows % 3) ** 2))
         assert not [pair for pair in found["refused"].items() if pair[0] not in str(pair[1])]
         assert all("is splitting" in str(error) for error in found["stock"]), found["stock"]
+
+
+def test_options_that_cannot_be_exact_say_so(two_ranks):
+    assert "may repeat some and miss others" in two_ranks[0]["inexact_options"]["saving"]
+    for found in (found["inexact_options"] for found in two_ranks):
+        assert found["dropping"][0] == list(range(COUNT))
+        assert "evaluates every row" in found["dropping"][1]
+        assert found["saved"] == [f"checkpoint-{STEPS}"]
+        assert "Leave out in_order=False" in found["gathering"]
