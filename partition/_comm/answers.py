@@ -35,7 +35,7 @@ def _asking(purpose: str, values: Any, fold: Fold) -> Iterator[tuple[Collective,
             raise ValueError(
                 f"{purpose} got {len(values)} values for a fold of {len(fold.indices)} rows. Pass "
                 "one for each position, in fold order, from a loader that neither shuffles nor "
-                "drops."
+                "drops. The fold of a Subset or ConcatDataset is partition(it, shuffle=False)."
             )
         real = len(values) - int(fold.is_padding.sum())
         if isinstance(values, torch.Tensor):

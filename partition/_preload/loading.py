@@ -89,6 +89,9 @@ class Loader:
             raise TypeError(str(error)) from None
         if self.skips_errors and not is_memory:
             return row, cause + _hint(item, only_paths=True)
+        is_file = isinstance(item, Mapping) and item.keys() == {"path", "label", "bytes"}
+        if is_file and isinstance(error, FileNotFoundError):
+            cause += ". The paths of Files are relative, and row['bytes'] has the file's content"
         kind = MemoryError if is_memory else RuntimeError
         raise kind(f"Rank {self.rank} could not load row {row}{_hint(item)}: {cause}.") from error
 

@@ -76,6 +76,8 @@ class Batcher(Dataset[Any]):
         self.is_gathered = is_plain and is_default and is_batched
         self.is_pure = self.is_gathered and batch_transform is None  # so it draws no random number
         self.placements = [placement for placement in self.parts.placements if placement]
+        if self.is_gathered and any(each.store.holds_only_none for each in self.placements):
+            raise TypeError("Every sample is None, which makes no batch. Does load lack a return?")
         self.row_bytes = max([1.0, *(placement.row_bytes for placement in self.placements)])
 
     def rows_in(self, nbytes: int) -> int:

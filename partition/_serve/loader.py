@@ -156,6 +156,11 @@ def cursor_in(loader: FoldLoader) -> Cursor | SamplerCursor:
 def _check_batching(loader: FoldLoader, batch_size: int | None, options: dict[str, Any]) -> None:
     if loader.batch_transform is not None and not callable(loader.batch_transform):
         raise TypeError(f"batch_transform must be a function, not {loader.batch_transform!r}.")
+    if isinstance(loader.pad, bool):
+        raise TypeError(
+            f"pad={loader.pad} is no switch: it would pad with {loader.pad:d}. Pass the value to "
+            "pad with, such as pad=0, or leave pad= out."
+        )
     if loader.pad is not None:
         _check_pad(loader.pad)
         if options.get("collate_fn") not in (None, default_collate) or batch_size is None:

@@ -37,7 +37,7 @@ def holder_of(dataset: Any, shuffle: bool) -> Holder:
     if not isinstance(dataset, PreloadedDataset) and is_whole(dataset):
         return _View(dataset, shuffle)
     if not isinstance(fold, Fold):
-        fix = "Set self.fold = partition(...) in its __init__."
+        fix = "Pass it to PreloadedDataset first, or set self.fold = partition(...) in your class."
         if isinstance(dataset, Subset | ConcatDataset):
             fix = (
                 'Make the datasets in it whole, with shared=True or shared="job". To stay with '
@@ -224,7 +224,7 @@ def _measured(pooled: list[dict[Any, tuple[int, int]]], pad: Any) -> Any:
         if not key[0] or all(is_text for is_text, _ in keys):
             return key
     field = (
-        f"the field {next(iter(pad))!r} is none"
+        f"they have no such field {next(iter(pad))!r}"
         if isinstance(pad, Mapping) and pad
         else "they have none"
     )

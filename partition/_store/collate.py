@@ -165,13 +165,15 @@ def filler_as(dtype: torch.dtype, place: Place) -> Any:
 def _refusal(values: Sequence[Any], place: Place, fault: Exception) -> Exception:
     first = values[0]
     if "equal size" in str(fault):
-        return RuntimeError(
-            f"{place} cannot be batched: {str(fault).rstrip('.')}. FoldLoader's pad= joins arrays "
-            "and flat lists of numbers, so make nested ones arrays in load. For anything else, "
-            "pass a collate_fn."
+        fix = (
+            "Give FoldLoader a value to pad it with: pad=0, or its own entry in pad={...}."
+            if all(map(_can_be_padded, values))
+            else "FoldLoader's pad= joins arrays and flat lists of numbers, so make nested ones "
+            "arrays in load. For anything else, pass a collate_fn."
         )
+        return RuntimeError(f"{place} cannot be batched: {str(fault).rstrip('.')}. {fix}")
     held = f"{first.dtype} values" if hasattr(first, "dtype") else f"a {type(first).__name__}"
     return TypeError(
-        f"{place} holds {held}, which cannot be batched ({str(fault)[:120]}). Turn it into a "
-        "number or text in load=, leave it out with columns=, or pass a collate_fn."
+        f"{place} holds {held}, which cannot be batched ({str(fault)[:120]}). Turn it into an "
+        "array, a number or text in load=, leave it out with columns=, or pass a collate_fn."
     )

@@ -136,6 +136,10 @@ class Store:
         return not kinds_in(self.schema).isdisjoint({"pickle", "image", "pages"})
 
     @property
+    def holds_only_none(self) -> bool:
+        return len(self) > 0 and self.rows.form.kind == "none"
+
+    @property
     def array_bytes(self) -> int:
         """The size of its arrays of unequal shape, which `take` leaves where they are."""
         runs = (each for each in columns_of(self.rows) if isinstance(each, Ragged))

@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
-from partition import PreloadedDataset
+from partition import Files, PreloadedDataset
 
 
 def test_a_list_of_tables_is_taken_as_samples_with_a_warning(write):
@@ -25,3 +27,10 @@ def test_a_tuple_of_columns_is_taken_as_samples_with_a_warning():
         assert len(PreloadedDataset((x, y))) == 2
     for source in ([x, x], (x, x[1:]), torch.zeros(100, 3).unbind()):
         assert len(PreloadedDataset(source)) == len(source)
+
+
+def test_opening_the_path_of_a_row_is_sent_to_its_bytes(tmp_path):
+    (tmp_path / "cat").mkdir()
+    (tmp_path / "cat/1.txt").write_text("a cat")
+    with pytest.raises(RuntimeError, match=r"cat/1.txt.*relative.*row\['bytes'\]"):
+        PreloadedDataset(Files(tmp_path), lambda row: Path(row["path"]).read_text())

@@ -157,6 +157,13 @@ def test_every_rank_takes_the_same_number_of_steps(count, drop_last):
     assert len({len(list(loader)) for loader in loaders} | {len(loaders[0])}) == 1
 
 
+@pytest.mark.parametrize("shared", [False, True, "job"])
+def test_a_load_that_returns_nothing_is_pointed_out(shared):
+    dataset = PreloadedDataset(range(4), lambda row: None, shared=shared)
+    with pytest.raises(TypeError, match=r"Every sample is None.*return"):
+        list(FoldLoader(dataset, 2))
+
+
 def test_misuse_is_named():
     dataset = Own(10)
     with pytest.raises(TypeError, match=r"Subset has no \.fold"):

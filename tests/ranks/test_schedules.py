@@ -167,7 +167,7 @@ def test_weights_are_by_index_through_subsets_and_own_classes():
         ({"weights": "wait"}, "no field 'wait'"),
         ({"weights": [1] * 101, "exchange": 1.0}, "name of that field"),
         ({"max_tokens": 18}, r"Row \d+ has length 19, which is more than max_tokens=18"),
-        ({"max_tokens": 99, "pad": {"id": 0}}, "the field 'id' is none"),
+        ({"max_tokens": 99, "pad": {"id": 0}}, "no such field 'id'"),
     ],
 )
 def test_bad_weights_and_lengths_are_named(options, message):

@@ -365,8 +365,11 @@ def test_padding_equals_pad_sequence(transform):
         list(FoldLoader(images, 2, pad=-100))
     with pytest.raises(ValueError, match=r"names the field 'idz'.*\['ids', 'mel', 'y'\]"):
         list(FoldLoader(in_order(samples), 1, pad={"idz": 0}))
-    with pytest.raises(RuntimeError, match=r"field 'mel'.*equal size.*pad="):
+    with pytest.raises(RuntimeError, match=r"field 'mel'.*equal size.*its own entry in pad="):
         list(FoldLoader(in_order(samples), 7, pad={"ids": 0}))
+    for switch in (False, True):
+        with pytest.raises(TypeError, match=f"would pad with {int(switch)}.*pad=0"):
+            FoldLoader(images, 2, pad=switch)
 
 
 @pytest.mark.parametrize("transform", [None, lambda sample: sample])

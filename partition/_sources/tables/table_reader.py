@@ -262,7 +262,8 @@ class TableReader:
                     row = rows[done + batch.column(position).is_null().index(True).as_py()]
                     raise ValueError(
                         f"{reader.file.label}, row {row}: column {schema.names[position]!r} "
-                        "has a missing value. Pass a dtype that allows it, such as 'Int64'."
+                        "has a missing value. Pass a dtype that allows it, such as 'Int64'. Rows "
+                        "count from 0, without a header."
                     )
             yield from small(batch)
 

@@ -192,8 +192,9 @@ class Delimited(ChunkReader):
                     row = first_unconvertible(columns[n], *how)
                     raise ValueError(
                         f"{self.file.label}, line {_line(chunk, split, local[row])}: column "
-                        f"{field.name!r} holds {columns[n][row].as_py()[:60]!r}, which is not a "
-                        f"{field.type}. Change dtype=, or pass na_values=, decimal= or thousands=."
+                        f"{field.name!r} holds {columns[n][row].as_py()[:60]!r}, which does not "
+                        f"fit {field.type}. Change dtype=, or pass na_values=, decimal= or "
+                        "thousands=."
                     ) from None
             yield pa.RecordBatch.from_arrays(columns, schema=schema)
 
