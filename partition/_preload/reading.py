@@ -56,11 +56,12 @@ def by_row(rows: Index, total: int) -> Iterator[Turns]:
         return
     parts = min(_MOST_PARTS, -(-len(rows) // _FEWEST_SORTED))
     for part in range(parts):
-        is_inside = rows >= total * part // parts
-        is_inside &= rows < total * (part + 1) // parts
+        span = range(total * part // parts, total * (part + 1) // parts)
+        is_inside = rows >= span.start
+        is_inside &= rows < span.stop
         positions = np.flatnonzero(is_inside)
         del is_inside
-        positions = positions[np.argsort(rows[positions])]
+        positions = positions[_sorting(rows[positions] - span.start, len(span))]
         some = rows[positions]
         if is_ascending(some):
             yield Turns(some, positions)
@@ -68,6 +69,20 @@ def by_row(rows: Index, total: int) -> Iterator[Turns]:
             distinct, turns = np.unique(some, return_inverse=True)
             yield Turns(distinct, positions, turns)
         del some, positions
+
+
+def _sorting(rows: Index, total: int) -> Index:
+    """Return `np.argsort(rows)`. Where rows are dense and distinct, a table is 4 times as fast.
+
+    >>> _sorting(np.array([5, 0, 2]), 6).tolist(), _sorting(np.array([5, 0, 5]), 6).tolist()
+    ([1, 2, 0], [1, 0, 2])
+    """
+    if total <= 8 * len(rows) < 2**31:
+        places = np.full(total, -1, np.int32)
+        places[rows] = np.arange(len(rows), dtype=np.int32)
+        if len(order := places[np.flatnonzero(places >= 0)]) == len(rows):
+            return order
+    return np.argsort(rows)
 
 
 def in_turn(

@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import conform, has_no_nan, normalise
@@ -86,9 +87,8 @@ def picked(batches: Iterable[pa.RecordBatch], rows: Indices, mapped: bool = Fals
     seen = 0
     for batch in batches:
         low, high = np.searchsorted(rows, (seen, seen + len(batch)))
-        if low < high and mapped:
-            batch.validate(full=True)  # `take` trusts the offsets that it is given
         if low < high:
+            batch.validate(full=mapped)  # `take` trusts the lengths and offsets that it is given
             is_whole = high - low == len(batch) and not mapped
             yield batch if is_whole else _take(batch, rows[low:high] - seen)
         if high == len(rows):
@@ -99,7 +99,8 @@ def picked(batches: Iterable[pa.RecordBatch], rows: Indices, mapped: bool = Fals
 def _take(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch:
     """Return some rows of a batch, in memory of their own."""
     try:
-        return batch.take(rows)
+        # Arrow would check the same indices again for every column.
+        return pc.take(batch, rows.astype(np.min_scalar_type(len(batch))), boundscheck=False)
     except pa.ArrowNotImplementedError:
         if batch.num_columns > 1:
             columns = [_take(batch.select([n]), rows).column(0) for n in range(batch.num_columns)]
