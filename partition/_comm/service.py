@@ -50,6 +50,8 @@ class RowService:
         self.rank, self.pid = channel.rank, os.getpid()
         self.peers = [rank for rank in range(channel.size) if rank != channel.rank]
         self.pool = ThreadPoolExecutor(4, "partition-fetch")
+        # glibc keeps for each thread the most that it ever held, so one makes all large blocks.
+        self.joiner = ThreadPoolExecutor(1, "partition-join")
         self._gloo, self._timeout = channel.connect(), channel.timeout()
         self._locks = {peer: threading.Lock() for peer in self.peers}
         self._served: dict[int, Any] = {}
@@ -164,6 +166,7 @@ class RowService:
         self._drops.put(None)
         self._threads[1].join()
         self.pool.shutdown(cancel_futures=True)
+        self.joiner.shutdown(cancel_futures=True)
         self.tell_all(None, "leave")
         self._last_request, dead = time.monotonic(), set[int]()
         patience = min(_LINGER, self._timeout.total_seconds())

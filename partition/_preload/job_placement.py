@@ -148,14 +148,14 @@ class JobPlacement(MachinePlacement):
         return [(int(servers[run[0]]), run, positions[run]) for run in runs]
 
     def prepare(self, indices: Index) -> Callable[[], Block]:
-        pool, requests = self._connected().pool, self._locate(indices)
-        parts = [pool.submit(self._ask, server, "take", rows) for server, _, rows in requests]
+        service, requests = self._connected(), self._locate(indices)
+        parts = [service.pool.submit(self._ask, rank, "take", rows) for rank, _, rows in requests]
 
         def join() -> Block:
             blocks = [parts.pop(0).result() for _ in requests]
             return interleave(blocks, [which for _, which, _ in requests])
 
-        return pool.submit(join).result
+        return service.joiner.submit(join).result
 
     def take(self, indices: Index) -> Block:
         if not self.is_remote:

@@ -37,7 +37,7 @@ def _windows(runs: Iterator[Run], most: int) -> Iterator[list[Run]]:
     for run in runs:
         window.append(run)
         rows += len(run.indices)
-        if rows >= min(earlier, most) or len(window) == _WINDOW_RUNS:
+        if rows >= min(earlier, most - len(run.indices) // 2) or len(window) == _WINDOW_RUNS:
             yield window
             window, rows, earlier = [], 0, earlier + rows
     if window:
