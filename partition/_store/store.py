@@ -24,6 +24,7 @@ from partition._store.schema import (
     from_plain,
     kinds_in,
     lay_out,
+    length_of,
     to_plain,
 )
 from partition._store.segment import PAGE, Segment
@@ -31,6 +32,8 @@ from partition._store.spans import Index
 
 HEADER = 4096  # bytes at the start of every segment that its owner may use
 _COPIED_BYTES = 4 << 20
+# Larger rows gain little from huge pages, which a virtual machine can be slow to provide.
+_LARGE_ROW = 64 << 10
 _LINE = 64  # arrays start on a cache line, so that a row touches as few as it can
 
 
@@ -94,10 +97,12 @@ def size_of(schema: Schema) -> int:
 
 def filler(segment: Segment, start: int, schema: Schema, done: Schema) -> Filler:
     """Return what writes the samples that follow `done` into a store that will hold `schema`."""
+    wants_huge = size_of(schema) < _LARGE_ROW * length_of(schema)
 
     def write(region: Region, offset: int, values: Any) -> None:
         values = _bytes(region, values)
-        region.prefer_huge(segment, offset, offset + values.nbytes)
+        if wants_huge:
+            region.prefer_huge(segment, offset, offset + values.nbytes)
         segment.write(offset, values)
 
     return Filler(place(schema, start, partial(Region, write))[0], done)
