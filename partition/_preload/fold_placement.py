@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -21,7 +21,6 @@ from partition._order.shuffles import Index, pick
 from partition._order.world import World
 from partition._preload.placements import Load, Placement, stretch
 from partition._preload.twins import Twin
-from partition._preload.uneven import Made
 from partition._store.block import Block
 from partition._store.fields import field
 from partition._store.in_place import InPlace, row_type
@@ -181,12 +180,13 @@ def _own_rows(load: Load, home: Home | None) -> Writer:
         return [part[found[2] < len(rows)] for part in found] if sharding.drop_last else found
 
     # Each rank reads one stretch of the file, and the rows travel to their owners.
+    has_load = pipeline.loader.load is not None
     items = stretch(sharding.count, ranks.rank, ranks.size)
     if sharding.rows is not None:
         items = np.argsort(pick(sharding.rows, np.arange(sharding.count)), kind="stable")[items]
-    read = pipeline.without_load().run(sharding.row_numbers(items))
-    made = Made(read, items, sharding.count, [])
-    if pipeline.loader.load is None:
-        return load.receive(made, where, len(rows), home)
-    with load.receive(made, where, len(rows)) as received:
+    with closing(pipeline.read(sharding.row_numbers(items))) as blocks:
+        received = load.deal(blocks, items, where, len(rows), None if has_load else home)
+    if not has_load:
+        return received
+    with received:
         return pipeline.run(rows, received.blocks(), home)

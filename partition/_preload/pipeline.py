@@ -47,8 +47,14 @@ class Pipeline:
     def writer(self, length: int, home: Home | None = None) -> Writer:
         return Writer(Segment.create(self.folder, self.limits.tag), length, home)
 
-    def without_load(self) -> Pipeline:
-        return replace(self, loader=Loader(self.loader.fetch, None, self.loader.rank))
+    def read(self, rows: Index) -> Generator[Block, None, None]:
+        """Yield these rows in packed blocks, as the source has them."""
+        plain = replace(self, loader=Loader(self.loader.fetch, None, self.loader.rank))
+        with (
+            closing(plain.bar(len(rows))) as bar,
+            closing(plain.loaded(rows, bar, 0, None)) as results,
+        ):
+            yield from (loaded.block.pack() for loaded in results)
 
     def run(
         self, rows: Index, blocks: Iterable[Block] | None = None, home: Home | None = None

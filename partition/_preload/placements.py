@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -47,14 +47,25 @@ class Load:
         self, made: Made, where: moving.Destinations, length: int, home: Home | None = None
     ) -> Writer:
         """Send samples to where they belong, and return the `length` that belong here."""
+        with made.writer:
+            return self.deal(made.writer.blocks(), made.items, where, length, home)
+
+    def deal(
+        self,
+        blocks: Iterable[Block],
+        items: Index,
+        where: moving.Destinations,
+        length: int,
+        home: Home | None = None,
+    ) -> Writer:
+        """Do the same with packed blocks as they come, whose rows are `items`."""
         received = self.on_failure.enter_context(self.pipeline.writer(length, home))
         budget = self.pipeline.budget(length, None, is_uneven=True)
-        with made.writer:
-            blocks = moving.in_rounds(self.ranks, made.writer.blocks())
-            for block, positions in moving.move(self.ranks, blocks, made.items, where):
-                if budget is not None and len(block):
-                    budget.check(block.sizes())
-                received.append(block, positions)
+        rounds = moving.in_rounds(self.ranks, blocks)
+        for block, positions in moving.move(self.ranks, rounds, items, where):
+            if budget is not None and len(block):
+                budget.check(block.sizes())
+            received.append(block, positions)
         return received
 
 
