@@ -186,8 +186,12 @@ class Cursor:
                 )
             guards.check_skip()
             start = self._here(resume)
-        known = self.holder.known if self.sharding.seed == self.holder.fold.seed else None
-        order = self.schedule.at(start, known)
+        fold, known, items = self.holder.fold, None, None
+        if self.sharding.seed == fold.seed:
+            known = self.holder.known
+            if self.sharding.rows is None and origin_of(fold).history == start.history:
+                items = fold.indices  # which spares a second permutation of all rows
+        order = self.schedule.at(start, known, items)
         self.current = Pass(start, order, self.holder.generation)
         return self.current
 

@@ -70,7 +70,7 @@ class WeightedSchedule(Schedule):
 
     weights: Callable[[], Floats]  # for each index, now: an exchange changes them
 
-    def at(self, state: LoaderState, known: Known = None) -> Order:
+    def at(self, state: LoaderState, known: Known = None, items: Index | None = None) -> Order:
         world, seed = self.sharding.world_size, state.seed_over(self.sharding)
         earlier, done = state.split(world)
         first = sum(size * samples for size, samples in earlier)

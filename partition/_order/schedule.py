@@ -39,7 +39,8 @@ class Schedule:
     def identity(self) -> dict[str, Any]:
         return self.sharding.identity
 
-    def at(self, state: LoaderState, known: Known = None) -> Order:
+    def at(self, state: LoaderState, known: Known = None, items: Index | None = None) -> Order:
+        """`items` are this rank's after the state's history, if the caller has them at hand."""
         if self.is_whole and state.mixed:  # its fold is in order, but all rows are at hand
             shuffled = replace(self, sharding=replace(self.sharding, shuffle=True))
             return shuffled.at(replace(state, mixed=False))
@@ -50,7 +51,8 @@ class Schedule:
             positions, longest = _positions(sharding, state, self.rank), sharding.length(0)
         indices = positions = positions[done:]
         if self.is_whole:
-            items = sharding.items(sharding.assign(state.history, known), self.rank)
+            if items is None:
+                items = sharding.items(sharding.assign(state.history, known), self.rank)
             indices = np.asarray(items[positions], index_type(sharding.count))
         padding = np.flatnonzero(positions >= sharding.real(self.rank)).tolist()
         return Order(indices, max(0, longest - done), padding[0] if padding else -1)

@@ -89,7 +89,7 @@ class TokenSchedule(Schedule):
 
     budget: TokenBudget
 
-    def at(self, state: LoaderState, known: Known = None) -> Order:
+    def at(self, state: LoaderState, known: Known = None, items: Index | None = None) -> Order:
         sharding, (earlier, done) = self.sharding, state.split(self.sharding.world_size)
         seen = np.zeros(sharding.count if earlier else 0, bool)
         for turn, (world_size, steps) in enumerate(earlier):
