@@ -58,11 +58,13 @@ class Encoder:
     def add(self, sample: Any) -> bool:
         """Take a sample as it is now, and say whether there are enough for a block."""
         kind = type(sample)
-        if kind is tuple and len(sample) <= _WIDEST_TUPLE and _are_atoms(map(type, sample)):
+        if kind is not tuple or len(sample) > _WIDEST_TUPLE:
+            self._frozen.append(self._freeze(sample, 0))
+        elif _are_atoms(map(type, sample)):
             self._frozen.append((_TUPLES[len(sample)], sample))
             self._nbytes += sum(map(length_hint, sample))
         else:
-            self._frozen.append(self._freeze(sample, 0))
+            self._frozen.append((_TUPLES[len(sample)], (*map(self._freeze, sample),)))
         if self._nbytes < BLOCK_BYTES:
             return len(self._frozen) >= self._most
         # Each field costs some Python in each block, so wide samples need larger blocks.
@@ -79,13 +81,15 @@ class Encoder:
         self._most = min(_BLOCK_ROWS, max(self._most, 2 * len(frozen)))
         return _column(frozen)
 
-    def _freeze(self, value: Any, depth: int) -> Any:
+    def _freeze(self, value: Any, depth: int = 1) -> Any:
+        """`depth` is 0 for a whole sample, and 1 for its members."""
         kind = type(value)
         if kind in _ATOMS:
             self._nbytes += length_hint(value)
             return value
-        if kind is np.ndarray and value.dtype.kind in _RAW_KINDS:
-            return self._leaf(("array", value.dtype.str, value.ndim), value.tobytes(), value.shape)
+        if kind is np.ndarray and (found := _array_form(value.dtype, value.ndim)):
+            self._nbytes += value.nbytes + 64
+            return found, value.tobytes(), value.shape
         if kind is torch.Tensor and is_dense(value):
             array, view = as_array(value)
             form = "tensor", array.dtype.str, array.ndim, view
@@ -108,6 +112,11 @@ class Encoder:
     def _leaf(self, form: Any, payload: bytes, shape: tuple[int, ...] | None = None) -> Any:
         self._nbytes += len(payload) + 64
         return form, payload, (len(payload),) if shape is None else shape
+
+
+@lru_cache(maxsize=64)
+def _array_form(dtype: np.dtype[Any], ndim: int) -> Any:
+    return ("array", dtype.str, ndim) if dtype.kind in _RAW_KINDS else None
 
 
 def encode(samples: Iterable[Any]) -> Iterator[Block]:
