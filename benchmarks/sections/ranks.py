@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -74,6 +75,11 @@ def run(setting: Setting) -> Findings:
         2.5,
         rounds=1,
         world=_WORLD,
+    )
+    duels["csv with dtype"] = replace(
+        duels["csv"],
+        figure="The same, where we are given `dtype`",
+        below=sides(setting, "10x csv", with_pandas, partial(preload, cooperative=True))[1],
     )
     runs = hold_duels(findings, Topic.RANKS, duels, setting)
     for name, what in _EXCHANGED.items():

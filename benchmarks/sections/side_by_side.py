@@ -148,7 +148,8 @@ def _hold_start(findings: Findings, comparison: Comparison, rows: Rows) -> None:
         name: partial(comparison.measure, named(name), 0, start, is_cold=True)
         for name in (SHARED, MEMORY_MAP)
     }
-    runs, world = interleaved(trials, comparison.setting.repeats), comparison.world
+    # Both sides take fresh memory, whose cost on a virtual machine varies severalfold.
+    runs, world = interleaved(trials, comparison.setting.rounds(9)), comparison.world
     for name in runs:
         rows[name] += runs[name]
     figure = (
