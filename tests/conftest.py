@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 # Nothing in the suite may look for a hub or for a cloud's credentials.
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true")
@@ -19,6 +20,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whichever of our modules earlier tests have imported, so
+# a test's examples would depend on what ran before it in its worker.
+assert callable(providers.is_local_module_file)
+providers.is_local_module_file = lambda path: False
 
 # A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

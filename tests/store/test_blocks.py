@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from PIL import Image, ImageSequence
@@ -166,6 +166,7 @@ def outcome(function):
 
 
 @settings(max_examples=250)
+@example([None], None)
 @given(
     structure.flatmap(lambda one: st.lists(one, min_size=1, max_size=9)), st.sampled_from([None, 1])
 )
@@ -177,6 +178,10 @@ def test_gathered_batches_equal_collated_samples(samples, pad):
     parts = [samples[n : n + 3] for n in range(0, len(samples), 3)]
     if "None" in repr(samples) and "'" in repr(samples):
         return  # a batch of missing text alone cannot be told from one of missing numbers
+    if all(sample is None for sample in samples):
+        with pytest.raises(TypeError, match="Every sample is None"):
+            list(FoldLoader(dataset, 3, pad=pad))
+        return
     found = outcome(lambda: list(FoldLoader(dataset, 3, pad=pad)))
     assert_same(found, outcome(lambda: [collate(part, Place(pad)) for part in parts]))
     stock = outcome(lambda: list(map(default_collate, parts)))
