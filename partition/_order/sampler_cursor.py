@@ -131,7 +131,7 @@ class SamplerCursor:
     def checked(self, batch: Any) -> Index:
         batch = batch if self._is_batched else [batch]
         try:
-            if isinstance(batch, np.ndarray | torch.Tensor):
+            if type(batch) is not list and isinstance(batch, np.ndarray | torch.Tensor):
                 batch = batch.tolist()
             indices = np.frombuffer(array("q", batch), np.int64)
         except (TypeError, OverflowError):

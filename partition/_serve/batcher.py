@@ -78,6 +78,8 @@ class Batcher(Dataset[Any]):
         self.placements = [placement for placement in self.parts.placements if placement]
         if self.is_gathered and any(each.store.holds_only_none for each in self.placements):
             raise TypeError("Every sample is None, which makes no batch. Does load lack a return?")
+        is_local = self.is_gathered and self.parts.is_chain and not self.placements[0].is_remote
+        self._local = self.placements[0] if is_local else None
         self.row_bytes = max([1.0, *(placement.row_bytes for placement in self.placements)])
 
     def rows_in(self, nbytes: int) -> int:
@@ -99,7 +101,10 @@ class Batcher(Dataset[Any]):
     def batches(self, run: Run) -> Iterator[Any]:
         if not run.cuts:
             return iter(())
-        if self.is_gathered:
+        made: Iterator[Any]
+        if len(run.cuts) == 1 and self._local and (gather := self._local.store.gather):
+            made = iter([gather(self.parts.in_dataset(run.indices))])
+        elif self.is_gathered:
             made = batches(self._gather(run), run.cuts, self._pad)
         else:
             parts = self._stored(run) if self.parts.is_stored else self._own(run)

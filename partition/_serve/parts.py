@@ -33,6 +33,7 @@ class Parts:
     def __init__(self, dataset: Any) -> None:
         self.datasets: list[Any] = []
         self.is_stored = True  # whether no `__getitem__` of the user's own is in the way
+        self.is_chain = True  # whether there is one dataset, inside nothing but Subsets
         self._tree = self._node(dataset)
         self.placements: list[Placement | None] = [
             placement_of(leaf) if isinstance(leaf, PreloadedDataset) else None
@@ -47,10 +48,18 @@ class Parts:
         if base is Subset:
             return _subset_indices(dataset), self._node(dataset.dataset)
         if base is ConcatDataset:
+            self.is_chain = False
             return np.array([0, *dataset.cumulative_sizes]), list(map(self._node, dataset.datasets))
         known = [number for number, leaf in enumerate(self.datasets) if leaf is dataset]
         self.datasets += [] if known else [dataset]
         return known[0] if known else len(self.datasets) - 1
+
+    def in_dataset(self, indices: Index) -> Index:
+        """Return the indices that the dataset of a chain has for these."""
+        node = self._tree
+        while not isinstance(node, int):
+            indices, node = node[0].take(indices), node[1]
+        return indices
 
     def locate(self, indices: Index) -> list[tuple[int, Any, Index]]:
         """Return each dataset that holds some of the indices: its number, which, and its own."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -13,7 +13,7 @@ from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
 from partition._store.collate import Place, collate, has_own_collate
 from partition._store.forms import NUMBERS, rebuild, to_tensor
 from partition._store.padding import padded
-from partition._store.spans import joined
+from partition._store.spans import Index, joined
 
 
 def batches(block: Block, cuts: Sequence[slice], pad: Any = None) -> Iterator[Any]:
@@ -22,6 +22,26 @@ def batches(block: Block, cuts: Sequence[slice], pad: Any = None) -> Iterator[An
     No Python runs for each batch of plain columns, which would cost as much as its gather.
     """
     return _batches(block, cuts, Place(pad))
+
+
+def gatherer(block: Block) -> Callable[[Index], Any] | None:
+    """Return what makes one batch of any rows, if they are tuples or dicts of plain columns.
+
+    This looks at the columns once, where `batches` would for every batch of a user's sampler.
+    """
+    form = block.form
+    if isinstance(block, Dense) and _is_stackable(block.values.dtype) and form.kind != "numbers":
+        take, convert = block.values.take, to_tensor(form)
+        return lambda rows: convert(take(rows, 0))
+    if not (isinstance(block, Struct) and form.kind in ("tuple", "dict")):
+        return None
+    members: list[Any] = list(map(gatherer, block.columns))
+    if not members or None in members:
+        return None
+    if form.kind == "tuple":
+        return lambda rows: [member(rows) for member in members]
+    fields = list(zip(form.detail, members, strict=True))
+    return lambda rows: {key: member(rows) for key, member in fields}
 
 
 def _batches(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[Any]:

@@ -10,13 +10,14 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
 
 from partition._store import pages
+from partition._store.batches import gatherer
 from partition._store.block import Block, Ragged, columns_of
 from partition._store.schema import (
     Filler,
@@ -152,6 +153,11 @@ class Store:
 
     def take(self, positions: Index) -> Block:
         return self.rows.take(positions)
+
+    @cached_property
+    def gather(self) -> Callable[[Index], Any] | None:
+        """What makes the batch of some positions in one step, if the samples are plain enough."""
+        return gatherer(self.rows)
 
     def arrival(self) -> Index | None:
         """Return the positions in the order in which their values lie, unless that is their own."""
