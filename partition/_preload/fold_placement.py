@@ -19,6 +19,7 @@ from partition._order.fold import Fold, Origin, origin_of
 from partition._order.sharding import Assignment, digest
 from partition._order.shuffles import Index, pick
 from partition._order.world import World
+from partition._preload.by_columns import load_alone
 from partition._preload.placements import Load, Placement, stretch
 from partition._preload.twins import Twin
 from partition._store.block import Block
@@ -60,6 +61,10 @@ class FoldPlacement(Placement):
         if load.entry is None:
             segment = Segment.create(tag=load.pipeline.limits.tag)
             load.on_failure.callback(segment.close)
+            if load.made is None and not _is_dealt(load):
+                store = load_alone(load.pipeline, load.fold.indices, segment)
+                if store is not None:
+                    return store
             return _own_rows(load, lambda nbytes: (segment, HEADER)).finish(segment)
         with _own_rows(load, None) as writer:
             segment, path = load.entry.draft(load.on_failure)
@@ -158,13 +163,20 @@ class FoldPlacement(Placement):
         return super().__getstate__() | changed
 
 
+def _is_dealt(load: Load) -> bool:
+    """Whether each rank reads a stretch of the source for all."""
+    # Other sources than files are read by row, so nothing would be read twice. A batched load
+    # takes its frames straight from the file.
+    is_cooperative = load.is_cooperative and load.ranks.size > 1
+    return (
+        is_cooperative and load.pipeline.source.is_sequential and not load.pipeline.loader.batched
+    )
+
+
 def _own_rows(load: Load, home: Home | None) -> Writer:
     ranks, pipeline, rows = load.ranks, load.pipeline, load.fold.indices
     sharding, world, history, _ = origin_of(load.fold)
-    # Other sources than files are read by row, so nothing would be read twice. A batched load
-    # takes its frames straight from the file.
-    is_dealt = load.is_cooperative and ranks.size > 1 and pipeline.source.is_sequential
-    if load.made is None and (not is_dealt or pipeline.loader.batched):
+    if load.made is None and not _is_dealt(load):
         return pipeline.run(rows, None, home)
     anywhere = sharding.destinations(sharding.assign(history))
     if load.made is not None:  # a sample that drop_last cuts is kept: it cannot be loaded again

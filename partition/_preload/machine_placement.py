@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +13,12 @@ from partition._comm.collective import Collective
 from partition._order.fold import Fold, origin_of
 from partition._order.shuffles import Index
 from partition._order.world import World
+from partition._preload.by_columns import check_budget, fill_stripes, find_stripes
 from partition._preload.placements import Load, Placement, stretch
+from partition._preload.reading import Turns
 from partition._store.segment import Segment
 from partition._store.store import HEADER, Store
-from partition._store.stripes import Stripes, reserve, schema_like
+from partition._store.stripes import reserve, schema_like
 
 
 class MachinePlacement(Placement):
@@ -99,9 +101,8 @@ def fill_machine(load: Load, mates: list[int], items: Index, where: moving.Desti
 def _in_stripes(load: Load, mates: list[int], items: Index, target: Segment) -> Store | None:
     """Have each rank read some columns of all the machine's rows, if they are plain numbers."""
     ranks, pipeline, found = load.ranks, load.pipeline, None
-    is_plain = load.made is None and pipeline.loader.load is None and target.folder is None
-    if is_plain and origin_of(load.fold).sharding.rows is None and len(items):
-        found = pipeline.source.stripes(mates.index(ranks.rank), len(mates))
+    if load.made is None and origin_of(load.fold).sharding.rows is None and len(items):
+        found = find_stripes(pipeline, target, mates.index(ranks.rank), len(mates))
     stretches = ranks.all_gather(found and range(items[0], items[-1] + 1))
     if found is None or None in stretches:
         return None
@@ -109,24 +110,12 @@ def _in_stripes(load: Load, mates: list[int], items: Index, target: Segment) -> 
         found,
         np.concatenate([np.arange(stretches[rank].start, stretches[rank].stop) for rank in mates]),
     )
-    if budget := pipeline.budget(len(items), None):
-        budget.check(np.repeat(sample.sizes(), min(len(items), 1000)))
+    check_budget(pipeline, sample, len(items))
     schema, start = schema_like(sample, len(rows)), int(np.searchsorted(rows, items[0]))
     ranks.all_gather(None)  # all have judged the memory that is free, before any takes its part
     reserve(target, schema, start, start + len(items))
     ranks.all_gather(None)
     store = Store(target, HEADER, schema)
-    columns = Stripes(store)
-    with closing(pipeline.bar(len(rows))) as bar:
-        for number, stripe in enumerate(stripes):
-            with closing(stripe.read(rows)) as blocks:
-                done = 0
-                for block in blocks:
-                    ranks.check()
-                    columns.write(done, block, stripe.members)
-                    done += len(block)
-                    bar.reach((number * len(rows) + done) // len(stripes))
-            if done != len(rows):
-                raise RuntimeError(f"Rank {ranks.rank} loaded {done} of {len(rows)} rows.")
+    fill_stripes(pipeline, store, stripes, [Turns(rows)])
     ranks.all_gather(None)  # every column is in place
     return store

@@ -1,4 +1,4 @@
-"""A store of plain numbers, which several processes fill side by side: some columns each."""
+"""A store of plain numbers, which is filled some columns at a time, or side by side."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from partition._store.block import Block
 from partition._store.schema import Schema, schema_of
 from partition._store.segment import Segment
-from partition._store.spans import as_cells
+from partition._store.spans import Index, as_cells
 from partition._store.store import HEADER, Store, regions_of
 
 
@@ -42,12 +42,12 @@ class Stripes:
             key: each.values for key, each in zip(rows.form.detail, rows.columns, strict=True)
         }
 
-    def write(self, start: int, block: Any, members: Mapping[Any, slice]) -> None:
+    def write(self, rows: Index | slice, block: Any, members: Mapping[Any, slice]) -> None:
         """Put some fields of some rows in place. Of a vector, `block` has these `members`."""
         for key, column in zip(block.form.detail, block.columns, strict=True):
-            target = self._arrays[key][start : start + len(block)]
+            target = self._arrays[key]
             if target.ndim == 1:
-                target[:] = column.values
+                target[rows] = column.values
             else:
                 cells = as_cells(column.values)
-                target[:, members[key]].view(cells.dtype)[:, 0] = cells
+                target[:, members[key]].view(cells.dtype)[:, 0][rows] = cells

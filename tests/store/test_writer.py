@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from partition import FoldLoader, PreloadedDataset, partition
 from partition._comm import moving
+from partition._preload import reading
 from partition._store import encoding, in_place, writer
 from partition._store.segment import Segment
 from partition._store.stripes import Stripes
@@ -133,6 +134,17 @@ def test_a_spawned_worker_reads_rows_that_came_in_another_order(tmp_path):
 FEATURES = [f"f{n}" for n in range(40)]
 
 
+def wide_table(folder):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(101, 40)).astype(np.float32), columns=FEATURES)
+    frame.loc[7, "f3"] = np.nan
+    frame = frame.assign(flag=frame["f0"] > 0, small=np.arange(101, dtype=np.int16))
+    frame["holed"] = pd.array([None if n % 9 == 4 else n for n in range(101)], "Int32")
+    for number, part in enumerate((frame[:30], frame[30:])):
+        part.to_parquet(folder / f"{number}.parquet", index=False, row_group_size=16)
+    return frame
+
+
 def shared_table(rank, path, shared, machines):
     on_machines(rank, machines)
     written, write = [], Stripes.write
@@ -147,13 +159,7 @@ def shared_table(rank, path, shared, machines):
 
 @pytest.mark.parametrize(("shared", "machines"), [(True, "aaa"), (True, "aba"), ("job", "aba")])
 def test_ranks_that_each_read_some_columns_hold_the_files_rows(tmp_path, shared, machines, linux):
-    random = np.random.default_rng(0)
-    frame = pd.DataFrame(random.normal(size=(101, 40)).astype(np.float32), columns=FEATURES)
-    frame.loc[7, "f3"] = np.nan
-    frame = frame.assign(flag=frame["f0"] > 0, small=np.arange(101, dtype=np.int16))
-    frame["holed"] = pd.array([None if n % 9 == 4 else n for n in range(101)], "Int32")
-    for number, part in enumerate((frame[:30], frame[30:])):
-        part.to_parquet(tmp_path / f"{number}.parquet", index=False, row_group_size=16)
+    frame = wide_table(tmp_path)
     mixed = frame[["small", "holed", "f1"]].to_numpy(np.float64, na_value=np.nan)
     for (vectors, scalars, holed), before, after in on_ranks(
         3, shared_table, tmp_path, shared, machines
@@ -165,3 +171,34 @@ def test_ranks_that_each_read_some_columns_hold_the_files_rows(tmp_path, shared,
         assert [sample["flag"] for sample in vectors] == frame["flag"].tolist()
         pd.testing.assert_frame_equal(pd.DataFrame(scalars), frame[[*FEATURES, "flag"]])
         assert [sample["holed"] for sample in holed[3:6]] == [3, None, 5]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rank": 1, "world_size": 3},
+        {"rank": 2, "world_size": 3, "drop_last": True},
+        {"rank": 2, "world_size": 3, "shuffle": False},  # its last row is padding, and comes first
+        {"shuffle": False},
+        {"rows": [100, 4, 4, 29, 30, 4]},
+    ],
+)
+def test_a_fold_that_is_read_by_columns_holds_its_rows(tmp_path, monkeypatch, options, linux):
+    frame, fold = wide_table(tmp_path), partition(101, **options)
+    monkeypatch.setattr(reading, "_FEWEST_SORTED", 16)
+    monkeypatch.setattr(writer.Writer, "append", None)  # which a load by rows would call
+    fields = {"x": FEATURES, "flag": "flag", "mixed": ["small", "holed", "f1"]}
+    (batch,) = FoldLoader(PreloadedDataset(tmp_path, columns=fields, fold=fold), 101)
+    own = frame.iloc[fold.indices].reset_index(drop=True)
+    mixed = own[fields["mixed"]].to_numpy(np.float64, na_value=np.nan)
+    for key, expected in {"x": own[FEATURES], "flag": own["flag"], "mixed": mixed}.items():
+        np.testing.assert_array_equal(batch[key].numpy(), np.asarray(expected), strict=True)
+    scalars = PreloadedDataset(tmp_path, columns=[*FEATURES, "small"], fold=fold)
+    pd.testing.assert_frame_equal(pd.DataFrame(list(scalars)), own[[*FEATURES, "small"]])
+
+
+def test_a_load_by_columns_is_refused_before_it_takes_too_much_memory(tmp_path, monkeypatch, linux):
+    wide_table(tmp_path)
+    monkeypatch.setattr(Segment, "allocate", None)
+    with pytest.raises(MemoryError, match="max_memory allows 10"):
+        PreloadedDataset(tmp_path, columns={"x": FEATURES}, max_memory="10KB")
