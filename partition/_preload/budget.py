@@ -137,7 +137,7 @@ class Budget:
 
     def _moments(self, sizes: Any) -> tuple[float, ...]:
         sizes = np.maximum(sizes + float(_INDEX), self._row_peak)
-        return len(sizes), sizes.sum(), np.square(sizes).sum(), sizes.min()
+        return len(sizes), sizes.sum(), np.einsum("i,i", sizes, sizes), sizes.min()
 
     def _verdict(self, done: int, held: int, likely: float, least: float) -> MemoryError | None:
         """Judge a final size that is `likely`, and all but sure to be at `least`."""

@@ -69,7 +69,9 @@ def rooms() -> list[Room]:
     found = [Room(memory.available, "this machine's RAM", True, getattr(memory, "shared", None))]
     for folder in _control_groups("memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
-            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            if not os.access(f"{folder}/{limit_file}", os.R_OK):  # quicker than failing to open
+                continue
+            with contextlib.suppress(OSError, ValueError):  # "max"
                 limit = int((folder / limit_file).read_text())
                 if limit >= memory.total:
                     continue
