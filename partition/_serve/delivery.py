@@ -104,6 +104,7 @@ class Delivery:
             batch = next(batches)
             current.received += unit
             yield batch
+            del batch  # so that the next can have its memory
         next(batches, None)  # lets workers end
         current.received += current.left
 
@@ -145,6 +146,7 @@ class Delivery:
                 placement.check(current.received - first)
             current.received += 1
             yield batch
+            del batch
             if is_persistent and self._newest is not token:
                 raise RuntimeError("A newer pass has taken over this loader's persistent workers.")
         if current.error is not None:

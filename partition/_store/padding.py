@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import count, repeat
+from operator import setitem
 from typing import Any
 
 import numpy as np
@@ -36,22 +37,33 @@ def padded(block: Ragged, cuts: Sequence[slice], place: Place) -> Iterator[torch
     is_window &= ~is_uneven[:, 1:].any(axis=1) & (widths > 0) & (widths <= _WIDEST)
     is_window &= dtype.itemsize <= 8
     is_zero, memory = not any(filler.tobytes()), data.data
-    for cut, shape, width, by_window in zip(
-        cuts, largest.tolist(), widths.tolist(), is_window.tolist(), strict=True
-    ):
-        if by_window:
-            batch = _windows(memory, width)[starts[cut]].view(data.dtype)
-            if is_zero:  # which the narrow type holds too, and there the mask is less work
-                _fill_tails(batch, tails[cut], width, None)
-            batch = batch.astype(dtype, copy=False)
-            if not is_zero:
-                _fill_tails(batch, tails[cut], width, filler)
-            yield convert(batch.reshape(-1, *shape))
-        else:
-            shape = len(starts[cut]), *shape
-            batch = np.zeros(shape, dtype) if is_zero else np.full(shape, filler[0], dtype)
+
+    # A function, where a generator would hold each batch while the next takes fresh memory.
+    def pad(cut: slice, shape: list[int], width: int, by_window: bool) -> torch.Tensor:
+        if not by_window:
+            size = len(starts[cut]) * width
+            room = _rounded(size)
+            batch = np.zeros(room, dtype) if is_zero else np.full(room, filler[0], dtype)
+            batch = batch[:size].reshape(len(starts[cut]), *shape)
             _copy_rows(batch, data, starts[cut], shapes[cut])
-            yield convert(batch)
+            return convert(batch)
+        batch = _windows(memory, width)[starts[cut]].view(data.dtype)
+        if is_zero:  # which the narrow type holds too, and there the mask is less work
+            _fill_tails(batch, tails[cut], width, None)
+        batch = batch.astype(dtype, copy=False)
+        if not is_zero:
+            _fill_tails(batch, tails[cut], width, filler)
+        return convert(batch.reshape(-1, *shape))
+
+    return map(pad, cuts, largest.tolist(), widths.tolist(), is_window.tolist())
+
+
+def _rounded(size: int) -> int:
+    """Add up to a quarter, so that a batch fits the memory of an earlier one of about its size.
+
+    Otherwise the heap keeps growing and shrinking, and page faults double a batch's cost.
+    """
+    return size + -size % (1 << max(0, size.bit_length() - 3))
 
 
 def _copy_rows(batch: Any, data: Any, starts: Any, shapes: Any) -> None:
@@ -60,11 +72,19 @@ def _copy_rows(batch: Any, data: Any, starts: Any, shapes: Any) -> None:
         joined = shapes[:, :-1].copy()
         joined[:, -1] *= batch.shape[-1]
         batch, shapes = batch.reshape(*batch.shape[:-2], math.prod(batch.shape[-2:])), joined
-    corners = zip(count(), *(map(slice, sizes) for sizes in shapes.T.tolist()))
     offsets = (starts * data.itemsize).tolist()
     view: Any = np.ndarray
-    rows = map(view, shapes.tolist(), repeat(data.dtype), repeat(data.data), offsets)
-    deque(map(batch.__setitem__, corners, rows), 0)
+    if batch.dtype == data.dtype and batch.shape[-1] <= _WIDEST and shapes.all():
+        # NumPy copies a short line sooner as one element than as an axis.
+        cells = list(map(_cell, (shapes[:, -1] * data.itemsize).tolist()))
+        lines, (step, *strides, _) = shapes[:, :-1].tolist(), batch.strides
+        rows = map(view, lines, cells, repeat(data.data), offsets)
+        places = map(view, lines, cells, repeat(batch.data), count(0, step), repeat(strides))
+        deque(map(setitem, places, repeat(...), rows), 0)
+    else:
+        corners = zip(count(), *(map(slice, sizes) for sizes in shapes.T.tolist()))
+        rows = map(view, shapes.tolist(), repeat(data.dtype), repeat(data.data), offsets)
+        deque(map(batch.__setitem__, corners, rows), 0)
 
 
 @lru_cache(maxsize=1024)

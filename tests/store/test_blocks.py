@@ -351,6 +351,31 @@ def test_a_batch_from_a_worker_keeps_its_strides():
     assert batch.stride() == channels_last(list(dataset)).stride()
 
 
+@pytest.mark.parametrize("dtype", ["?", "u1", "i8", "f2", "f4", "c16"])
+@pytest.mark.parametrize("pad", [0, 1])
+@pytest.mark.parametrize(
+    ("least", "most"),
+    [
+        ((1, 1, 3), (9, 9, 3)),
+        ((3, 1, 1), (3, 9, 9)),
+        ((0, 0), (3, 3)),
+        ((1, 1, 1, 1), (2, 3, 4, 5)),
+        ((1, 8000), (2, 8400)),
+        ((8000,), (8400,)),
+    ],
+)
+def test_arrays_of_unequal_sides_are_padded_as_by_numpy(dtype, pad, least, most):
+    random = np.random.default_rng(0)
+    shapes = random.integers(least, most, (30, len(most)), endpoint=True)
+    samples = [random.integers(0, 100, shape).astype(dtype) for shape in shapes]
+    batches = list(FoldLoader(in_order(samples), 4, pad=pad))
+    for first, batch in zip(range(0, 30, 4), batches, strict=True):
+        part, sides = samples[first : first + 4], shapes[first : first + 4].max(axis=0)
+        wide = [np.pad(a, [(0, n) for n in sides - a.shape], constant_values=pad) for a in part]
+        assert_same(batch, default_collate(wide))
+        assert batch.untyped_storage().nbytes() == batch.nbytes
+
+
 @pytest.mark.parametrize("transform", [None, lambda sample: sample])
 def test_padding_equals_pad_sequence(transform):
     lengths = np.random.default_rng(0).integers(0, 9, 50).tolist()
