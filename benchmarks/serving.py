@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import os
+import shutil
 import statistics
 import tempfile
 from collections import deque
@@ -157,6 +158,9 @@ class Comparison:
     def disk(self, contender: Contender) -> Figures:
         files = (self._folder / "full" / contender.name).rglob("*")
         return {"disk": sum(path.stat().st_size for path in files if path.is_file()) / meters.MIB}
+
+    def forget(self, contender: Contender) -> None:
+        shutil.rmtree(self._folder / "full" / contender.name)
 
 
 @contextlib.contextmanager

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from benchmarks.contenders import installed
+from benchmarks.contenders.common import Contender
 from benchmarks.launch import Figures, Rank
 from benchmarks.report import Findings
-from benchmarks.serving import Trial, comparing
+from benchmarks.runs import interleaved
+from benchmarks.serving import Comparison, Trial, comparing
 from benchmarks.setting import Setting
 from benchmarks.workloads import inputs_and_labels
 from partition._cli.demo import fit
@@ -45,17 +48,21 @@ def _train(rank: Rank, trial: Trial) -> Figures:
     return {"seconds": converting + spent["seconds"]} | rank.resident()
 
 
+def _run_once(comparison: Comparison, contender: Contender) -> Figures:
+    figures = comparison.measure(contender, 0, _train) | comparison.disk(contender)
+    comparison.forget(contender)  # every run pays for its conversion
+    return figures
+
+
 def run(setting: Setting) -> Findings:
     workload, findings = setting.workload("images"), Findings()
     with comparing(workload, setting) as comparison:
-        rows = {
-            each.name: [comparison.measure(each, 0, _train) | comparison.disk(each)]
-            for each in installed()
-            if workload.name in each.workloads
-        }
+        contenders = [each for each in installed() if workload.name in each.workloads]
+        trials = {each.name: partial(_run_once, comparison, each) for each in contenders}
+        rows = interleaved(trials, setting.repeats)
     title = (
         f"End to end: {_EPOCHS} epochs of a small network on {workload.rows:,} JPEGs, with any "
-        f"conversion; {setting.world} ranks, no workers, one run"
+        f"conversion; {setting.world} ranks, no workers"
     )
     findings.add(title, rows, _HEADINGS, is_in_summary=True)
     return findings
