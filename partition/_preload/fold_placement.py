@@ -138,8 +138,8 @@ class FoldPlacement(Placement):
                 places.finish()
             else:
                 writer = stack.enter_context(self._versions.writer(length))
-                if (arrival := store.arrival()) is not None:
-                    held[: len(store)] = held[arrival]
+                if (arrival := store.arrival(len(held))) is not None:  # padding is not sent
+                    held[: len(arrival)] = held[arrival]
                 leave = store.scan if store.is_lent else store.drain
                 blocks = chain(leave(moving.round_bytes(ranks), arrival), spare)
                 for parcel in moving.move(ranks, blocks, held, where):

@@ -159,21 +159,21 @@ class Store:
         """What makes the batch of some positions in one step, if the samples are plain enough."""
         return gatherer(self.rows)
 
-    def arrival(self) -> Index | None:
-        """Return the positions in the order in which their values lie, unless that is their own."""
+    def arrival(self, count: int) -> Index | None:
+        """Return the first `count` positions as their values lie, unless that is in order."""
         if not self.is_shuffled:
             return None
         runs = (each for each in columns_of(self.rows) if isinstance(each, Ragged))
-        return np.argsort(sum(each.starts.astype(np.int64) for each in runs))
+        return np.argsort(sum(each.starts[:count].astype(np.int64) for each in runs))
 
     def scan(self, nbytes: int, order: Index | None = None) -> Iterator[Block]:
-        """Yield all rows in turn, in packed blocks of about `nbytes`, which may be views."""
+        """Yield all rows or those of `order`, in packed blocks (or views) of about `nbytes`."""
 
         def rows(start: int, stop: int) -> Block:
             return self.rows.take(slice(start, stop) if order is None else order[start:stop])
 
         start, most = 0, max(1, nbytes * len(self) // max(self.nbytes, 32 * len(self), 1))
-        while start < len(self):
+        while start < len(self if order is None else order):
             sizes = np.cumsum(rows(start, start + most).sizes())
             stop = start + max(1, int(np.searchsorted(sizes, 2 * nbytes)))
             yield rows(start, stop).pack()

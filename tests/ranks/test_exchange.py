@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
 from partition._comm import moving
+from partition._store import writer
 from partition._store.segment import Segment
 from support.data import assert_same, ids, ragged, sampler_rows, segments
 from support.ranks import on_ranks
@@ -30,9 +31,14 @@ def even(row):
     return {"id": row, "x": (np.full((3, 5), row, np.int16), None, np.zeros(0))}
 
 
-def exchange_all(rank, has_memfd, is_even):
-    sample = even if is_even else ragged
+def long(row):
+    return np.full((5 + row % 7, 300), row, np.float32), f"row {row}", row
+
+
+def exchange_all(rank, has_memfd, sample, is_drafted):
     moving.round_bytes = lambda ranks: 300
+    if is_drafted:  # as large data is: written where it stays, in the order of its arrival
+        writer._TELLING_BYTES = 0
     if not has_memfd:
         del os.memfd_create
     for count, options in CASES:
@@ -51,9 +57,27 @@ def exchange_all(rank, has_memfd, is_even):
 
 
 @pytest.mark.parametrize(("world", "has_memfd"), [(1, True), (3, True), (4, False)])
-@pytest.mark.parametrize("is_even", [False, True])
-def test_after_an_exchange_the_dataset_is_that_epochs_fold(world, has_memfd, is_even):
-    assert on_ranks(world, exchange_all, has_memfd, is_even) == [len(CASES)] * world
+@pytest.mark.parametrize(("sample", "is_drafted"), [(ragged, False), (even, False), (long, True)])
+def test_after_an_exchange_the_dataset_is_that_epochs_fold(world, has_memfd, sample, is_drafted):
+    assert on_ranks(world, exchange_all, has_memfd, sample, is_drafted) == [len(CASES)] * world
+
+
+def photo(row):
+    height, width = np.random.default_rng(row).integers(100, 330, 2)
+    return np.full((height, width, 3), row, np.uint8)
+
+
+def exchange_photos(rank):
+    loader = FoldLoader(PreloadedDataset(range(67), photo), 8, exchange=1.0, collate_fn=list)
+    for epoch in range(4):
+        loader.set_epoch(epoch)
+        found = [sample for batch in loader for sample in batch]
+        assert_same(found, list(map(photo, sampler_rows(67, rank, 2, epoch))))
+    return len(found)
+
+
+def test_large_unequal_samples_are_exchanged_from_a_padded_fold():
+    assert on_ranks(2, exchange_photos) == [34, 34]
 
 
 def trade(rank):
