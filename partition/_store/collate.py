@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Mapping, MutableMapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,9 +121,11 @@ def _can_be_padded(value: Any) -> bool:
 
 def _padded(values: Sequence[Any], place: Place) -> torch.Tensor:
     tensors = [v if isinstance(v, torch.Tensor) else torch.from_numpy(np.array(v)) for v in values]
-    if len({tensor.ndim for tensor in tensors}) > 1:
+    for odd in (tensor for tensor in tensors if tensor.ndim != tensors[0].ndim):
         raise RuntimeError(
-            f"{place} has arrays with unequal numbers of axes, which pad= cannot join."
+            f"{place} has the shapes {tuple(tensors[0].shape)} and {tuple(odd.shape)}, and pad= "
+            "cannot join unequal numbers of axes. Make them alike in load=, as convert('RGB') "
+            "does for images."
         )
     # An empty list has no type of its own.
     typed = [t.dtype for t, v in zip(tensors, values, strict=True) if len(v) or type(v) is not list]
@@ -165,8 +168,10 @@ def filler_as(dtype: torch.dtype, place: Place) -> Any:
 def _refusal(values: Sequence[Any], place: Place, fault: Exception) -> Exception:
     first = values[0]
     if "equal size" in str(fault):
+        entry = reduce(lambda inner, key: f"{{{key!r}: {inner}}}", reversed(place.path), "0")
+        own = f", or its own entry in pad={entry}" if place.path else ""
         fix = (
-            "Give FoldLoader a value to pad it with: pad=0, or its own entry in pad={...}."
+            f"Give FoldLoader a value to pad it with: pad=0{own}."
             if all(map(_can_be_padded, values))
             else "FoldLoader's pad= joins arrays and flat lists of numbers, so make nested ones "
             "arrays in load. For anything else, pass a collate_fn."

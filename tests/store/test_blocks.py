@@ -351,6 +351,15 @@ def test_a_batch_from_a_worker_keeps_its_strides():
     assert batch.stride() == channels_last(list(dataset)).stride()
 
 
+def test_what_cannot_be_padded_is_refused_with_a_fix_that_works():
+    pairs = in_order([({"ids": np.ones(n)}, n) for n in (1, 2)])
+    with pytest.raises(RuntimeError, match=r"entry in pad=\{0: \{'ids': 0\}\}"):
+        list(FoldLoader(pairs, 2, pad={"ids": 0}))
+    assert next(iter(FoldLoader(pairs, 2, pad={0: {"ids": 0}})))[0]["ids"].shape == (2, 2)
+    with pytest.raises(RuntimeError, match=r"shapes \(2, 2, 3\) and \(2, 2\).*in load="):
+        list(FoldLoader(in_order([np.ones((2, 2, 3)), np.ones((2, 2))]), 2, pad=0))
+
+
 @pytest.mark.parametrize("dtype", ["?", "u1", "i8", "f2", "f4", "c16"])
 @pytest.mark.parametrize("pad", [0, 1])
 @pytest.mark.parametrize(
