@@ -121,8 +121,9 @@ def _print(results: dict[str, Result], rows: int, held: int) -> None:
         figures = f"{result.megabytes:9.0f} MB{result.seconds:9.2f} s{result.accuracy:10.1%}"
         print(f"{mode:27}{figures}  {same}")
     print(
-        f"\n{rows} training and {held} held-out images, {EPOCHS} epochs. RAM is what the data "
-        "adds to a rank.\nData: E. Alpaydin and C. Kaynak, Optical Recognition of Handwritten "
+        f"\n{rows} training and {held} held-out images, enlarged to {8 * ZOOM} x {8 * ZOOM}, "
+        f"{EPOCHS} epochs.\nRAM is what the data adds to a rank.\n"
+        "Data: E. Alpaydin and C. Kaynak, Optical Recognition of Handwritten "
         "Digits, UCI Machine Learning Repository."
     )
 
