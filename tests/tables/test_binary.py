@@ -171,3 +171,11 @@ def test_a_wide_file_is_not_opened_for_every_few_columns(tmp_path, monkeypatch, 
         found = pa.Table.from_batches(reader.scan(rows, group))
         assert found.to_pydict() == data.loc[rows, group].to_dict("list")
     assert len(opened) < 20
+
+
+def test_pages_that_end_near_the_end_of_the_read_buffer(tmp_path):
+    random = np.random.default_rng(0)
+    for size in range(15_000, 45_000, 2_500):
+        frame = pd.DataFrame(random.integers(1 << 60, size=(size + 15_000, 4)), columns=[*"abcd"])
+        frame.to_parquet(path := tmp_path / f"{size}.parquet", row_group_size=size)
+        assert np.array_equal(Table(path).take(np.arange(len(frame))), frame)

@@ -16,6 +16,8 @@ from partition._sources.tables.files import File
 from partition._sources.tables.zipped import Zipped
 
 _MOST_ROWS = 1 << 16
+# Earlier versions overrun this buffer, and give wrong values or crash (GH-43949 and GH-48311).
+_BUFFER_BYTES = 1 << 16 if pa.cpp_version_info >= (23, 0, 1) else 0
 
 
 class Parquet(TypedReader):
@@ -124,7 +126,7 @@ def _open(file: File) -> Iterator[pq.ParquetFile]:
             metadata=_footer(file),
             # Without these two, a whole row group is read at once.
             pre_buffer=False,
-            buffer_size=1 << 16,
+            buffer_size=_BUFFER_BYTES,
             # As nanoseconds, INT96 dates after 2262 wrap around.
             coerce_int96_timestamp_unit="us",
             page_checksum_verification=True,
