@@ -22,6 +22,8 @@ def url(write, tmp_path):
 
 
 def test_a_query_changes_the_identity_and_shows_nowhere(url):
+    if "Last-Modified" not in pytest.importorskip("fsspec").filesystem("http").info(url):
+        pytest.skip("this fsspec does not report Last-Modified")
     readers = [Table(url + query)._reader for query in ("", "?v=secret1", "?v=secret2")]
     assert len({reader.identity() for reader in readers}) == 3
     assert {reader.label for reader in readers} == {url}

@@ -155,7 +155,10 @@ def test_files_in_a_bucket(s3, calls, tmp_path):
 
 def test_keys_typed_into_the_url_do_not_show(s3):
     url = "s3://dummy-id:xq/dummy-key@data/a.csv"
-    with pytest.raises(OSError, match=r"s3://data/a\.csv could not be read") as caught:
+    # Older versions of s3fs refuse the URL itself.
+    with pytest.raises(
+        (OSError, ValueError), match=r"s3://data/a\.csv could not be read"
+    ) as caught:
         Table(url, storage_options=s3[1])
     assert not any(part in str(caught.value) for part in ("dummy", "xq"))
     assert caught.value.__context__ is None

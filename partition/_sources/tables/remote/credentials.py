@@ -54,6 +54,8 @@ def scrubbed(text: str, url: str, storage: Mapping[str, Any]) -> str:
     for secret in sorted(spellings, key=len, reverse=True):
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, "***")
+        elif secret:  # too short to look for, unless it is quoted
+            text = text.replace(f"'{secret}'", "'***'")
     return text
 
 

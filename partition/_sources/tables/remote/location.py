@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
 from typing import IO, Any, Literal, NamedTuple, TypeVar
 
@@ -40,6 +40,15 @@ class _Session:
     stream: Any = None
 
 
+@cache
+def _restart_in_forks() -> None:
+    """Older versions of fsspec have a fork wait for ever for its parent's thread."""
+    from fsspec.asyn import reset_lock
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset_lock)
+
+
 class Remote:
     def __init__(self, url: str, storage: Mapping[str, Any] | None) -> None:
         self.url, self.label = url, without_secrets(url)
@@ -65,6 +74,7 @@ class Remote:
             raise RuntimeError(
                 f"Reading {self.label} needs fsspec. Install it, or the extra `remote`."
             ) from None
+        _restart_in_forks()
         connect = partial(fsspec.core.url_to_fs, self.url, **self._storage)
         system, path = self._explaining(partial(retried, connect), self.label)
         self._sessions[os.getpid(), threading.get_ident()] = _Session(system)
