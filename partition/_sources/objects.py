@@ -20,6 +20,9 @@ from partition._sources.source import Blocks, Fields, Source, Unread, columns_of
 from partition._store.encoding import stacked
 from partition._store.packed_list import PackedList
 
+# Older versions of torch index only the signed ones.
+_UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 class Indexed(Source):
     def __init__(self, data: Any, fields: Fields | None) -> None:
@@ -66,7 +69,12 @@ class Array(Indexed):
     def read(self, rows: Index) -> Blocks:
         step = max(1, (2 << 20) // max(self._data[:1].nbytes, 16))
         for first in range(0, len(rows), step):
-            yield stacked(self._data[rows[first : first + step].astype(np.int64)])
+            some: Any = rows[first : first + step].astype(np.int64)
+            if isinstance(self._data, torch.Tensor) and self._data.dtype in _UNSIGNED:
+                signed = self._data.view(_UNSIGNED[self._data.dtype])
+                yield stacked(signed[some].view(self._data.dtype))
+            else:
+                yield stacked(self._data[some])
 
 
 class HuggingFace(Indexed):

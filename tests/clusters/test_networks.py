@@ -132,7 +132,7 @@ def listen_at_home(rank, folder):
     socket.sethostname("localhost")
     store = join(rank, 2, folder, "fake")
     error = train(**{NCCL: "^lo"})[1]
-    addresses = {link.laddr.ip for link in psutil.Process().net_connections("tcp")}
+    addresses = {link.laddr.ip for link in psutil.net_connections("tcp") if link.pid == os.getpid()}
     meet(store, "done", 2)
     dist.destroy_process_group()
     return error, addresses
