@@ -1,4 +1,4 @@
-"""What Linux can do for memory files beyond Python's mmap: huge pages, and a trimmed heap.
+"""What Linux can do beyond Python's own calls: memory files, huge pages, and a trimmed heap.
 
 A shuffled batch touches a page for each sample, and finding small pages takes longer than copying
 small samples. Memory files get huge pages only on request, and only through an aligned mapping.
@@ -20,7 +20,7 @@ import pyarrow as pa
 
 HUGE = 2 << 20
 SMALL = 4 * HUGE  # no huge pages below this, so that a small file stays small
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_MAP_FIXED, _MADV_COLLAPSE, _MFD_CLOEXEC = 0x10, 25, 1
 
 
 @cache
@@ -29,6 +29,15 @@ def _libc() -> ctypes.CDLL:
     library.mmap.restype = ctypes.c_void_p
     library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     return library
+
+
+def memory_file(name: str) -> int | None:
+    """Return a new memory file's descriptor, or None where the system has none or forbids them."""
+    # Not os.memfd_create, which conda's builds of Python lack.
+    if sys.platform != "linux" or not hasattr(_libc(), "memfd_create"):
+        return None
+    descriptor: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    return descriptor if descriptor >= 0 else None
 
 
 @cache

@@ -58,9 +58,8 @@ class Segment:
     @classmethod
     def create(cls, folder: str | None = None, tag: str = "") -> Segment:
         """Return an empty, nameless segment: in `folder`, else in memory where that exists."""
-        if folder is None and hasattr(os, "memfd_create"):
-            with contextlib.suppress(OSError):  # some sandboxes forbid the call
-                return cls(os.memfd_create(MEMORY_PREFIX + tag), None)
+        if folder is None and (descriptor := pages.memory_file(MEMORY_PREFIX + tag)) is not None:
+            return cls(descriptor, None)
         folder = folder or tempfile.gettempdir()
         with writing_to(folder), tempfile.TemporaryFile(dir=folder) as file:
             return cls(os.dup(file.fileno()), folder)

@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -8,7 +6,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
 from partition._comm import moving
-from partition._store import writer
+from partition._store import pages, writer
 from partition._store.segment import Segment
 from support.data import assert_same, ids, ragged, sampler_rows, segments
 from support.ranks import on_ranks
@@ -40,7 +38,7 @@ def exchange_all(rank, has_memfd, sample, is_drafted):
     if is_drafted:  # as large data is: written where it stays, in the order of its arrival
         writer._TELLING_BYTES = 0
     if not has_memfd:
-        del os.memfd_create
+        pages.memory_file = lambda name: None
     for count, options in CASES:
         loads = []
         load = lambda row: loads.append(row) or sample(row)  # noqa: B023, E731

@@ -15,6 +15,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from partition import PackedList
+from partition._store import pages
 from support.data import assert_same, ragged, segments
 from support.workers import mapped_inodes
 
@@ -123,7 +124,7 @@ def test_what_cannot_be_stored_is_named_and_its_memory_freed(linux):
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_workers_map_the_same_file(linux, monkeypatch, method, has_memfd):
     if not has_memfd:
-        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.setattr(pages, "memory_file", lambda name: None)
     packed = PackedList(map(ragged, range(50)))
     loader = DataLoader(
         packed,
@@ -138,3 +139,11 @@ def test_workers_map_the_same_file(linux, monkeypatch, method, has_memfd):
     segment = packed._store.segment
     assert segment.identity()[1] in inodes
     assert ("memfd" in os.readlink(f"/proc/self/fd/{segment.fileno()}")) == has_memfd
+
+
+def test_a_python_built_without_memfd_create_still_keeps_samples_in_memory(linux, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as conda builds it
+    descriptor = (packed := PackedList(map(ragged, range(50))))._store.segment.fileno()
+    assert os.readlink(f"/proc/self/fd/{descriptor}").startswith("/memfd:")
+    assert not os.get_inheritable(descriptor)
+    assert_same(list(packed), list(map(ragged, range(50))))
