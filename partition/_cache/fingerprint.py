@@ -15,6 +15,7 @@ import gc
 import hashlib
 import heapq
 import importlib
+import inspect
 import os
 import sys
 from collections import Counter
@@ -45,6 +46,8 @@ from partition._store.store import Store
 __all__ = ["RELEASED_NAMES", "Opaque", "Walk", "fingerprint"]
 
 _SPECIAL_MEMBERS = ("__call__", "__getitem__", "__new__", "__pydantic_fields__")
+# A cache, and the function behind the annotations, which closes over the class's whole namespace.
+_IGNORED = ("_abc_impl", "__annotate__", "__annotate_func__")
 _EVALUATORS = ("eval", "exec", "globals")
 _FEW = 256
 _DISPATCHER = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
@@ -196,11 +199,11 @@ class Walk:
         return ["class", module.name, name]
 
     def _members(self, kind: type) -> Iterator[Any]:
-        yield from (kind.__qualname__, kind.__bases__, type(kind))
+        yield from (kind.__qualname__, kind.__bases__, type(kind), _field_types(kind))
         for name, member in list(vars(kind).items()):
             is_code = type(member) is FunctionType or name in _SPECIAL_MEMBERS
             is_slot = type(member) in (MemberDescriptorType, GetSetDescriptorType)
-            if name != "_abc_impl" and not is_slot and (is_code or not name.startswith("__")):
+            if name not in _IGNORED and not is_slot and (is_code or not name.startswith("__")):
                 yield from (name, member)
 
     def _function(self, function: FunctionType) -> Iterable[Any]:
@@ -289,6 +292,15 @@ def _module_of(value: Any) -> Module:
     name = str(getattr(value, "__module__", None))
     module = sys.modules.get(name)
     return Module.of(vars(module)) if hasattr(module, "__dict__") else Module(name)
+
+
+def _field_types(kind: type) -> dict[str, str]:
+    """Name the types that a class's fields are annotated with, since code may cast by them."""
+    try:
+        types = inspect.get_annotations(kind)
+    except Exception:  # evaluated only now, since Python 3.14
+        return {}
+    return {name: repr(each) for name, each in types.items() if type(each) in (type, str)}
 
 
 def _wrapped(value: Any) -> list[Any] | None:

@@ -71,6 +71,12 @@ RELEVANT = {
     "a standard module's name": ("import wave\nload = lambda r: wave.f(r)", {"wave.py": F}),
     "a zip archive": ("import h\nload = lambda r: getattr(h, chr(102))(r)", {"code.zip": F}),
     "a pydantic default": (MODEL, {}),
+    "a default in an annotated class": ("class A:\n k: int = @\nload = lambda r: r * A().k", {}),
+    "the type of a field": (
+        "import dataclasses\n@dataclasses.dataclass\nclass A:\n k: (bool, int)[GIVEN - 1]\n"
+        "load = lambda r: r * dataclasses.fields(A)[0].type(2)",
+        {},
+    ),
     "a variable set by the script": (
         "import os\nos.environ['K'] = '@'\nload = lambda r: r * int(os.environ['K'])",
         {},
@@ -132,6 +138,10 @@ IRRELEVANT = {
     "a lock that the first release did not see": (
         "import h\ndef load(r, h=h):\n with h.lock: return r",
         {"h.py": "import threading\nlock = threading.Lock()"},
+    ),
+    "a name that only an annotation uses": (
+        "class M:\n k = GIVEN\nclass A:\n k: int = 1\n m: M\nload = lambda r: r * A().k",
+        {},
     ),
     "a pydantic model": (MODEL.replace("@", "1"), {}),
 }
