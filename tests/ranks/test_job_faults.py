@@ -157,9 +157,6 @@ import sys, torch, torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 from partition import FoldLoader, PreloadedDataset
 
-dist.init_process_group("gloo")
-rank, world = dist.get_rank(), dist.get_world_size()
-
 
 def sample(row):
     return torch.rand(row % 9 + 1, 4, generator=torch.Generator().manual_seed(row)), row % 3
@@ -205,17 +202,20 @@ def train(loader):
     return torch.nn.utils.parameters_to_vector(model.parameters())
 
 
-stock = Stock(map(sample, range(61)))
-ours = PreloadedDataset(range(61), sample, transform=augment, shared="job")
-for make in (lambda data: WeightedRandomSampler(range(1, 62), 24), Repeated, Grouped):
-    for workers in (0, 1):
-        loader = DataLoader(stock, 4, sampler=make(stock), collate_fn=padded, num_workers=workers)
-        theirs = train(loader)
-        mine = train(FoldLoader(ours, 4, sampler=make(ours), pad=0, num_workers=workers))
-        print(torch.equal(mine, theirs), flush=True)
-dist.destroy_process_group()
-if rank == 0:  # the others have reached their exit
-    print("alone", sum(len(y) for _, y in FoldLoader(ours, 8, sampler=range(61), pad=0)))
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    rank, world = dist.get_rank(), dist.get_world_size()
+    stock = Stock(map(sample, range(61)))
+    ours = PreloadedDataset(range(61), sample, transform=augment, shared="job")
+    for make in (lambda data: WeightedRandomSampler(range(1, 62), 24), Repeated, Grouped):
+        for workers in (0, 1):
+            options = {"collate_fn": padded, "num_workers": workers}
+            theirs = train(DataLoader(stock, 4, sampler=make(stock), **options))
+            mine = train(FoldLoader(ours, 4, sampler=make(ours), pad=0, num_workers=workers))
+            print(torch.equal(mine, theirs), flush=True)
+    dist.destroy_process_group()
+    if rank == 0:  # the others have reached their exit
+        print("alone", sum(len(y) for _, y in FoldLoader(ours, 8, sampler=range(61), pad=0)))
 """
 
 
