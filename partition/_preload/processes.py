@@ -11,16 +11,19 @@ import multiprocessing
 import pickle
 import random
 import signal
+import sys
+import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils.signal_handling import _set_SIGCHLD_handler
 
 from partition._preload.loading import Chunk
 
@@ -68,38 +71,70 @@ def in_processes(
         generator=torch.Generator("cpu"),
     )
     earlier, results = set(multiprocessing.active_children()), None
+    workers: list[Any] = []
     try:
-        with torch.device("cpu") if default.type != "cpu" else nullcontext():  # torch draws a seed
+        on_cpu = torch.device("cpu") if default.type != "cpu" else nullcontext()
+        with _uninterrupted(), on_cpu:  # torch draws a seed
             results = iter(loader)
+        workers = getattr(results, "_workers", [])
+        _require_alive(workers, sent)
         for result, error, trace in results:
             if error is not None:
                 raise error from RuntimeError(f"In a worker:\n{trace}")
             sent.popleft()
-            yield result
+            with _uninterrupted():
+                yield result
+            _require_alive(workers, sent)
     except RuntimeError as error:
-        if "DataLoader worker" not in str(error):
-            raise
-        raise _death(getattr(results, "_workers", []), sent) or error from error
+        if "DataLoader worker" in str(error):
+            _require_alive(workers, sent)
+        raise
     finally:
         # Ctrl-C may come before the iterator is there to name its workers.
-        workers = getattr(results, "_workers", set(multiprocessing.active_children()) - earlier)
-        for worker in workers:
-            worker.terminate()  # or torch would wait for a slow call
-        getattr(results, "_shutdown_workers", lambda: None)()
-        for worker in workers:
-            worker.join(5)
+        workers = workers or list(set(multiprocessing.active_children()) - earlier)
+        with _uninterrupted():
+            for worker in workers:
+                worker.terminate()  # or torch would wait for a slow call
+            getattr(results, "_shutdown_workers", lambda: None)()
+            for worker in workers:
+                worker.join(5)
 
 
-def _death(workers: list[Any], sent: deque[tuple[int, Any]]) -> RuntimeError | None:
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Keep torch's signal handler from raising a worker's death in whatever code is running.
+
+    It must still end the wait for a result, of which the worker may have written only a part.
+    """
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _set_SIGCHLD_handler()
+    handler = signal.getsignal(signal.SIGCHLD)
+
+    def quietly(number: int, frame: Any) -> None:
+        with suppress(RuntimeError):
+            if callable(handler):
+                handler(number, frame)
+
+    if callable(handler):
+        signal.signal(signal.SIGCHLD, quietly)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGCHLD) is quietly:
+            signal.signal(signal.SIGCHLD, handler)
+
+
+def _require_alive(workers: list[Any], sent: deque[tuple[int, Any]]) -> None:
     for number, worker in enumerate(workers):
         if (code := worker.exitcode) is not None:
             how = (
                 f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
             )
             rows: list[int] = next((rows.tolist() for owner, rows in sent if owner == number), [])
-            return RuntimeError(
+            raise RuntimeError(
                 f"Load worker {number} (pid {worker.pid}) {how} while it had {len(rows)} rows, "
                 f"beginning with {rows[:8]}. If memory ran out, lower num_workers=; to find a "
                 "crash in load, pass num_workers=0."
             )
-    return None

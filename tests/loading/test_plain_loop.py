@@ -1,5 +1,6 @@
 """Loading gives what a plain loop would, on any executor."""
 
+import multiprocessing
 import os
 import random
 import signal
@@ -10,9 +11,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from partition import PreloadedDataset, partition
 from partition._preload import budget, pipeline, progress, reading
+from partition._store.writer import Writer
 from support.data import assert_same, frame, ragged
 from support.programs import finish, start
 from support.ranks import failure, in_process
@@ -162,6 +165,30 @@ def test_a_worker_that_dies_or_fails_is_named_and_none_is_left():
     assert "Load worker" in died
     assert "was killed by SIGKILL" in died
     assert "could not load row 7: ZeroDivisionError" in failed
+    assert children == []
+
+
+def killed_during(rank, owner, name):
+    original = getattr(owner, name)
+
+    def kill_a_worker(*args, **options):
+        setattr(owner, name, original)
+        result = original(*args, **options)
+        worker = multiprocessing.active_children()[0]
+        worker.kill()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        signal.raise_signal(signal.SIGCHLD)
+        return result
+
+    setattr(owner, name, kill_a_worker)
+    return failure(PreloadedDataset, range(500), ragged, num_workers=2), psutil.Process().children()
+
+
+@pytest.mark.parametrize("call", [(DataLoader, "__iter__"), (Writer, "append")])
+def test_a_dead_worker_is_named_whatever_its_parent_was_doing(call):
+    died, children = in_process(killed_during, *call)
+    assert "Load worker" in died
+    assert "was killed by SIGKILL" in died
     assert children == []
 
 
