@@ -73,8 +73,8 @@ def in_processes(
     earlier, results = set(multiprocessing.active_children()), None
     workers: list[Any] = []
     try:
-        on_cpu = torch.device("cpu") if default.type != "cpu" else nullcontext()
-        with _uninterrupted(), on_cpu:  # torch draws a seed
+        # torch draws a seed, on the default device.
+        with _uninterrupted(), torch.device("cpu") if default.type != "cpu" else nullcontext():
             results = iter(loader)
         workers = getattr(results, "_workers", [])
         _require_alive(workers, sent)
@@ -106,19 +106,18 @@ def _uninterrupted() -> Iterator[None]:
 
     It must still end the wait for a result, of which the worker may have written only a part.
     """
-    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+    _set_SIGCHLD_handler()
+    has_signals = sys.platform != "win32" and threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGCHLD) if has_signals else None
+    if not callable(handler):
         yield
         return
-    _set_SIGCHLD_handler()
-    handler = signal.getsignal(signal.SIGCHLD)
 
     def quietly(number: int, frame: Any) -> None:
         with suppress(RuntimeError):
-            if callable(handler):
-                handler(number, frame)
+            handler(number, frame)
 
-    if callable(handler):
-        signal.signal(signal.SIGCHLD, quietly)
+    signal.signal(signal.SIGCHLD, quietly)
     try:
         yield
     finally:
