@@ -6,6 +6,7 @@ place uses the same number parsers, in a third less time.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +16,9 @@ from numpy.typing import NDArray
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.text.quotes import Bytes
 from partition._sources.tables.text.splitting import Split, copied, with_gaps
+from partition._store.spans import as_slice
 
-Edges = NDArray[np.int32]  # the last axis has a cell's start and its stop
+Spans = NDArray[np.int64]  # each is two int32: a cell's start and its stop
 _CELLS = 1 << 16  # at a time, as each takes some 50 bytes on its way
 
 
@@ -39,30 +41,80 @@ def cast_cells(
     data, starts = split.gathered(rows)
     view, stops = np.frombuffer(data, np.uint8), starts + split.stops[rows] - split.starts[rows]
     groups = [_Numbers(kind, own, len(rows), nulls) for kind, own in positions.items()]
-    spans, step = np.empty((len(rows), len(texts), 2), np.int32), max(1, _CELLS // width)
+    spans, step = np.empty((len(texts), len(rows)), np.int64), max(1, _CELLS // width)
     for first in range(0, len(rows), step):
         part = slice(first, first + step)
-        edges = _edges(view, starts[part], stops[part], mark[0], width)
-        if edges is None or not all(group.fill(part, view, edges) for group in groups):
+        cells = _find_cells(view, starts[part], stops[part], mark[0], width)
+        if cells is None or not all(group.fill(part, view, cells) for group in groups):
             return None
-        spans[part] = edges.take(texts, axis=1)
-    columns = {position: copied(pa.string(), view, spans[:, n]) for n, position in enumerate(texts)}
+        spans[:, part] = cells.spans.take(texts, axis=1).T
+    columns = {
+        position: copied(pa.string(), view, _edges(spans[n])) for n, position in enumerate(texts)
+    }
     for group in groups:
         columns.update(group.columns())
     return [columns[position] for position in types]
 
 
-def _edges(view: Bytes, starts: Indices, stops: Indices, mark: int, width: int) -> Edges | None:
-    """Return where the cells of consecutive rows lie, or None if one is ragged."""
-    marks = np.flatnonzero(view[starts[0] : stops[-1]] == mark)
+class _Cells(NamedTuple):
+    """Arrays with a line for each row, and an entry for each of its cells."""
+
+    spans: Spans
+    is_odd: NDArray[np.bool_]  # whether it ends in no digit
+
+
+def _edges(spans: Spans) -> NDArray[np.int32]:
+    return np.ascontiguousarray(spans).view(np.int32).reshape(-1, 2)
+
+
+def _find_cells(
+    view: Bytes, starts: Indices, stops: Indices, mark: int, width: int
+) -> _Cells | None:
+    """Return the cells of consecutive rows, or None if one is ragged."""
+    marks = _find(view[starts[0] : stops[-1]], mark)
     if len(marks) != len(starts) * (width - 1):
         return None
-    edges = np.empty((len(starts), width, 2), np.int32)
-    edges[:, 0, 0], edges[:, -1, 1] = starts, stops
-    edges[:, :-1, 1] = (marks + starts[0]).reshape(len(starts), width - 1)
-    np.add(edges[:, :-1, 1], 1, out=edges[:, 1:, 0])
+    lasts = np.empty((len(starts), width), np.int64)  # where each cell's last byte is
+    np.add(marks.reshape(len(starts), width - 1), starts[0] - 1, out=lasts[:, :-1])
+    lasts[:, -1] = stops - 1
     # Arrow trusts the edges, and the file may have changed since its rows were checked.
-    return None if ((edges[:, 0, 1] < starts) | (edges[:, -1, 0] > stops)).any() else edges
+    if width > 1 and ((lasts[:, 0] + 1 < starts) | (lasts[:, -2] + 2 > stops)).any():
+        return None
+    is_odd = view.take(lasts) - np.uint8(ord("0")) > 9
+    # A cell's stop and the next one's start are computed as the halves of one number.
+    pairs = np.empty(lasts.size + 1, np.int64)
+    np.multiply(lasts.ravel(), _pair(1, 1), out=pairs[1:])
+    pairs[1:] += _pair(1, 2)
+    edges = pairs.view(np.int32)[1:-1]
+    edges[:: 2 * width] = starts
+    return _Cells(edges.view(np.int64).reshape(lasts.shape), is_odd)
+
+
+def _pair(first: int, second: int) -> int:
+    return int(np.array([first, second], np.int32).view(np.int64)[0])
+
+
+def _find(view: Bytes, byte: int) -> Indices:
+    """Return where a byte is. Where it is four places or more apart, this takes half the time.
+
+    >>> text = np.frombuffer(b"1.5,2.25,3,4", np.uint8)
+    >>> _find(text[:10], ord(",")).tolist(), _find(text, ord(",")).tolist()
+    ([3, 8], [3, 8, 10])
+    """
+    words = np.empty(len(view) // 4 + 1, "<u4")
+    words[-1] = 0
+    flags = words.view(bool)
+    np.equal(view, byte, out=flags[: len(view)])
+    is_held = words != 0
+    if np.count_nonzero(is_held) != np.count_nonzero(flags):
+        return np.flatnonzero(flags)
+    places = np.flatnonzero(is_held)
+    within = words.take(places)
+    within *= np.uint32(0x00010203)  # the top byte becomes the number of the byte that was set
+    within >>= np.uint32(24)
+    places <<= 2
+    places += within
+    return places
 
 
 class _Numbers:
@@ -73,25 +125,30 @@ class _Numbers:
         self._values = np.empty((len(positions), rows), kind.to_pandas_dtype())
         self._is_null = np.zeros(self._values.shape, bool)
 
-    def fill(self, rows: slice, view: Bytes, edges: Edges) -> bool:
+    def fill(self, rows: slice, view: Bytes, cells: _Cells) -> bool:
         """Take in some rows, and say whether each cell is a finite number or a null."""
-        edges, width = edges.take(self._positions, axis=1).reshape(-1, 2), len(self._positions)
-        is_null = view.take(edges[:, 1] - 1) - np.uint8(ord("0")) > 9
+        own, width = as_slice(self._positions), len(self._positions)
+        spans, is_null = (
+            each[:, own] if isinstance(own, slice) else each.take(own, axis=1) for each in cells
+        )
+        edges = _edges(spans)
+        # Each cell's bit is followed by a zero, so that the cast skips the gaps.
+        valid = np.full(len(edges) // 4 + 1, 0b01010101, np.uint8)
         if is_null.any():
+            is_null = is_null.flatten()
             words = np.flatnonzero(is_null & (edges[:, 0] < edges[:, 1]))
             if len(words):
                 found = pc.is_in(copied(pa.string(), view, edges[words]), pa.array(self._nulls))
                 is_null[words] = found.to_numpy(zero_copy_only=False)
             self._is_null[:, rows] = is_null.reshape(-1, width).T
-        # Each cell's bit is followed by a zero, so that the cast skips the gaps.
-        valid = np.packbits((~is_null).astype("<u2").view(np.uint8), bitorder="little")
+            valid = np.packbits((~is_null).astype("<u2").view(np.uint8), bitorder="little")
         try:
             cast = with_gaps(pa.string(), view, edges, valid).cast(self._kind)
         except pa.ArrowException:
             return False
         values = np.frombuffer(cast.buffers()[1], self._values.dtype, len(cast))
         self._values[:, rows] = values[::2].reshape(-1, width).T
-        return bool(np.isfinite(values).all())  # Arrow leaves zeros at the nulls
+        return bool(np.isfinite(self._values[:, rows]).all())  # Arrow leaves zeros at the nulls
 
     def columns(self) -> Iterator[tuple[int, pa.Array]]:
         mask, rows = self._is_null.ravel() if self._is_null.any() else None, self._values.shape[1]
