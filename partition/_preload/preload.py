@@ -124,8 +124,7 @@ class _Preload:
             total, made = self._build_once(source, pipeline)
             note = {"total": total}
         else:
-            if ranks.size > 1:
-                source.share_passes(ranks.rank, ranks.size, ranks.all_gather)
+            source.share_passes(ranks.rank, ranks.size, ranks.all_gather)
             note = {"total": len(source)}
             if entry is None and options.fold is None:
                 limits.check_rows(-(-len(source) // self.world.size), len(source))

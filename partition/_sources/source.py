@@ -87,7 +87,7 @@ class Source(ABC):
         return None
 
     def share_passes(self, part: int, parts: int, all_gather: Callable[[Any], list[Any]]) -> None:
-        """Do a part of the passes over the whole source, if it needs any."""
+        """Prepare for a load, and do a part of any passes over the whole source that it needs."""
         return
 
 

@@ -122,7 +122,9 @@ class TableSource(Source):
 
     def share_passes(self, part: int, parts: int, all_gather: Callable[[Any], list[Any]]) -> None:
         names = None if self._fields is None else list(map(str, columns_of(self._fields)))
-        self._reader.cooperate(part, parts, all_gather, names)
+        self._reader.expect_types(names)
+        if parts > 1:
+            self._reader.cooperate(part, parts, all_gather, names)
 
     def sampled_identity(self) -> str:
         return self._reader.signature()

@@ -267,6 +267,20 @@ class TableReader:
                     )
             yield from small(batch)
 
+    def expect_types(self, names: Sequence[str] | None) -> None:
+        """Let the count of rows gather what it can of these columns' types, to spare a pass.
+
+        Real names may need that count, so this goes by the user's. A miss costs only time.
+        """
+        asked = frozenset(self._columns or () if names is None else names)
+
+        def is_untyped(name: str) -> bool:
+            want = self._dtype.get(name, self._one_dtype)
+            return (not asked or name in asked) and not (want and want.settles)
+
+        for reader in () if self.raw else self._readers:
+            reader.expect_types(is_untyped)
+
     def cooperate(self, part: int, parts: int, pool: Pool, names: Sequence[str] | None) -> None:
         """Do the whole-file passes together, each rank reading about 1/parts of the bytes.
 

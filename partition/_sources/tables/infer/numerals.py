@@ -12,33 +12,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.text.splitting import Syntax
+from partition._sources.tables.text.quotes import Bytes
+from partition._sources.tables.text.splitting import Split
 
 Bits = NDArray[np.uint64]
-_PIECE = 1 << 18  # stays in the processor's cache while every class is looked for
-_WORD = np.dtype("<u8")
+_PIECE = 1 << 18  # of bytes, whose flags stay in the processor's cache
+_WORD, _HALF = np.dtype("<u8"), np.uint64(32)
 
 
-def count_numerals(data: bytes, syntax: Syntax, rows: int, width: int) -> Indices | None:
+def count_numerals(split: Split, width: int) -> Indices | None:
     r"""Return each column's count of integers, floats and blanks, or None if the rows are unusual.
 
-    A cell that is none of these for sure, such as 007, +1, 1e999 or 17 digits, is not counted.
+    Ragged rows are unusual. A cell that is none of these for sure, such as 007, +1, 1e999 or 17
+    digits, is not counted.
 
-    >>> count_numerals(b"1,2.5,x\n007,,3e8\n", Syntax(","), 2, 3).tolist()
+    >>> from partition._sources.tables.text.splitting import Syntax
+    >>> count_numerals(Split(b"1,2.5,x\n007,,3e8\n", Syntax(","), True), 3).tolist()
     [[1, 0, 0], [0, 1, 1], [0, 1, 0]]
     """
-    quoting = (syntax.quote + syntax.escape).encode()
-    if syntax.padded or syntax.mark in b" 0123456789.eE+-" or any(n in data for n in quoting):
+    rows, mark = len(split), split.syntax.mark
+    if split.has_quotes or mark in b" 0123456789.eE+-" or not 0 < rows == len(split.breaks):
         return None
-    ends, feeds, returns, digits, *classes = _classes(data, syntax.mark[0])
-    ends = ends | feeds
-    below = np.cumsum(_population(ends))
-    is_regular = below[-1] == rows * width and _population(feeds).sum() == rows
-    has_returns = returns.any()
-    if not is_regular or (has_returns and (_next(returns) & ~feeds).any()):
+    view = np.frombuffer(split.data, np.uint8, int(split.breaks[-1]) + 1)
+    marks = _stream(view, lambda piece: piece == mark[0])
+    ends = marks | _bits_at(split.stops, len(marks))
+    below, words = np.cumsum(_population(ends)), split.stops >> 6
+    later = ends[words] >> (split.stops & 63).astype(np.uint64) >> np.uint64(1)
+    if ((below[words] - _population(later)).view(np.int64) != np.arange(1, rows + 1) * width).any():
         return None
-    stops = _markers(ends, digits, *classes)
-    kinds = [(_past(markers, returns) if has_returns else markers) & ends for markers in stops]
+    starts = _next(marks) | _bits_at(split.starts, len(marks))
+    kinds = _stops(view, starts, ends)
     # Only the rarer kinds are located one by one. The commonest is what they leave.
     kinds.append(ends ^ (kinds[0] | kinds[1] | kinds[2]))
     held = [kind != 0 for kind in kinds]  # NumPy counts and finds booleans many times as fast
@@ -52,42 +55,68 @@ def count_numerals(data: bytes, syntax: Syntax, rows: int, width: int) -> Indice
     return counts[:, :3]
 
 
-def _classes(data: bytes, mark: int) -> list[Bits]:
-    def equal(byte: int) -> Callable[[Any], Any] | None:
-        return (lambda piece: piece == byte) if byte in data else None
-
-    tests = [
-        *map(equal, (mark, *b"\n\r")),
-        lambda piece: piece - np.uint8(ord("0")) < 10,
-        *map(equal, b"0.-+eE"),
-    ]
-    view, size = np.frombuffer(data, np.uint8), (len(data) // 64 + 1) * 8
-    used: list[tuple[Any, list[Any]]] = [(test, []) for test in tests if test]
-    for start in range(0, len(view), _PIECE):
-        piece = view[start : start + _PIECE]
-        for test, parts in used:
-            parts.append(np.packbits(test(piece), bitorder="little"))
-    nowhere = np.zeros(size, np.uint8)  # shared by the classes that do not occur
-    streams = (np.concatenate([*parts, nowhere[(len(view) + 7) // 8 :]]) for _, parts in used)
-    return [(next(streams) if test else nowhere).view(_WORD) for test in tests]
+def _bits_at(places: Indices, words: int) -> Bits:
+    """Return the stream that has these ascending places."""
+    if (np.diff(places >> 6) > 0).all():
+        bits = np.zeros(words, _WORD)
+        bits[places >> 6] = np.uint64(1) << (places & 63).astype(np.uint64)
+        return bits
+    flags = np.zeros(64 * words, bool)
+    flags[places] = True
+    return np.packbits(flags, bitorder="little").view(_WORD)
 
 
-def _markers(ends: Bits, digits: Bits, *classes: Bits) -> tuple[Bits, Bits, Bits]:
-    """Return where the integer, the float or the nothing that each cell begins with stops."""
-    zeros, points, minus, plus, small_e, capital_e = classes
-    starts = _next(ends)
-    starts[0] |= np.uint64(1)
-    first = _past(starts, minus) & digits
-    whole = _through(first & ~(zeros & _previous(digits)), digits)
-    floats = _through(_next(whole & points), digits)
-    if (exponents := (whole | floats) & (small_e | capital_e)).any():
+def _stream(view: Bytes, test: Callable[[Bytes], Any]) -> Bits:
+    """Return the stream of the bytes that pass a test."""
+    pieces = (view[start : start + _PIECE] for start in range(0, len(view), _PIECE))
+    parts = [np.packbits(test(piece), bitorder="little") for piece in pieces]
+    padding = np.zeros((len(view) // 64 + 1) * 8 - (len(view) + 7) // 8, np.uint8)
+    return np.concatenate([*parts, padding]).view(_WORD)
+
+
+def _on(view: Bytes, markers: Bits, letter: str) -> Bits:
+    """Return the markers that stand on a letter, of either case. Few need no look at all bytes."""
+
+    def test(piece: Bytes) -> Any:
+        return (piece | np.uint8(32) if letter.isalpha() else piece) == ord(letter)
+
+    is_held = markers != 0
+    if np.count_nonzero(is_held) > len(markers) // 4:
+        return markers & _stream(view, test)
+    words, whole = np.flatnonzero(is_held[:-1]), len(view) // 64 * 64
+    lines = np.append(view[:whole].reshape(-1, 64).take(words, axis=0), view[whole:])
+    found, words = np.zeros_like(markers), np.append(words, -1)
+    found[words] = markers[words] & _stream(lines, test)
+    return found
+
+
+def _stops(view: Bytes, starts: Bits, ends: Bits) -> list[Bits]:
+    """Return the ends of the cells that are an integer, a float, and nothing."""
+    digits = _stream(view, lambda piece: piece - np.uint8(ord("0")) < 10)
+    others = ~(digits | ends)
+    first = (starts | _next(_on(view, starts & others, "-"))) & digits
+    has_more = _previous(digits)
+    whole = _through(first ^ _on(view, first & has_more, "0"), digits)
+    points = _on(view, whole & others, ".")
+    floats = _through(_next(points), digits)
+    if (exponents := _on(view, (whole ^ points | floats) & others, "e")).any():
         after = _next(exponents)
-        three = digits & _previous(digits & _previous(digits))  # such a power may overflow
-        floats |= _through((_next(after & minus) | _past(after, plus) & ~three) & digits, digits)
-    runs = digits
+        signs, three = after & others, has_more & _previous(has_more)  # such a power may overflow
+        up = (after | _next(_on(view, signs, "+"))) & ~three
+        floats |= _through((_next(_on(view, signs, "-")) | up) & digits, digits)
+    return [_short(whole & ends, digits), floats & ends, starts & ends]
+
+
+def _short(stops: Bits, digits: Bits) -> Bits:
+    """Return the stops that do not follow 16 digits, which might not fit int64."""
+    words = np.flatnonzero(stops != 0)
+    # Each half of a word, with the 32 bits before it. The stream's last word ends in no digit.
+    runs = np.stack([digits[words] << _HALF | digits[words - 1] >> _HALF, digits[words]])
     for length in (1, 2, 4, 8):
-        runs = runs & _next(runs, length)
-    return whole & ~_next(runs), floats, starts  # 16 digits in a row might not fit int64
+        runs &= runs << np.uint64(length)
+    runs = runs << np.uint64(1) >> _HALF
+    stops[words] &= ~(runs[0] | runs[1] << _HALF)
+    return stops
 
 
 def _next(bits: Bits, places: int = 1) -> Bits:
@@ -100,12 +129,6 @@ def _previous(bits: Bits) -> Bits:
     moved = bits >> np.uint64(1)
     moved[:-1] |= bits[1:] << np.uint64(63)
     return moved
-
-
-def _past(markers: Bits, optional: Bits) -> Bits:
-    """Move the markers that stand on an optional character beyond it."""
-    found = markers & optional
-    return markers ^ found | _next(found) if found.any() else markers
 
 
 def _through(markers: Bits, run: Bits) -> Bits:

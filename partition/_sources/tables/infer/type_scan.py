@@ -12,6 +12,7 @@ from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.spellings import Kind, Notation, classify
 
 _ODD = [Kind.WORD, Kind.BOOL, *(kind for kind in Kind if kind > Kind.FLOAT)]
+_NUMERALS = [Kind.INT, Kind.FLOAT, Kind.BLANK]
 
 
 @dataclass
@@ -23,6 +24,13 @@ class Evidence:
 
     counts: Indices = field(default_factory=lambda: np.zeros(len(Kind), np.int64))
     firsts: dict[int, tuple[str, int, str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, numerals: Indices) -> "Evidence":
+        """Return the evidence of so many integers, floats and blanks."""
+        evidence = cls()
+        evidence.counts[_NUMERALS] = numerals
+        return evidence
 
     def __add__(self, later: "Evidence") -> "Evidence":
         return Evidence(self.counts + later.counts, later.firsts | self.firsts)
@@ -66,7 +74,7 @@ class TypeScan:
         Returns the other columns, which need `add`.
         """
         is_whole = ~self._slow & (counts.sum(axis=1) == rows)
-        self._counts[:, [Kind.INT, Kind.FLOAT, Kind.BLANK]] += counts * is_whole[:, None]
+        self._counts[:, _NUMERALS] += counts * is_whole[:, None]
         return np.flatnonzero(~is_whole)
 
     def add(self, which: Indices, columns: list[pa.Array], line_of: Callable[[int], int]) -> None:

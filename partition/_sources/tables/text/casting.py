@@ -6,7 +6,7 @@ place uses the same number parsers, in a third less time.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.text.quotes import Bytes
 from partition._sources.tables.text.splitting import Split, copied, with_gaps
-from partition._store.spans import as_slice
+from partition._store.spans import Index, as_slice
 
 Spans = NDArray[np.int64]  # each is two int32: a cell's start and its stop
 _CELLS = 1 << 16  # at a time, as each takes some 50 bytes on its way
@@ -65,6 +65,10 @@ class _Cells(NamedTuple):
 
 def _edges(spans: Spans) -> NDArray[np.int32]:
     return np.ascontiguousarray(spans).view(np.int32).reshape(-1, 2)
+
+
+def _columns(values: NDArray[Any], which: Index | slice) -> NDArray[Any]:
+    return values[:, which] if isinstance(which, slice) else values.take(which, axis=1)
 
 
 def _find_cells(
@@ -128,10 +132,7 @@ class _Numbers:
     def fill(self, rows: slice, view: Bytes, cells: _Cells) -> bool:
         """Take in some rows, and say whether each cell is a finite number or a null."""
         own, width = as_slice(self._positions), len(self._positions)
-        spans, is_null = (
-            each[:, own] if isinstance(own, slice) else each.take(own, axis=1) for each in cells
-        )
-        edges = _edges(spans)
+        edges, is_null = _edges(_columns(cells.spans, own)), _columns(cells.is_odd, own)
         # Each cell's bit is followed by a zero, so that the cast skips the gaps.
         valid = np.full(len(edges) // 4 + 1, 0b01010101, np.uint8)
         if is_null.any():

@@ -1,7 +1,7 @@
 """What the text readers share: a list of chunks, of which only the needed ones are read."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import islice
 from typing import Any
@@ -15,15 +15,17 @@ from partition._sources.tables.text.row_index import Chunk, RowIndex, Shape, bui
 from partition._sources.tables.text.splitting import Syntax
 from partition._sources.tables.text.stream import ForwardReader, Text
 
-_MOST_JOINED = 3.5  # blocks, each of which is a little longer or shorter than its limit
+# In blocks, each of which is a little longer or shorter than its limit.
+_MOST_JOINED, _MOST_WANTED = 3.5, 2.2
 
 
 class ChunkReader(Reader):
     """Rows lie from `start`, which is `lines` lines down, to `stop` or the end.
 
-    There are two passes over the whole file: one indexes the rows and one scans their types.
-    Each is split in a step that reads a range of bytes and changes nothing, and a step that takes
-    in the results of all ranges. One rank alone and many together therefore run the same code.
+    There are two passes over the whole file: one indexes the rows, and one scans the types that
+    the first has left open. Each is split in a step that reads a range of bytes and changes
+    nothing, and a step that takes in the results of all ranges. One rank alone and many together
+    therefore run the same code.
     """
 
     _is_divisible = True
@@ -36,6 +38,7 @@ class ChunkReader(Reader):
         self._assumed = syntax  # ranks that count together start alike, whatever each knows
         self._start, self._lines, self._stop = start, lines, stop
         self._shape = Shape()
+        self._untyped: list[int] = []
         self._chunks: list[Chunk] = []
         self._count: int | None = None
 
@@ -55,7 +58,7 @@ class ChunkReader(Reader):
         return self._index(self._assumed, max(start, self._start), min(stop, end))
 
     def _index(self, syntax: Syntax, start: int, stop: int | None) -> RowIndex:
-        return build_index(self.text, syntax, self._shape, start, stop)
+        return build_index(self.text, syntax, self._shape, start, stop, self._untyped)
 
     def whole_index(self, syntax: Syntax) -> RowIndex:
         with self.file.unchanged():
@@ -115,11 +118,14 @@ class ChunkReader(Reader):
         data, legacy = stream.read(chunk.size), self.text.legacy
         return data.decode(legacy).encode() if legacy else data
 
-    def read_share(self, start: int, stop: int) -> Iterator[tuple[Chunk, bytes]]:
-        """Yield the part of the chunks that this range is of the file."""
-        low, high = (len(self._chunks) * at // self.file.size for at in (start, stop))
+    def read_share(
+        self, start: int, stop: int, is_needed: Callable[[Chunk], bool] | None = None
+    ) -> Iterator[tuple[Chunk, bytes]]:
+        """Yield the part of the needed chunks that this range is of the file."""
+        chunks = list(filter(is_needed, self._chunks))
+        low, high = (len(chunks) * at // self.file.size for at in (start, stop))
         with self.text.open(0) as stream:
-            for chunk in self._chunks[low:high]:
+            for chunk in chunks[low:high]:
                 yield chunk, self._read(stream, chunk)
 
     def read_rows(self, rows: Indices) -> Iterator[tuple[Chunk, bytes, Indices]]:
@@ -137,12 +143,12 @@ class ChunkReader(Reader):
 
 
 def _joined(wanted: Iterator[tuple[Chunk, Indices]]) -> Iterator[tuple[Chunk, Indices]]:
-    """Join neighbours of which few rows are wanted, since a batch costs time for each column."""
+    """Join neighbours, the more the fewer rows are wanted: a batch costs time for each column."""
     for chunk, local in islice(wanted, 1):
         for later, more in wanted:
             size, rows = chunk.size + later.size, chunk.rows + later.rows
             is_small = size <= _MOST_JOINED * limits.BLOCK_BYTES and rows <= limits.BATCH_ROWS
-            is_sparse = (len(local) + len(more)) * size <= rows * limits.BLOCK_BYTES
+            is_sparse = (len(local) + len(more)) * size <= rows * _MOST_WANTED * limits.BLOCK_BYTES
             if is_small and is_sparse and chunk.offset + chunk.size == later.offset:
                 local = np.concatenate([local, more + chunk.rows])
                 chunk = chunk._replace(size=size, rows=rows)

@@ -3,7 +3,7 @@
 import csv
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -54,6 +54,7 @@ class Delimited(ChunkReader):
         if options.decimal or options.thousands is not None:
             decimal = options.decimal or ("," if options.thousands == "." else dialect.decimal)
             self._notation = Notation(decimal, options.thousands or "")
+        self._numerals = np.zeros((self._width, 3), np.int64)  # that the row index has counted
         self.evidence: dict[str, Evidence] = {}
         self.notations: dict[str, Notation] = {}
 
@@ -87,6 +88,7 @@ class Delimited(ChunkReader):
             )
         # Quotes and padding take many times a chunk's size to find.
         self._joins_chunks = not (index.seen["quoted"] or syntax.padded or syntax.sep == SPACES)
+        self._numerals[:] = index.numerals
         self.syntax, self._width = syntax, width if without_tail else width - tail
         return index
 
@@ -113,23 +115,27 @@ class Delimited(ChunkReader):
             "pass sep=, skiprows= or format='lines'."
         )
 
+    def expect_types(self, is_untyped: Callable[[str], bool]) -> None:
+        if not (self._missing or self._notation or self.dialect.decimal == ","):
+            self._untyped = [n for name, n in self._positions.items() if is_untyped(name)]
+
     def infer_types(self, names: Sequence[str]) -> None:
         if unknown := [name for name in names if name not in self.evidence]:
             self._learn_types(unknown)
 
     def scan_types(self, start: int, stop: int, names: Sequence[str]) -> list[Evidence]:
-        positions = [self._positions[name] for name in names]
+        positions = np.array([self._positions[name] for name in names], np.int64)
         commas = self.dialect.decimal == ","
         found = TypeScan(self.file.label, len(positions), self._missing, self._notation, commas)
-        for chunk, data in self.read_share(start, stop) if positions else ():
-            rest = np.arange(len(positions))
-            if found.takes_numerals:
-                counts = count_numerals(data, self.syntax, chunk.rows, self._shape.width)
+        for chunk, data in self.read_share(start, stop, lambda c: c.others(positions).size > 0):
+            split, rest = Split(data, self.syntax, True), chunk.others(positions)
+            if found.takes_numerals and not chunk.plain:
+                counts = count_numerals(split, self._shape.width)
                 rest = rest if counts is None else found.add_numerals(counts[positions], chunk.rows)
             if not len(rest):
                 continue
-            split, plain = Split(data, self.syntax, True), found.plain_types()
-            types = {positions[n]: plain[n] for n in rest.tolist()}
+            plain = found.plain_types()
+            types = {positions.item(n): plain[n] for n in rest.tolist()}
             if any(map(is_plain, types.values())) and has_codes(split):
                 types = dict.fromkeys(types, pa.string())
             columns = self._parse(split, np.arange(len(split)), types)
@@ -138,7 +144,7 @@ class Delimited(ChunkReader):
 
     def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
         for name, *parts in zip(names, *found, strict=True):
-            self.evidence[name] = sum(parts[1:], parts[0])
+            self.evidence[name] = sum(parts, Evidence.of(self._numerals[self._positions[name]]))
 
     def field(self, name: str) -> pa.Field:
         return self.settle([self], name, quiet=True)

@@ -1,13 +1,15 @@
 """The pass that counts a file's rows, checks their shape, and notes where its chunks lie."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from partition._sources.tables import limits
+from partition._sources.tables.file_reader import Indices
+from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.text.quotes import among
 from partition._sources.tables.text.splitting import Split, Syntax
 from partition._sources.tables.text.stream import Text, line_of
@@ -22,6 +24,14 @@ class Chunk(NamedTuple):
     size: int
     rows: int
     lines: int
+    # A bit for each column that is all plain numbers and blanks here, if those were counted.
+    plain: bytes = b""
+
+    def others(self, columns: Indices) -> Indices:
+        """Return which of these columns are not known to be plain."""
+        if not self.plain:
+            return np.arange(len(columns))
+        return np.flatnonzero(np.unpackbits(np.frombuffer(self.plain, np.uint8))[columns] == 0)
 
 
 class Fault(NamedTuple):
@@ -51,6 +61,7 @@ class RowIndex:
     foreign: bytes = b""  # the text from the first invalid byte on
     last_row: tuple[int, bytes] = (0, b"")  # its line and its start
     fault: Fault | None = None
+    numerals: Any = 0  # each column's integers, floats and blanks, in the chunks where it is plain
 
     @property
     def rows(self) -> int:
@@ -61,6 +72,7 @@ class RowIndex:
         above = self.lines
         self.chunks += [chunk._replace(lines=chunk.lines + above) for chunk in later.chunks]
         self.seen += later.seen
+        self.numerals = self.numerals + later.numerals
         self.first = {what: line + above for what, line in later.first.items()} | self.first
         self.foreign = self.foreign or later.foreign
         if later.last_row[0]:
@@ -110,19 +122,29 @@ def splits(
                 size = min(len(data), limits.MAX_ROW_BYTES + 1 - len(data))
 
 
-def build_index(text: Text, syntax: Syntax, shape: Shape, start: int, stop: int | None) -> RowIndex:
+def build_index(
+    text: Text, syntax: Syntax, shape: Shape, start: int, stop: int | None, untyped: Sequence[int]
+) -> RowIndex:
+    """While one of the `untyped` columns holds plain numbers, count those for the type scan."""
     # glibc returns freed memory to the system, to be faulted in again for the next chunk, until
     # it has once seen a larger piece freed. This one is never touched.
     np.empty(8 * limits.BLOCK_BYTES, np.uint8)
-    index = RowIndex()
+    index, masks = RowIndex(), dict[bytes, bytes]()
     for offset, split in splits(text, syntax, start, stop):
-        index.extend(_of_chunk(offset, split, shape))
+        counts = count_numerals(split, shape.width) if split and untyped else None
+        index.extend(_of_chunk(offset, split, shape, is_even=counts is not None))
         if index.fault:
             break
+        if counts is not None:
+            is_plain = counts.sum(axis=1) == index.chunks[-1].rows
+            index.numerals = index.numerals + counts * is_plain[:, None]
+            mask = np.packbits(is_plain).tobytes()  # mostly alike, and long for a wide table
+            index.chunks[-1] = index.chunks[-1]._replace(plain=masks.setdefault(mask, mask))
+            untyped = untyped if is_plain[untyped].any() else ()
     return index
 
 
-def _of_chunk(offset: int, split: Split | None, shape: Shape) -> RowIndex:
+def _of_chunk(offset: int, split: Split | None, shape: Shape, is_even: bool) -> RowIndex:
     if split is None:
         return RowIndex(fault=Fault(1, TOO_LONG))
 
@@ -144,7 +166,7 @@ def _of_chunk(offset: int, split: Split | None, shape: Shape) -> RowIndex:
         index.first["quoted break"] = line(breaks[0])
     if shape.width and (hollow := split.first_hollow(shape.width)) is not None:
         index.first["hollow"] = line(hollow)
-    if shape.width and (row := split.first_ragged(shape.width)) is not None:
+    if shape.width and not is_even and (row := split.first_ragged(shape.width)) is not None:
         index.fault = Fault(line(split.starts[row]), RAGGED, int(split.widths()[row]))
     elif quotes.is_open:
         index.fault = Fault(line(quotes.opens[-1]), BROKEN if quotes.is_broken else UNCLOSED)
