@@ -49,13 +49,15 @@ class Notation(NamedTuple):
 
 _EXPONENT, _GROUP = r"([eE][-+]?\d+)?", r"[1-9]\d{0,2}"
 _COMMA = rf"\d+,\d+{_EXPONENT}"
+# All that Arrow's parser takes, or a type would depend on which of the two has met the cell.
+_NOT_FINITE = r"(?i:inf|infinity|nan(\(\w*\))?)"
 # The first that matches decides.
 _PATTERNS = (
     (Kind.CODE, r"0\d[\d.]*([eE][-+]?\d+)?|0[xX][0-9a-fA-F]+"),
     (Kind.INT, r"\d{1,18}"),
     (Kind.HUGE, r"\d+"),
     (Kind.POINT_3, rf"{_GROUP}\.\d{{3}}"),
-    (Kind.FLOAT, rf"(\d+\.?\d*|\.\d+){_EXPONENT}|(?i:inf|infinity)"),
+    (Kind.FLOAT, rf"(\d+\.?\d*|\.\d+){_EXPONENT}|{_NOT_FINITE}"),
     (Kind.COMMA_3, rf"{_GROUP},\d{{3}}"),
     (Kind.COMMA, _COMMA),
     (Kind.COMMAS_INT, rf"{_GROUP}(,\d{{3}})+"),
@@ -64,7 +66,7 @@ _PATTERNS = (
     (Kind.GROUPED_COMMA, rf"{_GROUP}(\.\d{{3}})+(,\d+)?"),
 )
 _MAY_OVERFLOW = r"[eE]\+?\d{3}|\d{200}"
-_NUMBER_LIKE = r"^[-+]?([\d.][\d.,eE+-]*|0[xX][0-9a-fA-F]+|(?i:inf|infinity))$"
+_NUMBER_LIKE = rf"^[-+]?([\d.][\d.,eE+-]*|0[xX][0-9a-fA-F]+|{_NOT_FINITE})$"
 
 
 def classify(
