@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain
@@ -19,8 +20,8 @@ from partition._order.fold import Fold, Origin, origin_of
 from partition._order.sharding import Assignment, digest
 from partition._order.shuffles import Index, pick
 from partition._order.world import World
-from partition._preload.by_columns import load_alone
 from partition._preload.placements import Load, Placement, stretch
+from partition._preload.plain_tables import empty_store, fill_rows, load_alone, plain_sample
 from partition._preload.twins import Twin
 from partition._store.block import Block
 from partition._store.fields import field
@@ -61,10 +62,8 @@ class FoldPlacement(Placement):
         if load.entry is None:
             segment = Segment.create(tag=load.pipeline.limits.tag)
             load.on_failure.callback(segment.close)
-            if load.made is None and not _is_dealt(load):
-                store = load_alone(load.pipeline, load.fold.indices, segment)
-                if store is not None:
-                    return store
+            if (store := _in_place(load, segment)) is not None:
+                return store
             return _own_rows(load, lambda nbytes: (segment, HEADER)).finish(segment)
         with _own_rows(load, None) as writer:
             segment, path = load.entry.draft(load.on_failure)
@@ -173,31 +172,46 @@ def _is_dealt(load: Load) -> bool:
     )
 
 
-def _own_rows(load: Load, home: Home | None) -> Writer:
-    ranks, pipeline, rows = load.ranks, load.pipeline, load.fold.indices
-    sharding, world, history, _ = origin_of(load.fold)
-    if load.made is None and not _is_dealt(load):
-        return pipeline.run(rows, None, home)
+def _in_place(load: Load, target: Segment) -> Store | None:
+    """Return the fold, if it is plain numbers that are best written straight to their places."""
+    pipeline, rows = load.pipeline, load.fold.indices
+    if load.made is not None or not len(rows) or not (sample := plain_sample(pipeline, target)):
+        return None
+    if not _is_dealt(load):
+        return load_alone(pipeline, sample, rows, target)
+    with closing(_dealt(load)) as parcels:
+        return fill_rows(empty_store(pipeline, sample, len(rows), target), parcels)
+
+
+def _dealt(load: Load) -> Generator[tuple[Block, Index], None, None]:
+    """Read one stretch of the source for all ranks, and yield what comes for this one."""
+    ranks, length = load.ranks, len(load.fold.indices)
+    sharding, _, history, _ = origin_of(load.fold)
     anywhere = sharding.destinations(sharding.assign(history))
-    if load.made is not None:  # a sample that drop_last cuts is kept: it cannot be loaded again
-        return load.receive(
-            load.made,
-            anywhere,
-            sharding.real(world.rank) if sharding.drop_last else len(rows),
-            home,
-        )
 
     def where(items: Index) -> Any:
         found = anywhere(items)
-        return [part[found[2] < len(rows)] for part in found] if sharding.drop_last else found
+        return [part[found[2] < length] for part in found] if sharding.drop_last else found
 
-    # Each rank reads one stretch of the file, and the rows travel to their owners.
-    has_load = pipeline.loader.load is not None
     items = stretch(sharding.count, ranks.rank, ranks.size)
     if sharding.rows is not None:
         items = np.argsort(pick(sharding.rows, np.arange(sharding.count)), kind="stable")[items]
-    with closing(pipeline.read(sharding.row_numbers(items))) as blocks:
-        received = load.deal(blocks, items, where, len(rows), None if has_load else home)
+    with closing(load.pipeline.read(sharding.row_numbers(items))) as blocks:
+        yield from moving.move(ranks, moving.in_rounds(ranks, blocks), items, where)
+
+
+def _own_rows(load: Load, home: Home | None) -> Writer:
+    pipeline, rows = load.pipeline, load.fold.indices
+    if load.made is not None:  # a sample that drop_last cuts is kept: it cannot be loaded again
+        sharding, world, history, _ = origin_of(load.fold)
+        length = sharding.real(world.rank) if sharding.drop_last else len(rows)
+        where = sharding.destinations(sharding.assign(history))
+        return load.receive(load.made, where, length, home)
+    if not _is_dealt(load):
+        return pipeline.run(rows, None, home)
+    has_load = pipeline.loader.load is not None
+    with closing(_dealt(load)) as parcels:
+        received = load.collect(parcels, len(rows), None if has_load else home)
     if not has_load:
         return received
     with received:

@@ -13,8 +13,8 @@ from partition._comm.collective import Collective
 from partition._order.fold import Fold, origin_of
 from partition._order.shuffles import Index
 from partition._order.world import World
-from partition._preload.by_columns import check_budget, fill_stripes, find_stripes
 from partition._preload.placements import Load, Placement, stretch
+from partition._preload.plain_tables import check_budget, fill_stripes, plain_sample
 from partition._preload.reading import Turns
 from partition._store.segment import Segment
 from partition._store.store import HEADER, Store
@@ -100,15 +100,15 @@ def fill_machine(load: Load, mates: list[int], items: Index, where: moving.Desti
 
 def _in_stripes(load: Load, mates: list[int], items: Index, target: Segment) -> Store | None:
     """Have each rank read some columns of all the machine's rows, if they are plain numbers."""
-    ranks, pipeline, found = load.ranks, load.pipeline, None
+    ranks, pipeline, sample = load.ranks, load.pipeline, None
     if load.made is None and origin_of(load.fold).sharding.rows is None and len(items):
-        found = find_stripes(pipeline, target, mates.index(ranks.rank), len(mates))
-    stretches = ranks.all_gather(found and range(items[0], items[-1] + 1))
-    if found is None or None in stretches:
+        sample = plain_sample(pipeline, target)
+    stripes = pipeline.source.stripes(mates.index(ranks.rank), len(mates)) if sample else []
+    stretches = ranks.all_gather(range(items[0], items[-1] + 1) if stripes else None)
+    if sample is None or None in stretches:
         return None
-    (sample, stripes), rows = (
-        found,
-        np.concatenate([np.arange(stretches[rank].start, stretches[rank].stop) for rank in mates]),
+    rows = np.concatenate(
+        [np.arange(stretches[rank].start, stretches[rank].stop) for rank in mates]
     )
     check_budget(pipeline, sample, len(items))
     schema, start = schema_like(sample, len(rows)), int(np.searchsorted(rows, items[0]))

@@ -48,21 +48,16 @@ class Load:
     ) -> Writer:
         """Send samples to where they belong, and return the `length` that belong here."""
         with made.writer:
-            return self.deal(made.writer.blocks(), made.items, where, length, home)
+            rounds = moving.in_rounds(self.ranks, made.writer.blocks())
+            return self.collect(moving.move(self.ranks, rounds, made.items, where), length, home)
 
-    def deal(
-        self,
-        blocks: Iterable[Block],
-        items: Index,
-        where: moving.Destinations,
-        length: int,
-        home: Home | None = None,
+    def collect(
+        self, parcels: Iterable[tuple[Block, Index]], length: int, home: Home | None
     ) -> Writer:
-        """Do the same with packed blocks as they come, whose rows are `items`."""
+        """Return the `length` samples that come, each with its position."""
         received = self.on_failure.enter_context(self.pipeline.writer(length, home))
         budget = self.pipeline.budget(length, None, is_uneven=True)
-        rounds = moving.in_rounds(self.ranks, blocks)
-        for block, positions in moving.move(self.ranks, rounds, items, where):
+        for block, positions in parcels:
             if budget is not None and len(block):
                 budget.check(block.sizes())
             received.append(block, positions)

@@ -1,4 +1,4 @@
-"""Load a table of plain numbers a few columns at a time, straight to their places in a store."""
+"""Load a table of plain numbers straight to its places in a store, whose size is known."""
 
 from __future__ import annotations
 
@@ -17,12 +17,10 @@ from partition._store.store import HEADER, Store
 from partition._store.stripes import Stripes, reserve, schema_like
 
 
-def find_stripes(
-    pipeline: Pipeline, target: Segment, part: int, parts: int
-) -> tuple[Block, list[Stripe]] | None:
-    """Return a sample and this part's columns, if the load can go by columns."""
-    is_plain = pipeline.loader.load is None and target.folder is None
-    return pipeline.source.stripes(part, parts) if is_plain else None
+def plain_sample(pipeline: Pipeline, target: Segment) -> Block | None:
+    """Return a sample that all will be like, if they can be written in place."""
+    is_stored = pipeline.loader.load is None and target.folder is None
+    return pipeline.source.plain_sample() if is_stored else None
 
 
 def check_budget(pipeline: Pipeline, sample: Block, rows: int) -> None:
@@ -53,18 +51,36 @@ def fill_stripes(
         )
 
 
-def load_alone(pipeline: Pipeline, rows: Index, target: Segment) -> Store | None:
-    """Return these rows, if their table is too wide to be read in one pass.
+def empty_store(pipeline: Pipeline, sample: Block, length: int, target: Segment) -> Store:
+    check_budget(pipeline, sample, length)
+    schema = schema_like(sample, length)
+    reserve(target, schema, 0, length)
+    return Store(target, HEADER, schema)
 
-    By rows, most columns would wait in memory for the last, and all would then be reordered.
+
+def load_alone(pipeline: Pipeline, sample: Block, rows: Index, target: Segment) -> Store | None:
+    """Return these rows, unless one pass could simply append them.
+
+    By rows, most columns of a wide table would wait in memory for the last.
     """
-    found = find_stripes(pipeline, target, 0, 1) if len(rows) else None
-    if found is None or len(found[1]) < 2:
+    source, stripes = pipeline.source, pipeline.source.stripes(0, 1)
+    if not len(rows) or (len(stripes) < 2 and reading.is_ascending(rows)):
         return None
-    sample, stripes = found
-    check_budget(pipeline, sample, len(rows))
-    schema = schema_like(sample, len(rows))
-    reserve(target, schema, 0, len(rows))
-    store = Store(target, HEADER, schema)
-    fill_stripes(pipeline, store, stripes, reading.by_row(rows, len(pipeline.source)))
+    store, parts = (
+        empty_store(pipeline, sample, len(rows), target),
+        reading.by_row(rows, len(source)),
+    )
+    fill_stripes(pipeline, store, stripes or [Stripe(source.read, {})], parts)
+    return store
+
+
+def fill_rows(store: Store, parcels: Iterable[tuple[Block, Index]]) -> Store:
+    """Write whole rows at their positions, which must fill the store."""
+    columns, is_filled = Stripes(store), np.zeros(len(store), bool)
+    for block, positions in parcels:
+        if len(block):
+            columns.write(positions, block, {})
+            is_filled[positions] = True
+    if not is_filled.all():
+        raise RuntimeError(f"{is_filled.sum()} samples came for {len(store)} positions.")
     return store

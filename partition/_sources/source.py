@@ -26,7 +26,7 @@ class Stripe(NamedTuple):
     """Some of a table's columns, which can be read without the others."""
 
     read: Callable[[Index], Blocks]
-    members: dict[Any, slice]  # which of each vector's
+    members: dict[Any, slice]  # which of each vector's, unless all
 
 
 class Source(ABC):
@@ -82,9 +82,13 @@ class Source(ABC):
         """Return a digest of some of the content: cheap, and the same on every machine."""
         return None
 
-    def stripes(self, part: int, parts: int) -> tuple[Block, list[Stripe]] | None:
-        """Return a sample of zeros and a part of the columns, if parts of the rows cost more."""
+    def plain_sample(self) -> Block | None:
+        """Return a sample of zeros, if all are sure to be dicts of such numbers and vectors."""
         return None
+
+    def stripes(self, part: int, parts: int) -> list[Stripe]:
+        """Return a part of such samples' columns, if parts of the rows would cost more."""
+        return []
 
     def share_passes(self, part: int, parts: int, all_gather: Callable[[Any], list[Any]]) -> None:
         """Prepare for a load, and do a part of any passes over the whole source that it needs."""

@@ -48,6 +48,10 @@ class TableSource(Source):
             return {name: name for name in self._reader.names}
         return renamed(self._fields, lambda asked: self._reader.resolve(list(map(str, asked))))
 
+    def _typed_fields(self) -> tuple[Fields, dict[str, pa.Field]]:
+        fields = self._real_fields()
+        return fields, {field.name: field for field in self._reader.schema(columns_of(fields))}
+
     def read(self, rows: Index) -> Blocks:
         rows = rows.astype(np.int64, copy=False)
         if self._reader.raw:
@@ -56,8 +60,7 @@ class TableSource(Source):
                 records = chain.from_iterable(found)
                 yield from encode((select(row, fields) for row in records) if fields else records)
             return
-        fields = self._real_fields()
-        schema = {field.name: field for field in self._reader.schema(columns_of(fields))}
+        fields, schema = self._typed_fields()
         yield from self._blocks(fields, vectors_of(fields, schema), rows)
 
     def _blocks(self, fields: Fields, vectors: dict[Any, Any], rows: Index) -> Blocks:
@@ -65,19 +68,23 @@ class TableSource(Source):
         with closing(self._columns(rows, schema)) as found:
             yield from (to_block(columns, fields, vectors) for columns in found)
 
-    def stripes(self, part: int, parts: int) -> tuple[Block, list[Stripe]] | None:
-        # A row group is decoded from its beginning, however few of its rows are wanted.
-        if self._reader.raw or not self._reader.is_local_parquet:
+    def plain_sample(self) -> Block | None:
+        if self._reader.raw:
             return None
-        fields = self._real_fields()
-        schema = {field.name: field for field in self._reader.schema(columns_of(fields))}
+        fields, schema = self._typed_fields()
         vectors = vectors_of(fields, schema)
         singles = (schema[name] for key, name in fields.items() if key not in vectors)
-        if len(schema) < 2 * parts or not all(
-            is_plain(each.type) and not (each.nullable and has_no_nan(each.type))
-            for each in singles
-        ):
+        if not all(is_plain(f.type) and not (f.nullable and has_no_nan(f.type)) for f in singles):
             return None
+        zeros = {n: pa.array(np.zeros(1, f.type.to_pandas_dtype())) for n, f in schema.items()}
+        return to_block(zeros, fields, vectors)
+
+    def stripes(self, part: int, parts: int) -> list[Stripe]:
+        fields, schema = self._typed_fields()
+        # A row group is decoded from its beginning, however few of its rows are wanted.
+        if not self._reader.is_local_parquet or len(schema) < 2 * parts:
+            return []
+        vectors = vectors_of(fields, schema)
         members = [
             (key, n) for key in fields for n in range(len(fields[key]) if key in vectors else 1)
         ]
@@ -92,12 +99,10 @@ class TableSource(Source):
                 for key, span in spans.items()
             }
             stripes.append(Stripe(partial(self._blocks, some, vectors), spans))
-        zeros = {n: pa.array(np.zeros(1, f.type.to_pandas_dtype())) for n, f in schema.items()}
-        return to_block(zeros, fields, vectors), stripes
+        return stripes
 
     def frames(self, rows: Index, next_size: Callable[[], int]) -> Frames:
-        fields, rows = self._real_fields(), rows.astype(np.int64, copy=False)
-        schema = {field.name: field for field in self._reader.schema(columns_of(fields))}
+        (fields, schema), rows = self._typed_fields(), rows.astype(np.int64, copy=False)
         with closing(frames_of(self._reader, rows, schema, self._columns, next_size)) as found:
             yield from (f if self._fields is None else with_fields(f, fields) for f in found)
 

@@ -43,11 +43,11 @@ class Stripes:
         }
 
     def write(self, rows: Index | slice, block: Any, members: Mapping[Any, slice]) -> None:
-        """Put some fields of some rows in place. Of a vector, `block` has these `members`."""
+        """Put some fields of some rows in place. Of a vector, `block` has its `members` or all."""
         for key, column in zip(block.form.detail, block.columns, strict=True):
             target = self._arrays[key]
             if target.ndim == 1:
                 target[rows] = column.values
             else:
                 cells = as_cells(column.values)
-                target[:, members[key]].view(cells.dtype)[:, 0][rows] = cells
+                target[:, members.get(key, slice(None))].view(cells.dtype)[:, 0][rows] = cells

@@ -1,10 +1,14 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from partition import FoldLoader, PreloadedDataset, partition
+from partition._comm import moving
 from partition._sources.tables import limits
 from partition._sources.tables.text.stream import ForwardReader
 from support.data import assert_same, frame, ids, ragged, sampler_rows
@@ -83,6 +87,23 @@ def test_a_cooperative_load_equals_the_default(tmp_path):
     assert on_ranks(3, cooperate, sorted(tmp_path.iterdir())) == [7] * 3
 
 
+def cooperate_on_numbers(rank, path):
+    limits.BLOCK_BYTES, moving._ROUND_BYTES, found = 200, 300, []
+    few = {"rows": [4, 2], "pad": False}  # which leaves a rank without any
+    for options in ({}, {"drop_last": True}, {"rows": [9, 9, 3, 77, 50]}, few):
+        fold, fields = partition(101, **options), {"x": ["a", "b"], "y": "id"}
+        dataset = PreloadedDataset(path, fold=fold, columns=fields, cooperative=True)
+        found.append((fold.indices, list(dataset)))
+    return found
+
+
+def test_a_cooperative_load_of_numbers_holds_the_files_rows(tmp_path):
+    values = np.random.default_rng(0).normal(size=(101, 2))
+    pd.DataFrame(values, columns=["a", "b"]).to_csv(tmp_path / "a.csv", index_label="id")
+    for rows, samples in chain(*on_ranks(3, cooperate_on_numbers, tmp_path / "a.csv")):
+        assert_same(samples, [{"x": values[row], "y": row} for row in rows.tolist()])
+
+
 def bytes_read(rank, path, cooperative):
     limits.BLOCK_BYTES, sizes, read = 1 << 16, [], ForwardReader.read
     ForwardReader.read = lambda *args: sizes.append(len(data := read(*args))) or data
@@ -94,6 +115,14 @@ def test_each_rank_reads_about_its_share(tmp_path):
     frame(200_000).to_csv(tmp_path / "a.csv", index=False)
     together, alone = (on_ranks(4, bytes_read, tmp_path / "a.csv", flag) for flag in (True, False))
     assert max(together) < 0.33 * min(alone)
+
+
+def test_a_table_of_numbers_needs_no_pass_for_its_types(tmp_path):
+    values = np.random.default_rng(0).normal(size=(40_000, 4))
+    pd.DataFrame(values, columns=list("abcd")).to_csv(tmp_path / "a.csv", index=False)
+    size = (tmp_path / "a.csv").stat().st_size
+    for flag, times in ((False, 4), (True, 2)):
+        assert times <= sum(on_ranks(2, bytes_read, tmp_path / "a.csv", flag)) / size < times + 1
 
 
 TWO_MACHINES = """

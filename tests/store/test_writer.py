@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow.csv
 import pytest
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -195,6 +196,20 @@ def test_a_fold_that_is_read_by_columns_holds_its_rows(tmp_path, monkeypatch, op
         np.testing.assert_array_equal(batch[key].numpy(), np.asarray(expected), strict=True)
     scalars = PreloadedDataset(tmp_path, columns=[*FEATURES, "small"], fold=fold)
     pd.testing.assert_frame_equal(pd.DataFrame(list(scalars)), own[[*FEATURES, "small"]])
+
+
+@pytest.mark.parametrize(
+    "options", [{"rank": 1, "world_size": 3}, {"rows": [100, 4, 4, 29, 30, 4]}]
+)
+def test_a_csv_of_numbers_goes_straight_to_its_places(tmp_path, monkeypatch, options, linux):
+    frame, fold = wide_table(tmp_path), partition(101, **options)
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    monkeypatch.setattr(writer.Writer, "append", None)
+    fields = {"x": FEATURES, "flag": "flag", "mixed": ["small", "holed"], "y": "small"}
+    (batch,) = FoldLoader(PreloadedDataset(tmp_path / "a.csv", columns=fields, fold=fold), 101)
+    own = pyarrow.csv.read_csv(tmp_path / "a.csv").to_pandas().iloc[fold.indices]
+    for key, names in fields.items():
+        np.testing.assert_array_equal(batch[key].numpy(), own[names].to_numpy(), strict=True)
 
 
 def test_a_load_by_columns_is_refused_before_it_takes_too_much_memory(tmp_path, monkeypatch, linux):

@@ -1,6 +1,7 @@
 """Each shortcut of the text readers gives what the long way gives."""
 
 import json
+import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -9,16 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from partition import Table
-from partition._sources.tables import limits
+from partition._sources.tables import limits, reader_of
 from partition._sources.tables.infer import json_types
 from partition._sources.tables.infer.spellings import MISSING
-from partition._sources.tables.text import casting, chunk_reader, json_readers, parsing
+from partition._sources.tables.text import casting, chunk_reader, delimited, json_readers, parsing
 from partition._sources.tables.text.splitting import Split, Syntax
 
 INTEGERS = st.integers(0, 127).map(str)
 FLOATS = st.floats(-1e30, 1e30).map(repr) | st.integers(0, 10**25).map("{0}.{0}".format)
 ODD = st.text("019.-+eEx ", max_size=5) | st.sampled_from(
-    ["inf", "Nan", "1e999", "1e39", "0x1F", "9" * 19, "-0", "\ufeff1", "true", "?", "-99"]
+    ["inf", "Nan", "nan(1)", "1e999", "1e39", "0x1F", "9" * 19, "-0", "\ufeff1", "true", "?", "-99"]
 )
 COLUMNS = {
     **dict.fromkeys([pa.int8(), pa.uint16(), pa.int64()], INTEGERS),
@@ -102,6 +103,47 @@ def test_joined_chunks_give_the_same_rows_and_lines(write, ends, rows, block, ba
         patch.setattr(chunk_reader, "_MOST_JOINED", 0)
         assert joined == outcome()
     assert "'oops'" in joined if bad in rows else joined["id"] == rows
+
+
+CELLS = [INTEGERS, FLOATS, INTEGERS | st.just(""), FLOATS | st.just("NA")]
+
+
+@settings(max_examples=150)
+@given(st.data(), st.integers(8, 200), st.sampled_from(["\n", "\r\n", "\r"]))
+def test_types_and_faults_are_the_same_if_numbers_are_counted_with_the_rows(
+    write, data, block, end
+):
+    columns = data.draw(st.lists(st.sampled_from(CELLS), min_size=1, max_size=4))
+    rows = data.draw(st.lists(st.tuples(*columns).map(list), min_size=1, max_size=12))
+    for cell in data.draw(st.lists(ODD | st.sampled_from(["007", "1,2", '"3"', "\n"]), max_size=2)):
+        data.draw(st.sampled_from(rows))[data.draw(st.integers(0, len(columns) - 1))] = cell
+    path = write("".join(",".join(row) + end for row in ["abcd"[: len(columns)], *rows]))
+
+    def outcome(is_expected):
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            try:
+                reader = reader_of(table := Table(path, header=0, sep=","))
+                if is_expected:
+                    reader.expect_types(None)
+                found = reader.schema(reader.names), repr(table.take(range(len(table))).to_dict())
+            except ValueError as error:
+                found = str(error)
+        return found, [str(each.message) for each in warned]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "BLOCK_BYTES", block)
+        counted = outcome(True)
+        patch.setattr(delimited, "count_numerals", lambda *arguments: None)
+        assert counted == outcome(False)
+
+
+@pytest.mark.parametrize("cell", ["Nan", "+nan", "-nan(ind)"])
+@pytest.mark.parametrize("block", [8, 1 << 20])
+def test_any_spelling_of_nan_is_a_float_wherever_it_lies(write, monkeypatch, cell, block):
+    monkeypatch.setattr(limits, "BLOCK_BYTES", block)
+    column = Table(write("x,y\n" + "0.5,1\n" * 9 + f"{cell},1\n")).take(range(10))["x"]
+    np.testing.assert_array_equal(column.to_numpy(), [0.5] * 9 + [np.nan], strict=True)
 
 
 JSON = st.recursive(

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 
 from partition._sources.tables.infer.spellings import MISSING
 
 SURE = 2  # a score this far from 0 is not a guess
 
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?|(?i:[-+]?inf|true|false)")
+_is_missing = frozenset(MISSING).__contains__
 _NAME = re.compile(r"[^\W\d][\w ()%/.-]{0,39}")
 _USUAL_NAME = re.compile(
     r"(?i)(.*[ _-])?(id|idx|index|key|name|(file|image|img)?_?(path|name)?|url|uri|audio|wav|video"
@@ -28,8 +29,8 @@ def is_number(text: str) -> bool:
 
 
 def is_numeric(column: Sequence[str]) -> bool:
-    present = [text for text in column if text.strip() not in MISSING]
-    return bool(present) and sum(map(is_number, present)) > 0.6 * len(present)
+    present = list(filterfalse(_is_missing, map(str.strip, column)))
+    return sum(map(bool, map(_NUMBER.fullmatch, present))) > 0.6 * len(present)
 
 
 def traits(column: Sequence[str]) -> list[Callable[[str], object]]:

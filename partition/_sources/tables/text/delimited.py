@@ -202,6 +202,7 @@ class Delimited(ChunkReader):
                         f"fit {field.type}. Change dtype=, or pass na_values=, decimal= or "
                         "thousands=."
                     ) from None
+            del data, split  # before the next chunk is read
             yield pa.RecordBatch.from_arrays(columns, schema=schema)
 
     def decisions(self) -> dict[str, Any]:

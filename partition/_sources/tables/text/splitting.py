@@ -22,6 +22,7 @@ from partition._sources.tables.text.quotes import (
 )
 
 _CR, _LF = b"\r\n"
+_PIECE = 5 << 19  # of bytes at a time, which is a little over a chunk
 _UNIT = b"\x1f"  # ASCII's own separator
 _END_OF_FILE = b"\x1a"  # old Windows programs write it last
 
@@ -164,6 +165,9 @@ class Split:
     def values(self, row: int, most: int | None = None) -> list[str]:
         """Return one row's first values. This is slow, and meant for the top of a file."""
         start, stop, quote = int(self.starts[row]), int(self.stops[row]), self.syntax.quote
+        if not self.has_quotes and self.syntax.sep and self.data[start:stop].isascii():
+            whole = self.data[start:stop].decode()
+            return whole.split(self.syntax.mark.decode(), -1 if most is None else most)[:most]
         low, high = np.searchsorted(self._separators, (start, stop))
         cuts = [start - 1, *self._separators[low:high][:most].tolist(), stop]
         texts = [lenient(self.data[a + 1 : b]) for a, b in pairwise(cuts)]
@@ -204,6 +208,9 @@ def _find_rare(view: Bytes, byte: int) -> Indices:
     >>> _find_rare(np.frombuffer(b"a" * 99 + b"\n\n", np.uint8), ord("\n")).tolist()
     [99, 100]
     """
+    if len(view) > _PIECE:
+        starts = range(0, len(view), _PIECE)
+        return np.concatenate([_find_rare(view[at : at + _PIECE], byte) + at for at in starts])
     words = np.empty(len(view) // 8 + 1, np.uint64)
     words[-1] = 0
     np.equal(view, byte, out=words.view(bool)[: len(view)])
