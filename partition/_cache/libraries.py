@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import hashlib
 import os
 import sysconfig
@@ -48,13 +49,15 @@ def _library(site: Path, name: str, is_in_site: bool, installed_at: int) -> Libr
     distribution, lines = _record(site, name)
     if distribution is None and not is_in_site:
         return None
-    is_small = len(list(islice(_files(site / name, (".py",)), _FEW + 1))) <= _FEW
+    sources = list(islice(_files(site / name, (".py",)), _FEW + 1))
+    is_small = len(sources) <= _FEW
     if is_small and (distribution is None or _is_from_source(distribution)):
         return None
     digest = hashlib.sha256(b"\n".join(sorted(lines)))
     if is_small or distribution is None:
-        for path in sorted(_files(site / name, (".py",) if lines else (".py", ".so"))):
-            digest.update(os.fsencode(os.path.relpath(path, site)) + file_digest(path).encode())
+        for path in sorted(sources if lines else _files(site / name, (".py", ".so"))):
+            below = path.removeprefix(os.path.join(site, ""))
+            digest.update(os.fsencode(below) + file_digest(path).encode())
     return Library(name, digest.hexdigest())
 
 
@@ -62,15 +65,13 @@ def _record(site: Path, name: str) -> tuple[Path | None, list[bytes]]:
     """Return the distribution that installed a package, and its lines of file names and hashes."""
     starts = (os.fsencode(f"{name}/"), os.fsencode(f"{name},"))
     likely = f"{name.lower()}-"
-    found = sorted(
-        site.glob("*.dist-info"), key=lambda p: (not p.name.lower().startswith(likely), p)
-    )
-    for distribution in found:
-        record = _bytes(distribution / "RECORD")
+    found = sorted(glob.glob("*.dist-info", root_dir=site))
+    for distribution in sorted(found, key=lambda each: not each.lower().startswith(likely)):
+        record = _bytes(os.path.join(site, distribution, "RECORD"))
         if any(start in record for start in starts):
             lines = [each for each in record.splitlines() if each.startswith(starts)]
             if lines := [each for each in lines if b".pyc," not in each]:
-                return distribution, lines
+                return site / distribution, lines
     return None, []
 
 
@@ -88,14 +89,16 @@ def _files(package: Path, suffixes: tuple[str, ...]) -> Iterator[str]:
         yield from (os.path.join(folder, each) for each in names if each.endswith(suffixes))
 
 
-def _bytes(path: Path) -> bytes:
+def _bytes(path: str | Path) -> bytes:
     try:
-        return path.read_bytes()
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
     except OSError:
         return b""
 
 
 def file_digest(path: str) -> str:
     """Return a digest of a file, or of the zip archive that it is imported from."""
-    holder = next(each for each in (Path(path), *Path(path).parents) if os.path.exists(each))
-    return hashlib.sha256(_bytes(holder)).hexdigest()
+    if not os.path.exists(path):
+        path = str(next(filter(os.path.exists, Path(path).parents)))
+    return hashlib.sha256(_bytes(path)).hexdigest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Generator
 from contextlib import ExitStack, closing
@@ -28,7 +29,8 @@ from partition._store.fields import field
 from partition._store.in_place import InPlace, row_type
 from partition._store.pages import trim_heap
 from partition._store.segment import Segment
-from partition._store.store import HEADER, Store
+from partition._store.store import HEADER, Store, size_of
+from partition._store.stripes import schema_like
 from partition._store.versioned import VersionedStore
 from partition._store.writer import Home, Writer
 
@@ -59,15 +61,21 @@ class FoldPlacement(Placement):
 
     @classmethod
     def fill(cls, load: Load) -> Store:
-        if load.entry is None:
-            segment = Segment.create(tag=load.pipeline.limits.tag)
-            load.on_failure.callback(segment.close)
-            if (store := _in_place(load, segment)) is not None:
-                return store
-            return _own_rows(load, lambda nbytes: (segment, HEADER)).finish(segment)
-        with _own_rows(load, None) as writer:
-            segment, path = load.entry.draft(load.on_failure)
-            return load.entry.commit(writer.finish(segment), path, load.note)
+        memory, entry = Segment.create(tag=load.pipeline.limits.tag), load.entry
+        load.on_failure.callback(memory.close)
+        # A fold that easily fits is put in order in memory, also on its way to an entry.
+        room = load.pipeline.limits.spare() if entry else math.inf
+
+        def home(nbytes: int) -> tuple[Segment, int] | None:
+            return (memory, HEADER) if memory.folder is None and nbytes <= room else None
+
+        if entry is None:
+            return _in_place(load, home) or _own_rows(load, home).finish(memory)
+        with closing(memory):
+            made = _in_place(load, home) or load.on_failure.enter_context(_own_rows(load, home))
+            segment, path = entry.draft(load.on_failure)
+            store = made.finish(segment) if isinstance(made, Writer) else made
+            return entry.commit(store.move_to(segment), path, load.note)
 
     @property
     def store(self) -> Store:
@@ -172,15 +180,17 @@ def _is_dealt(load: Load) -> bool:
     )
 
 
-def _in_place(load: Load, target: Segment) -> Store | None:
+def _in_place(load: Load, home: Home) -> Store | None:
     """Return the fold, if it is plain numbers that are best written straight to their places."""
     pipeline, rows = load.pipeline, load.fold.indices
-    if load.made is not None or not len(rows) or not (sample := plain_sample(pipeline, target)):
+    if load.made is not None or not len(rows) or not (sample := plain_sample(pipeline)):
+        return None
+    if (place := home(size_of(schema_like(sample, len(rows))))) is None:
         return None
     if not _is_dealt(load):
-        return load_alone(pipeline, sample, rows, target)
+        return load_alone(pipeline, sample, rows, place[0])
     with closing(_dealt(load)) as parcels:
-        return fill_rows(empty_store(pipeline, sample, len(rows), target), parcels)
+        return fill_rows(empty_store(pipeline, sample, len(rows), place[0]), parcels)
 
 
 def _dealt(load: Load) -> Generator[tuple[Block, Index], None, None]:

@@ -102,7 +102,7 @@ def _in_stripes(load: Load, mates: list[int], items: Index, target: Segment) -> 
     """Have each rank read some columns of all the machine's rows, if they are plain numbers."""
     ranks, pipeline, sample = load.ranks, load.pipeline, None
     if load.made is None and origin_of(load.fold).sharding.rows is None and len(items):
-        sample = plain_sample(pipeline, target)
+        sample = plain_sample(pipeline) if target.folder is None else None
     stripes = pipeline.source.stripes(mates.index(ranks.rank), len(mates)) if sample else []
     stretches = ranks.all_gather(range(items[0], items[-1] + 1) if stripes else None)
     if sample is None or None in stretches:

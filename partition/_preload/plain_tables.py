@@ -17,10 +17,9 @@ from partition._store.store import HEADER, Store
 from partition._store.stripes import Stripes, reserve, schema_like
 
 
-def plain_sample(pipeline: Pipeline, target: Segment) -> Block | None:
-    """Return a sample that all will be like, if they can be written in place."""
-    is_stored = pipeline.loader.load is None and target.folder is None
-    return pipeline.source.plain_sample() if is_stored else None
+def plain_sample(pipeline: Pipeline) -> Block | None:
+    """Return a sample that all will be like, if that is known."""
+    return pipeline.source.plain_sample() if pipeline.loader.load is None else None
 
 
 def check_budget(pipeline: Pipeline, sample: Block, rows: int) -> None:

@@ -105,7 +105,7 @@ class _Preload:
         self._agree(sampled, content)
         limits = self._limits(sampled)
         entry = None if options.cache is None else self._entry(limits)
-        found, made = self._found(entry), None
+        (found, fold), made = self._found(entry), None
         loader = Loader(
             source.fetch,
             options.load,
@@ -128,7 +128,7 @@ class _Preload:
             note = {"total": len(source)}
             if entry is None and options.fold is None:
                 limits.check_rows(-(-len(source) // self.world.size), len(source))
-        fold = options.fold_of(note["total"])
+        fold = options.fold_of(note["total"]) if fold is None else fold
         ranks.require_equal({**origin_of(fold).sharding.identity, "epoch": fold.epoch})
         if self.is_uneven:
             if found is None:
@@ -136,7 +136,7 @@ class _Preload:
                 note |= {"samples": made.total, "errors": made.errors}
             uneven.require_few(note["errors"], options.max_errors)
             fold = uneven.fold_over(fold, note["samples"], note["errors"], options.flatten)
-        note = note | {"fold": self._fold_name(fold)} if entry else note
+        note = note | {"fold": self._fold_name(fold)} if entry and not found else note
         load = Load(ranks, pipeline, fold, entry, note, options.cooperative, made, self.on_failure)
         placement = self.kind(fold, found.store if found else self.kind.fill(load), sampled, load)
         placement.errors, placement.split_among = tuple(note.get("errors", ())), self.split_among
@@ -194,19 +194,21 @@ class _Preload:
     def _fold_name(self, fold: Fold) -> str | None:
         return None if self.kind.is_whole else digest(fold.indices)
 
-    def _found(self, entry: Entry | None) -> Found | None:
+    def _found(self, entry: Entry | None) -> tuple[Found, Fold] | tuple[None, None]:
         """Return this rank's entry if all have theirs, since ranks that work together all load.
 
-        Its note holds the number of rows, so that the default fold is known without counting.
+        Its note holds the number of rows, so that the fold of those is known without counting.
         """
         found, shared = entry.open() if entry else None, None
         if found is not None:
             note, fold = found.note, self.options.fold_of(found.note["total"])
+            held = fold
             if self.is_uneven:
-                fold = uneven.fold_over(fold, note["samples"], note["errors"], self.options.flatten)
-            shared = note | {"fold": None} if note["fold"] == self._fold_name(fold) else None
+                held = uneven.fold_over(fold, note["samples"], note["errors"], self.options.flatten)
+            shared = note | {"fold": None} if note["fold"] == self._fold_name(held) else None
         pooled = self.ranks.all_gather(shared)
-        return found if shared is not None and all(theirs == shared for theirs in pooled) else None
+        is_usable = shared is not None and all(theirs == shared for theirs in pooled)
+        return (found, fold) if found and is_usable else (None, None)
 
     def _load_share(self, pipeline: Pipeline, fold: Fold, parts: int) -> uneven.Made:
         sharding = origin_of(fold).sharding

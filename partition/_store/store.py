@@ -198,6 +198,16 @@ class Store:
             yield block
             behind.append(block)
 
+    def move_to(self, segment: Segment) -> Store:
+        """Return the samples in another segment, in order and with no room to spare."""
+        if segment is self.segment:
+            return self
+        target = filler(segment, HEADER, self.schema, {})
+        blocks = self.scan(_COPIED_BYTES) if self.is_shuffled else self.drain(_COPIED_BYTES, None)
+        for block in blocks:
+            target.append(block)
+        return Store(segment, HEADER, self.schema)
+
     def _copy(self, make: Callable[..., Any]) -> None:
         """Lay the samples out again, in order and with no room to spare."""
         target = Filler(place(self.schema, 0, make)[0], {})

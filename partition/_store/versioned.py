@@ -65,8 +65,10 @@ class VersionedStore:
     def writer(self, length: int) -> Writer:
         return Writer(Segment.create(self._home.folder), length, self._beside)
 
-    def _beside(self, nbytes: int) -> tuple[Segment, int]:
+    def _beside(self, nbytes: int) -> tuple[Segment, int] | None:
         """Return a place in `home` that neither this store nor one that was lent takes."""
+        if self._home.folder is not None:
+            return None
         old = self._store
         is_free = old.segment is not self._home or self._floor + nbytes + _START <= old.start
         return self._home, self._floor if is_free and not self._is_lent() else _behind(old)

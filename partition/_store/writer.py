@@ -35,8 +35,9 @@ _TELLING_BYTES = 2 << 20  # of the first samples, from which the room for all is
 _COLUMN_BYTES = 128 << 10  # of a bucket, so that each column's part is worth its Python
 
 
-# Given a number of bytes, where in memory a store of that size may lie.
-Home = Callable[[int], tuple[Segment, int]]
+# Given a number of bytes, where in memory a store of that size may lie, if anywhere. It cannot be
+# a file on disk, which may not have holes.
+Home = Callable[[int], tuple[Segment, int] | None]
 
 
 class Writer:
@@ -46,8 +47,7 @@ class Writer:
         A writer with a `home` gives its samples only through `finish`.
         """
         self.schema: Schema = {}
-        self._scratch, self._length = scratch, length
-        self._home = home if scratch.folder is None else None  # a file on disk may not have holes
+        self._scratch, self._length, self._home = scratch, length, home
         self._first: list[tuple[Block, Index | None]] = []
         self._draft: Draft | None = None
         self._buckets: dict[int, list[range]] = defaultdict(list)
@@ -84,10 +84,15 @@ class Writer:
             self._first.append(copy.deepcopy((block, positions)))
         else:
             self._first.append((block, positions))
-            if positions is None or may_come_shuffled(self.schema):
-                room = room_for(self.schema, self._length)
-                self._draft = Draft(*self._home(size_of(room)), room, self._length)
+            self._draft = self._begin(self._home, is_in_order=positions is None)
             self._pass_on()
+
+    def _begin(self, home: Home, is_in_order: bool) -> Draft | None:
+        # Samples that are bound for a disk pass through memory only to be put in order.
+        is_useful = self._scratch.folder is None if is_in_order else may_come_shuffled(self.schema)
+        room = room_for(self.schema, self._length)
+        place = home(size_of(room)) if is_useful else None
+        return None if place is None else Draft(*place, room, self._length)
 
     def _pass_on(self) -> None:
         first, self._first, self._home = self._first, [], None
