@@ -14,7 +14,7 @@ _ROWS = {
     "images": 10_240,  # whole batches on every rank, or litdata deals unevenly and DDP hangs
     "few images": 2_000,
     "many images": 20_000,
-    "photos": 300,
+    "photos": 2_000,
     "tokens": 100_000,
     "jsonl": 40_000,
     "strings": 500_000,

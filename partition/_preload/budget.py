@@ -104,6 +104,7 @@ class Budget:
         self._sample, self._done, self._held = sample, 0, 0
         self._later: deque[tuple[float, ...]] = deque()  # the moments of each recent block
         self._sampled: tuple[float, float] | None = None
+        self._ample, self._ample_until = 0.0, 0
         self._next_count = min(count, max(_FEWEST, min(_ENOUGH, count // 2)))
         self._first_forecast = self._next_count
         self._next_bytes = min(_STRIDE, max_memory or _STRIDE)
@@ -146,7 +147,13 @@ class Budget:
             least = max(held, min(least, self._count * self._sampled[1]))
         if self._max_memory is not None and least > self._max_memory:
             return self._refusal(done, likely, 1, f"max_memory allows {readable(self._max_memory)}")
-        for room in resources.rooms() if least > 1 << 20 else ():
+        # A look at the system is slow, and one that found ample room holds for half a stride.
+        if least <= 1 << 20 or (held < self._ample_until and likely <= self._ample):
+            return None
+        rooms = resources.rooms()
+        self._ample = min(room.available for room in rooms) / (4 * self._ranks)
+        self._ample_until = held + _STRIDE // 2
+        for room in rooms:
             ranks, available = self._ranks if room.is_shared else 1, room.available + held
             # Until the next check, every rank may write another stride.
             own = max(least, held + ranks * min(_STRIDE, held, likely - held))

@@ -26,11 +26,13 @@ from partition._preload.resources import share_of_cores
 from partition._preload.threads import Stopped, in_order
 from partition._sources.source import Source, Unread
 from partition._store.block import Block
-from partition._store.encoding import BLOCK_BYTES, Encoder
+from partition._store.encoding import Encoder
 from partition._store.segment import Segment
 from partition._store.writer import Home, Writer
 
 BATCH_ROWS = 1000  # where the blocks of a batched load must be the same on any number of ranks
+# The sizes of chunks. Storing one takes the GIL several times, for which threads then wait.
+_WORKER_BYTES, _THREAD_BYTES, _BATCH_BYTES = 1 << 20, 3 << 20, 16 << 20
 
 
 @dataclass(frozen=True)
@@ -192,7 +194,9 @@ class Pipeline:
 
 
 def _run_whole(loader: Loader, chunk: Chunk, stopped: Stopped | None = None) -> list[Loaded]:
-    return list(loader.run(chunk, Encoder(len(chunk.rows)), (stopped or Stopped()).check))
+    return list(
+        loader.run(chunk, Encoder(len(chunk.rows), 2 * _THREAD_BYTES), (stopped or Stopped()).check)
+    )
 
 
 @contextmanager
@@ -214,11 +218,13 @@ class _Pace:
         loader, helpers = pipeline.loader, max(pipeline.threads, pipeline.workers)
         self._left, self._run, self._given, self._helpers = rows, run, 0, helpers
         self._is_direct = loader.load is None and not loader.flatten
-        self._room = BLOCK_BYTES
+        self._room = _WORKER_BYTES
+        if pipeline.threads > 1:
+            self._room = max(_WORKER_BYTES, _THREAD_BYTES * 4 // max(4, pipeline.threads))
         if loader.batched and loader.flatten:
             self._size, self._most, self._helpers = BATCH_ROWS, 0, 1
         elif loader.batched:
-            self._size, self._most, self._room = 256, 1 << 16, 16 * BLOCK_BYTES
+            self._size, self._most, self._room = 256, 1 << 16, _BATCH_BYTES
         else:
             self._size, self._most = (1, 256) if helpers > 1 or pipeline.workers else (2048, 0)
 

@@ -19,6 +19,8 @@ from typing import Any
 
 import torch
 
+from partition._store.pages import trim_own_heap
+
 
 class Stopped(threading.Event):
     def check(self) -> None:
@@ -68,6 +70,10 @@ def in_order(
         members.append(threading.current_thread())
         ready.wait()
 
+    def leave() -> None:
+        ready.wait()
+        trim_own_heap()
+
     # Python waits at exit for an executor's threads, so Ctrl-C would wait for a slow call. Those
     # that a daemon starts are daemons, and below they leave the executors' list.
     starter = threading.Thread(target=pool.map, args=(enlist, range(threads)), daemon=True)
@@ -80,13 +86,16 @@ def in_order(
             while len(pending) < 2 * threads and (item := next(items, None)) is not None:
                 pending.append(pool.submit(work, item, stopped))
             if not pending:
-                return
+                break
             while not pending[0].done():
                 wait([each for each in pending if not each.done()], 0.1, FIRST_COMPLETED)
                 check()
                 for failed in (each for each in pending if each.done() and each.exception()):
                     failed.result()
             yield pending.popleft().result()
+        leaving = [pool.submit(leave) for _ in range(threads)]
+        ready.wait(60)
+        wait(leaving)
     finally:
         stopped.set()
         ready.abort()

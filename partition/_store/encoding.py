@@ -27,7 +27,7 @@ from partition._store.images import encode_image, is_image
 from partition._store.numbers import narrowest
 from partition._store.spans import edges_of
 
-BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 8192
+BLOCK_BYTES, _BLOCK_ROWS = 2 << 20, 8192
 _DEEPEST, _WIDEST_TUPLE = 16, 64
 _MOST_FORMS = 64  # samples whose keys never repeat, such as bags of words, would need one each
 _TUPLES = [Form("tuple", range(length)) for length in range(_WIDEST_TUPLE + 1)]
@@ -51,7 +51,8 @@ _are_atoms, _are_keys = frozenset(_ATOMS).issuperset, frozenset([str, int]).issu
 class Encoder:
     """Collects samples, and gives them back as Blocks."""
 
-    def __init__(self, first: int = 32) -> None:
+    def __init__(self, first: int = 32, room: int | None = None) -> None:
+        self._room = room or BLOCK_BYTES
         self._frozen: list[Any] = []
         self._nbytes, self._most = 0, first  # the first blocks are small, for an early forecast
 
@@ -65,7 +66,7 @@ class Encoder:
             self._nbytes += sum(map(length_hint, sample))
         else:
             self._frozen.append((_TUPLES[len(sample)], (*map(self._freeze, sample),)))
-        if self._nbytes < BLOCK_BYTES:
+        if self._nbytes < self._room:
             return len(self._frozen) >= self._most
         # Each field costs some Python in each block, so wide samples need larger blocks.
         return self._nbytes >= 2048 * len(sample) if kind is dict else True
@@ -89,7 +90,13 @@ class Encoder:
             return value
         if kind is np.ndarray and (found := _array_form(value.dtype, value.ndim)):
             self._nbytes += value.nbytes + 64
-            return found, value.tobytes(), value.shape
+            content: Any = value.base  # an image's array is a view of bytes, which cannot change
+            is_whole = type(content) is bytes and len(content) == value.nbytes
+            return (
+                found,
+                content if is_whole and value.flags.c_contiguous else value.tobytes(),
+                value.shape,
+            )
         if kind is torch.Tensor and is_dense(value):
             array, view = as_array(value)
             form = "tensor", array.dtype.str, array.ndim, view

@@ -11,6 +11,7 @@ import ctypes
 import mmap
 import os
 import sys
+from collections import deque
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -84,3 +85,14 @@ def trim_heap() -> None:
     pa.default_memory_pool().release_unused()
     if sys.platform == "linux" and hasattr(_libc(), "malloc_trim"):
         _libc().malloc_trim(0)
+
+
+def trim_own_heap() -> None:
+    """Give back the free end of this thread's heap, which `trim_heap` does only for the first.
+
+    glibc does so when that end has grown past a threshold, of up to 64 MiB. These pieces
+    are never touched, and join the end together, when the last of them is freed.
+    """
+    pieces = deque(np.empty(1 << 20, np.uint8) for _ in range(96))
+    while pieces:
+        pieces.popleft()

@@ -77,8 +77,18 @@ class Segment:
         return open(self.fileno(), mode, closefd=False)
 
     def write(self, offset: int, data: Any) -> None:
-        with writing_to(self.folder), self.open("wb", offset) as file:
-            file.write(data)
+        """Write bytes. Each system call hands the GIL to any threads that load, so they are few."""
+        rest = memoryview(data)
+        with writing_to(self.folder):
+            while rest:
+                count = self._write_some(offset, rest)
+                rest, offset = rest[count:], offset + count
+
+    def _write_some(self, offset: int, data: memoryview) -> int:
+        if sys.platform == "win32":
+            self._file.seek(offset)
+            return self._file.write(data)
+        return os.pwrite(self.fileno(), data, offset)
 
     def allocate(self, start: int, stop: int) -> None:
         with writing_to(self.folder):
