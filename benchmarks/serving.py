@@ -61,11 +61,16 @@ class Trial:
 
 
 def start(rank: Rank, trial: Trial) -> Figures:
+    """Time the start alone, since looking for a peak takes a good part of a core."""
     return _start(rank, trial)[0]
 
 
-def _start(rank: Rank, trial: Trial) -> tuple[Figures, Epochs, Iterable[Any]]:
+def watched_start(rank: Rank, trial: Trial) -> Figures:
     rank.watch()
+    return _start(rank, trial)[0] | rank.peak()
+
+
+def _start(rank: Rank, trial: Trial) -> tuple[Figures, Epochs, Iterable[Any]]:
     converting = trial.convert(rank)
     rank.join_group()
 
@@ -75,12 +80,14 @@ def _start(rank: Rank, trial: Trial) -> tuple[Figures, Epochs, Iterable[Any]]:
         return epochs, itertools.chain([next(batches)], batches)
 
     (epochs, batches), opening = rank.timed(first_batch)
-    return rank.peak() | {"start": converting + opening["seconds"]}, epochs, batches
+    return {"start": converting + opening["seconds"]}, epochs, batches
 
 
 def serve(rank: Rank, trial: Trial) -> Figures:
     """Open the data, check one epoch, and time it or later ones."""
+    rank.watch()
     figures, epochs, batches = _start(rank, trial)
+    figures |= rank.peak()
     weights, spent = rank.timed(lambda: list(map(trial.workload.weigh, batches)))
     trial.check(rank, weights)
     count = 1

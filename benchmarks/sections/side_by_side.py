@@ -12,7 +12,7 @@ from benchmarks.contenders.ours import FOLDS, SHARED, UNFORCED
 from benchmarks.meters import MIB
 from benchmarks.report import AT_LEAST, AT_MOST, Findings, Topic
 from benchmarks.runs import Runs, interleaved, medians, ratios, values
-from benchmarks.serving import Comparison, comparing, start
+from benchmarks.serving import Comparison, comparing, start, watched_start
 from benchmarks.setting import Setting
 
 _TITLES = {
@@ -161,4 +161,6 @@ def _hold_start(findings: Findings, comparison: Comparison, rows: Rows) -> None:
     )
     figure = f"MiB of {world} ranks that load the table with `shared=True`"
     limit = 1.2 * comparison.workload.nbytes / MIB + 96 * world
-    findings.hold(Topic.PEAKS, figure, values(runs[SHARED], "peak 0"), AT_MOST, limit)
+    watched = partial(comparison.measure, named(SHARED), 0, watched_start)
+    peaks = [watched()["peak 0"] for _ in range(comparison.setting.repeats)]
+    findings.hold(Topic.PEAKS, figure, peaks, AT_MOST, limit)

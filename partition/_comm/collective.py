@@ -24,6 +24,7 @@ from partition._store.forms import dumps
 
 _BUSY, _READY, _DONE, _FAILED = range(4)
 _HEARTBEAT = 0.25
+_SHORT_BYTES, _ALL_SHORT_BYTES = 480, 32 << 10
 _KINDS = (MemoryError, FileNotFoundError, PermissionError, ValueError, TypeError, RuntimeError)
 
 
@@ -126,16 +127,25 @@ class Collective:
         idle = _Request(_BUSY, np.empty(0, np.uint8), [0] * self.size)
         task, request = zlib.crc32(self._purpose.encode()), idle
 
-        def tell(status: int, counts: list[int]) -> Any:
-            words = np.array([(status, task, count) for count in counts], "<i8")
-            heard = channel.all_to_all(words.view(np.uint8).ravel(), *[[24] * self.size] * 2)
-            return heard.view("<i8").reshape(-1, 3).T.tolist()
+        # Values that are short on every rank travel with the status, which saves a second trip.
+        room = min(_SHORT_BYTES, _ALL_SHORT_BYTES // self.size)
+        places = np.arange(room)
+
+        def tell(request: _Request) -> tuple[Any, Bytes]:
+            longest, lines = max(request.counts), np.zeros((self.size, 32 + room), np.uint8)
+            words = [(request.status, task, count, longest) for count in request.counts]
+            lines[:, :32] = np.array(words, "<i8").view(np.uint8)
+            if longest <= room:
+                lines[:, 32:][places < np.array(request.counts)[:, None]] = request.data
+            heard = channel.all_to_all(lines.ravel(), *[[32 + room] * self.size] * 2)
+            heard = heard.reshape(lines.shape)
+            return heard[:, :32].copy().view("<i8").T.tolist(), heard[:, 32:]
 
         while True:
             # A failure can follow a request that is still waiting, and then replaces it.
             with contextlib.suppress(queue.Empty):
                 request = self._requests.get(request is idle, _HEARTBEAT)
-            statuses, tasks, counts = tell(request.status, request.counts)
+            (statuses, tasks, counts, longest), short = tell(request)
             if _FAILED in statuses:
                 ours = request if request.status == _FAILED else idle
                 counts = [n * (s == _FAILED) for n, s in zip(counts, statuses, strict=True)]
@@ -150,9 +160,11 @@ class Collective:
                     f"rank {self.rank}. Make the same calls, in the same order, on every rank."
                 )
             if _BUSY not in statuses:
-                self._replies.put(
-                    (channel.all_to_all(request.data, request.counts, counts), counts)
-                )
+                if max(longest) <= room:
+                    data = short[places < np.array(counts)[:, None]]
+                else:
+                    data = channel.all_to_all(request.data, request.counts, counts)
+                self._replies.put((data, counts))
                 if request.status == _DONE:
                     return None
                 request = idle

@@ -110,7 +110,7 @@ def attach(ranks: Collective, leader: int, offered: tuple[Segment, str] | None) 
     """
     is_movable = offered is not None and offered[1].startswith("/proc/")
     with contextlib.ExitStack() as stack:
-        current = offered
+        current, has_moved = offered, False
         for way in (*_WAYS[1:], None):
             offer = ranks.all_gather(_offer(current))[leader]
             segment = current[0] if current else _open(offer)
@@ -118,6 +118,7 @@ def attach(ranks: Collective, leader: int, offered: tuple[Segment, str] | None) 
             failed = set(ranks.all_gather(leader if segment is None else None)) - {None}
             if not failed or way is None:
                 break
+            has_moved = True  # on some machine
             if is_movable and leader in failed:
                 current = _create(stack, way, "") or current
     if segment is None:
@@ -129,7 +130,8 @@ def attach(ranks: Collective, leader: int, offered: tuple[Segment, str] | None) 
         with writing_to(segment.folder), segment.open("wb", 0) as target:
             shutil.copyfileobj(offered[0].open("rb", 0), target)
         offered[0].close()
-    ranks.all_gather(None)  # the bytes are in place
+    if has_moved:
+        ranks.all_gather(None)  # the bytes are in place
     return segment
 
 

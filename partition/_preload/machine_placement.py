@@ -104,15 +104,16 @@ def _in_stripes(load: Load, mates: list[int], items: Index, target: Segment) -> 
     if load.made is None and origin_of(load.fold).sharding.rows is None and len(items):
         sample = plain_sample(pipeline) if target.folder is None else None
     stripes = pipeline.source.stripes(mates.index(ranks.rank), len(mates)) if sample else []
+    if sample and stripes:  # all judge the memory that is free, before any takes its part
+        check_budget(pipeline, sample, len(items))
     stretches = ranks.all_gather(range(items[0], items[-1] + 1) if stripes else None)
     if sample is None or None in stretches:
         return None
-    rows = np.concatenate(
-        [np.arange(stretches[rank].start, stretches[rank].stop) for rank in mates]
-    )
-    check_budget(pipeline, sample, len(items))
+    own = [stretches[rank] for rank in mates]
+    rows = np.arange(own[0].start, own[-1].stop)
+    if len(rows) != sum(map(len, own)):
+        rows = np.concatenate([np.arange(each.start, each.stop) for each in own])
     schema, start = schema_like(sample, len(rows)), int(np.searchsorted(rows, items[0]))
-    ranks.all_gather(None)  # all have judged the memory that is free, before any takes its part
     reserve(target, schema, start, start + len(items))
     ranks.all_gather(None)
     store = Store(target, HEADER, schema)

@@ -199,7 +199,9 @@ class _Preload:
 
         Its note holds the number of rows, so that the fold of those is known without counting.
         """
-        found, shared = entry.open() if entry else None, None
+        if entry is None:
+            return None, None
+        found, shared = entry.open(), None
         if found is not None:
             note, fold = found.note, self.options.fold_of(found.note["total"])
             held = fold

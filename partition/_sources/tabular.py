@@ -117,13 +117,16 @@ class TableSource(Source):
         ahead = plain[: max(0, len(schema) - width)] if reader.columnar else []
         groups = [ahead[first : first + width] for first in range(0, len(ahead), width)]
         rest = sorted(schema.keys() - ahead) if ahead else list(schema)
-        held_bytes = sum(max(1, schema[name].type.bit_width // 8) for name in ahead)
+        held_bytes = _width([schema[name] for name in ahead])
         step = max(1024, _HELD_BYTES // held_bytes if ahead else len(rows))
+        most = max(1024, (2 << 20) // held_bytes) if ahead else len(rows)
+        if reader.columnar and plain and not ahead:  # a vector is made within the CPU's cache
+            most = (1 << 20) // _width([schema[name] for name in plain])
         for first in range(0, len(rows), step):
             part = rows[first : first + step]
             held = [deque(reader.scan(part, group)) for group in groups]
             with closing(reader.scan(part, rest)) as batches:
-                yield from _aligned(batches, held, max(1024, (2 << 20) // max(1, held_bytes)))
+                yield from _aligned(batches, held, most)
 
     def share_passes(self, part: int, parts: int, all_gather: Callable[[Any], list[Any]]) -> None:
         names = None if self._fields is None else list(map(str, columns_of(self._fields)))
@@ -144,13 +147,18 @@ class TableSource(Source):
         return self._reader
 
 
+def _width(fields: list[pa.Field]) -> int:
+    """Return the bytes of a row of plain columns."""
+    return sum(max(1, field.type.bit_width // 8) for field in fields)
+
+
 def _aligned(batches: Iterator[Any], held: list[deque[Any]], most: int) -> Iterator[dict[str, Any]]:
     """Yield the columns of the same rows from `batches` and from each of `held`."""
     for batch in batches:
         queues = [*held, deque([batch])]
         while queues[-1]:
             heads = [queue.popleft() for queue in queues]
-            count = min(most if held else len(batch), *map(len, heads))
+            count = min(most, *map(len, heads))
             columns: dict[str, Any] = {}
             for queue, head in zip(queues, heads, strict=True):
                 columns.update(zip(head.schema.names, head.slice(0, count).columns, strict=True))
