@@ -137,8 +137,14 @@ class Budget:
             raise refusal
 
     def _moments(self, sizes: Any) -> tuple[float, ...]:
-        sizes = np.maximum(sizes + float(_INDEX), self._row_peak)
-        return len(sizes), sizes.sum(), np.einsum("i,i", sizes, sizes), sizes.min()
+        count, least = len(sizes), self._row_peak - _INDEX
+        if (smallest := int(sizes.min())) < least:
+            sizes, smallest = np.maximum(sizes, least), least
+        total = int(sizes.sum())
+        exact: Any = np.int64 if total < 1 << 31 else np.float64
+        squares = float(np.einsum("i,i", sizes, sizes, dtype=exact))
+        squares += _INDEX * (2 * total + _INDEX * count)
+        return count, total + _INDEX * count, squares, smallest + _INDEX
 
     def _verdict(self, done: int, held: int, likely: float, least: float) -> MemoryError | None:
         """Judge a final size that is `likely`, and all but sure to be at `least`."""
