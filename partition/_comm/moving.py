@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -27,39 +26,49 @@ def round_bytes(ranks: Collective) -> int:
 
 def in_rounds(ranks: Collective, blocks: Iterable[Block]) -> Iterator[Block]:
     """Join small blocks, since every round waits for every rank."""
-    waiting, size = list[Block](), 0
-    for block in blocks:
-        waiting.append(block)
-        if (size := size + int(block.sizes().sum()) + 16 * len(block)) >= round_bytes(ranks):
-            yield concatenate(waiting)
-            waiting, size = [], 0
-    if waiting:
-        yield concatenate(waiting)
+    rest = iter(blocks)
+
+    # Functions and map(), where a generator would hold one round while the next is made.
+    def join() -> Block | None:
+        waiting, size = list[Block](), 0
+        while size < round_bytes(ranks) and (block := next(rest, None)) is not None:
+            waiting.append(block)
+            size += int(block.sizes().sum()) + 16 * len(block)
+        return concatenate(waiting) if waiting else None
+
+    return iter(join, None)
 
 
 def move(
     ranks: Collective, blocks: Iterable[Block], items: Index, where: Destinations
 ) -> Iterator[tuple[Block, Index]]:
     """Send `blocks`, whose rows are `items`. Yield what any rank sends here, and its positions."""
-    for parcels in chain(_parcels(ranks.size, blocks, items, where), repeat([None] * ranks.size)):
-        received = [parcel for parcel in ranks.all_to_all(parcels) if parcel is not None]
-        if not received:
-            return
+    rounds = _parcels(ranks.size, blocks, items, where)
+    while arrived := _swap(ranks, next(rounds, [None] * ranks.size)):
+        while arrived:  # none is kept while the next round is made
+            yield arrived.pop(0)
+
+
+def _swap(ranks: Collective, parcels: list[Any]) -> list[tuple[Block, Index]]:
+    received = [parcel for parcel in ranks.all_to_all(parcels) if parcel is not None]
+    if len(received) > 1 and max(int(part.sizes().sum()) for part, _ in received) < _PEER_BYTES:
         parts, positions = zip(*received, strict=True)
-        if len(parts) > 1 and max(int(part.sizes().sum()) for part in parts) < _PEER_BYTES:
-            yield concatenate(parts), np.concatenate(positions)
-            continue
-        # The part that stays here may be a view of memory which is about to be reused.
-        yield from [copy.deepcopy(p) if p is parcels[ranks.rank] else p for p in received]
+        return [(concatenate(parts), np.concatenate(positions))]
+    # The part that stays here may be a view of memory which is about to be reused.
+    return [copy.deepcopy(p) if p is parcels[ranks.rank] else p for p in received]
 
 
 def _parcels(
     world_size: int, blocks: Iterable[Block], items: Index, where: Destinations
 ) -> Iterator[list[Any]]:
     done = 0
-    for block in blocks:
+
+    def split(block: Block) -> list[Any]:
+        nonlocal done
         which, owners, positions = where(items[done : done + len(block)])
         done += len(block)
         order = np.argsort(owners.astype(np.min_scalar_type(world_size)), kind="stable")
         runs = np.split(order, np.cumsum(np.bincount(owners, minlength=world_size))[:-1])
-        yield [(block.take(which[run]).pack(), positions[run]) for run in runs]
+        return [(block.take(which[run]).pack(), positions[run]) for run in runs]
+
+    return map(split, blocks)

@@ -63,8 +63,11 @@ class FoldPlacement(Placement):
     def fill(cls, load: Load) -> Store:
         memory, entry = Segment.create(tag=load.pipeline.limits.tag), load.entry
         load.on_failure.callback(memory.close)
-        # A fold that easily fits is put in order in memory, also on its way to an entry.
-        room = load.pipeline.limits.spare() if entry else math.inf
+        # On its way to an entry, a fold that easily fits is put in order in memory, unless reading
+        # takes far longer than sorting on disk would.
+        pipeline, room = load.pipeline, math.inf
+        if entry is not None:
+            room = 0 if pipeline.source.is_parsed else pipeline.limits.spare()
 
         def home(nbytes: int) -> tuple[Segment, int] | None:
             return (memory, HEADER) if memory.folder is None and nbytes <= room else None

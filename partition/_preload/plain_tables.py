@@ -80,6 +80,7 @@ def fill_rows(store: Store, parcels: Iterable[tuple[Block, Index]]) -> Store:
         if len(block):
             columns.write(positions, block, {})
             is_filled[positions] = True
+        del block, positions  # views of a whole round
     if not is_filled.all():
         raise RuntimeError(f"{is_filled.sum()} samples came for {len(store)} positions.")
     return store

@@ -33,6 +33,7 @@ class Source(ABC):
     # Whether `read` runs through a file, and so takes only sorted, distinct rows.
     is_sequential = False
     is_table = False
+    is_parsed = False  # whether its values are spelled out in text, and so slow to read
     # Whether several threads may fetch at once, and no fetch changes what an earlier one gave.
     is_safe = True
 

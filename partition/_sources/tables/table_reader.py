@@ -60,6 +60,7 @@ class TableReader:
         self._scanned: set[str] = set()
         self._first = self._open(self._files[0])
         self.columnar = self._first.columnar
+        self.is_parsed = self._first.format in ("csv", "json", "jsonl")
         self.is_local_parquet = self._first.format == "parquet" and all(
             f.is_local for f in self._files
         )

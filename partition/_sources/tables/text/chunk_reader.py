@@ -15,8 +15,7 @@ from partition._sources.tables.text.row_index import Chunk, RowIndex, Shape, bui
 from partition._sources.tables.text.splitting import Syntax
 from partition._sources.tables.text.stream import ForwardReader, Text
 
-# In blocks, each of which is a little longer or shorter than its limit.
-_MOST_JOINED, _MOST_WANTED = 3.5, 2.2
+_MOST_JOINED = 2.2  # blocks, each of which is a little longer or shorter than its limit
 
 
 class ChunkReader(Reader):
@@ -143,13 +142,12 @@ class ChunkReader(Reader):
 
 
 def _joined(wanted: Iterator[tuple[Chunk, Indices]]) -> Iterator[tuple[Chunk, Indices]]:
-    """Join neighbours, the more the fewer rows are wanted: a batch costs time for each column."""
+    """Join neighbours, since a batch costs time for each column."""
     for chunk, local in islice(wanted, 1):
         for later, more in wanted:
             size, rows = chunk.size + later.size, chunk.rows + later.rows
             is_small = size <= _MOST_JOINED * limits.BLOCK_BYTES and rows <= limits.BATCH_ROWS
-            is_sparse = (len(local) + len(more)) * size <= rows * _MOST_WANTED * limits.BLOCK_BYTES
-            if is_small and is_sparse and chunk.offset + chunk.size == later.offset:
+            if is_small and chunk.offset + chunk.size == later.offset:
                 local = np.concatenate([local, more + chunk.rows])
                 chunk = chunk._replace(size=size, rows=rows)
             else:
