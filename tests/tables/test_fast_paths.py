@@ -140,10 +140,14 @@ def test_types_and_faults_are_the_same_if_numbers_are_counted_with_the_rows(
 
 @pytest.mark.parametrize("cell", ["Nan", "+nan", "-nan(ind)"])
 @pytest.mark.parametrize("block", [8, 1 << 20])
-def test_any_spelling_of_nan_is_a_float_wherever_it_lies(write, monkeypatch, cell, block):
+def test_any_spelling_of_nan_is_missing_only_among_numbers(write, monkeypatch, cell, block):
     monkeypatch.setattr(limits, "BLOCK_BYTES", block)
-    column = Table(write("x,y\n" + "0.5,1\n" * 9 + f"{cell},1\n")).take(range(10))["x"]
-    np.testing.assert_array_equal(column.to_numpy(), [0.5] * 9 + [np.nan], strict=True)
+    path = write("x,y,name\n" + f"0.5,1,{cell}\n" * 9 + f"{cell},{cell},{cell}\n")
+    frame = Table(path, header=0).take(range(10))
+    np.testing.assert_array_equal(frame["x"].to_numpy(), [0.5] * 9 + [np.nan], strict=True)
+    assert frame["y"].tolist()[:9] == [1] * 9
+    assert frame["y"].isna().tolist() == [False] * 9 + [True]
+    assert frame["name"].tolist() == [cell] * 10
 
 
 JSON = st.recursive(

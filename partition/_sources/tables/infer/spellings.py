@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 NANS = ("nan", "NaN", "NAN", "-nan", "-NaN")
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N", *NANS)
+# What Arrow's parser takes for NaN. It is missing among numbers, whichever of us meets the cell.
+ANY_NAN = r"(?i:nan(\(\w*\))?)"
 TRUE, FALSE = ("True", "true", "TRUE"), ("False", "false", "FALSE")
 
 
@@ -49,15 +51,14 @@ class Notation(NamedTuple):
 
 _EXPONENT, _GROUP = r"([eE][-+]?\d+)?", r"[1-9]\d{0,2}"
 _COMMA = rf"\d+,\d+{_EXPONENT}"
-# All that Arrow's parser takes, or a type would depend on which of the two has met the cell.
-_NOT_FINITE = r"(?i:inf|infinity|nan(\(\w*\))?)"
 # The first that matches decides.
 _PATTERNS = (
     (Kind.CODE, r"0\d[\d.]*([eE][-+]?\d+)?|0[xX][0-9a-fA-F]+"),
     (Kind.INT, r"\d{1,18}"),
     (Kind.HUGE, r"\d+"),
     (Kind.POINT_3, rf"{_GROUP}\.\d{{3}}"),
-    (Kind.FLOAT, rf"(\d+\.?\d*|\.\d+){_EXPONENT}|{_NOT_FINITE}"),
+    (Kind.FLOAT, rf"(\d+\.?\d*|\.\d+){_EXPONENT}|(?i:inf|infinity)"),
+    (Kind.ABSENT, ANY_NAN),
     (Kind.COMMA_3, rf"{_GROUP},\d{{3}}"),
     (Kind.COMMA, _COMMA),
     (Kind.COMMAS_INT, rf"{_GROUP}(,\d{{3}})+"),
@@ -66,7 +67,7 @@ _PATTERNS = (
     (Kind.GROUPED_COMMA, rf"{_GROUP}(\.\d{{3}})+(,\d+)?"),
 )
 _MAY_OVERFLOW = r"[eE]\+?\d{3}|\d{200}"
-_NUMBER_LIKE = rf"^[-+]?([\d.][\d.,eE+-]*|0[xX][0-9a-fA-F]+|{_NOT_FINITE})$"
+_NUMBER_LIKE = rf"^[-+]?([\d.][\d.,eE+-]*|0[xX][0-9a-fA-F]+|(?i:inf|infinity)|{ANY_NAN})$"
 
 
 def classify(

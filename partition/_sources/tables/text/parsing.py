@@ -10,7 +10,7 @@ from pyarrow import csv
 
 from partition._sources.tables.arrow_types import count_infinite, is_plain
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.infer.spellings import FALSE, MISSING, TRUE, Notation
+from partition._sources.tables.infer.spellings import ANY_NAN, FALSE, MISSING, TRUE, Notation
 from partition._sources.tables.text.casting import cast_cells
 from partition._sources.tables.text.splitting import Split
 
@@ -102,6 +102,8 @@ def convert(
         cells, missing = pc.ascii_trim_whitespace(cells), [*MISSING, *missing]
     if missing:
         is_missing = pc.is_in(cells, pa.array(missing, cells.type))
+        if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+            is_missing = pc.or_(is_missing, pc.match_substring_regex(cells, f"^[-+]?{ANY_NAN}$"))
         cells = pc.if_else(is_missing, pa.scalar(None, cells.type), cells)
     if not is_plain(kind):
         return cells.cast(kind)
