@@ -198,3 +198,24 @@ def test_the_first_epoch_needs_no_group(monkeypatch):
     loader = FoldLoader(PreloadedDataset(range(10)), None, exchange=1.0)
     loader.set_epoch(0)
     assert list(loader) == sampler_rows(10, 1, 2)
+
+
+LENGTHS = [(0, 0, 0), (1, 200, 30), (5, 5, 9000), *((n, 0, 1) for n in range(330, 490, 3))]
+
+
+def swap_texts(rank):
+    with together(find_world(), "a test") as ranks:
+        return [
+            (
+                ranks.all_gather(str(rank) * own[rank]),
+                ranks.all_to_all([(rank, "x" * n) for n in own]),
+            )
+            for own in LENGTHS
+        ]
+
+
+def test_short_and_long_values_arrive_whole():
+    for rank, rounds in enumerate(on_ranks(3, swap_texts)):
+        for own, (gathered, swapped) in zip(LENGTHS, rounds, strict=True):
+            assert gathered == [str(sender) * own[sender] for sender in range(3)]
+            assert swapped == [(sender, "x" * own[rank]) for sender in range(3)]

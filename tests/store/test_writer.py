@@ -217,3 +217,47 @@ def test_a_load_by_columns_is_refused_before_it_takes_too_much_memory(tmp_path, 
     monkeypatch.setattr(Segment, "allocate", None)
     with pytest.raises(MemoryError, match="max_memory allows 10"):
         PreloadedDataset(tmp_path, columns={"x": FEATURES}, max_memory="10KB")
+
+
+@pytest.mark.parametrize("max_memory", [None, 1])
+@pytest.mark.parametrize("kind", ["wide", "narrow", "text", "growing text"])
+def test_a_cached_fold_is_sorted_in_memory_only_where_it_fits(
+    tmp_path, monkeypatch, kind, max_memory, linux
+):
+    numbers = np.random.default_rng(0).normal(size=(80_000, 20))
+    frame = pd.DataFrame(numbers[:, : 20 if kind == "wide" else 4]).add_prefix("c")
+    if "text" in kind:
+        frame["text"] = [
+            f"{n}." * (30 + n // 800 if "growing" in kind else 30) for n in frame.index
+        ]
+    frame.to_parquet(path := tmp_path / "a.parquet", row_group_size=2000)
+    fold, cache = partition(len(frame), rank=1, world_size=2), tmp_path / "cache"
+    spooled, spool = [], writer.Writer._spool
+    monkeypatch.setattr(writer.Writer, "_spool", lambda *how: spooled.append(spool(*how)))
+    for _ in ("written", "found"):
+        dataset = PreloadedDataset(path, fold=fold, cache=cache, max_memory=max_memory)
+        expected = frame.iloc[fold.indices].reset_index(drop=True)
+        pd.testing.assert_frame_equal(pd.DataFrame(list(dataset)), expected)
+    assert bool(spooled) == (max_memory is not None or kind == "growing text")
+    assert len(os.listdir(cache)) == 1
+
+
+def test_a_write_that_the_system_cuts_short_goes_on(monkeypatch, linux):
+    pwrite, segment = os.pwrite, Segment.create()
+    monkeypatch.setattr(os, "pwrite", lambda file, data, at: pwrite(file, data[:7], at))
+    segment.write(5, bytes(range(100)))
+    assert bytes(segment.map(105)) == bytes(5) + bytes(range(100))
+
+
+def test_arrays_over_bytes_are_stored_as_they_are_seen():
+    def views(row):
+        flat = np.frombuffer(bytes(range(row, row + 24)), np.uint8)
+        square = np.ndarray((4, 6), np.uint8, flat.base)
+        odd = (
+            np.ndarray((4, 6), np.uint8, flat.base, order="F"),
+            np.ndarray(24, "u1", flat.base, 23, (-1,)),
+        )
+        return flat, square, *odd, np.frombuffer(flat.base, np.uint16, 5, 2), square.T
+
+    dataset = PreloadedDataset(range(9), views, fold=partition(9, shuffle=False))
+    assert_same(list(dataset), list(map(views, range(9))))
