@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from partition._order.shuffles import Index
 from partition._preload import resources
 
 _INDEX = 8  # bytes for each row of a fold
@@ -109,7 +110,7 @@ class Budget:
         self._first_forecast = self._next_count
         self._next_bytes = min(_STRIDE, max_memory or _STRIDE)
 
-    def check(self, sizes: Any) -> None:
+    def check(self, sizes: Index) -> None:
         """Count more samples, and raise MemoryError if all will not fit. Most calls are quick."""
         self._later.append(self._moments(sizes))
         done = self._done = self._done + len(sizes)
@@ -136,7 +137,7 @@ class Budget:
         if refusal:
             raise refusal
 
-    def _moments(self, sizes: Any) -> tuple[float, ...]:
+    def _moments(self, sizes: Index) -> tuple[float, ...]:
         count, least = len(sizes), self._row_peak - _INDEX
         if (smallest := int(sizes.min())) < least:
             sizes, smallest = np.maximum(sizes, least), least

@@ -60,8 +60,8 @@ def load_share(
             counts[loaded.first // run] += len(loaded.block)
             pending += int(loaded.block.sizes().sum())
             if budget is not None and loaded.rows:
-                budget.check(np.full(loaded.rows, pending / loaded.rows))
-                pending = 0
+                size, pending = divmod(pending, loaded.rows)
+                budget.check(np.full(loaded.rows, size))
             writer.append(loaded.block)
         made = _numbered(ranks, writer, counts, parts, errors)
         require_few(made.errors, most_errors)
