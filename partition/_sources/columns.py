@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,20 +27,23 @@ from partition._store.numbers import rounded, would_round
 from partition._store.schema import concatenate
 
 
-def vectors_of(fields: Fields, schema: Mapping[Any, pa.Field]) -> dict[Any, Any]:
+def vectors_of(
+    fields: Fields, schema: Mapping[Any, pa.Field], why_text: Callable[[Any], str] = lambda name: ""
+) -> dict[Any, Any]:
     """Return the dtype of each field that is a list of columns."""
     lists = {key: held for key, held in fields.items() if isinstance(held, list)}
-    return {key: _vector_dtype(key, [schema[name] for name in held]) for key, held in lists.items()}
-
-
-def _vector_dtype(key: Any, members: Sequence[pa.Field]) -> np.dtype[Any]:
-    """Return the type that holds all of a vector's columns, with NaN for missing values."""
-    for member in members:
-        if not is_plain(member.type):
+    for key, held in lists.items():
+        for name in (name for name in held if not is_plain(schema[name].type)):
+            kind = "text" if types.is_large_string(schema[name].type) else schema[name].type
             raise ValueError(
-                f"Column {member.name!r} holds {member.type}, so it cannot be part of the vector "
+                f"Column {name!r} holds {kind}{why_text(name)}, so it cannot be part of the vector "
                 f"{key!r}. Give it a field of its own, or a numeric type with Table(dtype=...)."
             )
+    return {key: _vector_dtype([schema[name] for name in held]) for key, held in lists.items()}
+
+
+def _vector_dtype(members: Sequence[pa.Field]) -> np.dtype[Any]:
+    """Return the type that holds all of a vector's columns, with NaN for missing values."""
     holed = any(member.nullable and has_no_nan(member.type) for member in members)
     kinds = {member.type for member in members}
     return np.result_type(*(kind.to_pandas_dtype() for kind in kinds), *[np.float64] * holed)

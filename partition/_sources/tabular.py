@@ -62,7 +62,7 @@ class TableSource(Source):
                 yield from encode((select(row, fields) for row in records) if fields else records)
             return
         fields, schema = self._typed_fields()
-        yield from self._blocks(fields, vectors_of(fields, schema), rows)
+        yield from self._blocks(fields, vectors_of(fields, schema, self._reader.why_text), rows)
 
     def _blocks(self, fields: Fields, vectors: dict[Any, Any], rows: Index) -> Blocks:
         schema = {field.name: field for field in self._reader.schema(columns_of(fields))}
@@ -73,7 +73,7 @@ class TableSource(Source):
         if self._reader.raw:
             return None
         fields, schema = self._typed_fields()
-        vectors = vectors_of(fields, schema)
+        vectors = vectors_of(fields, schema, self._reader.why_text)
         singles = (schema[name] for key, name in fields.items() if key not in vectors)
         if not all(is_plain(f.type) and not (f.nullable and has_no_nan(f.type)) for f in singles):
             return None
@@ -85,7 +85,7 @@ class TableSource(Source):
         # A row group is decoded from its beginning, however few of its rows are wanted.
         if not self._reader.is_local_parquet or len(schema) < 2 * parts:
             return []
-        vectors = vectors_of(fields, schema)
+        vectors = vectors_of(fields, schema, self._reader.why_text)
         members = [
             (key, n) for key in fields for n in range(len(fields[key]) if key in vectors else 1)
         ]
@@ -122,7 +122,7 @@ class TableSource(Source):
         step = max(1024, _HELD_BYTES // held_bytes if ahead else len(rows))
         most = max(1024, (2 << 20) // held_bytes) if ahead else len(rows)
         if reader.columnar and plain and not ahead:  # a vector is made within the CPU's cache
-            most = (1 << 20) // _width([schema[name] for name in plain])
+            most = (3 << 19) // _width([schema[name] for name in plain])
         for first in range(0, len(rows), step):
             part = rows[first : first + step]
             held = [deque(reader.scan(part, group)) for group in groups]

@@ -237,3 +237,9 @@ def test_one_bar_a_machine_and_none_off_a_terminal(capsys, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "1")
     PreloadedDataset(range(5), ragged, progress=True)
     assert capsys.readouterr().err == ""
+
+
+def test_a_vector_that_is_refused_names_the_cell_that_made_its_column_text(tmp_path):
+    (path := tmp_path / "a.csv").write_text("a,k\n" + "1.5,12\n" * 40 + "2.5,007\n3.5,4\n")
+    with pytest.raises(ValueError, match=r"'k' holds text \(.*a\.csv, line 42: '007'\), so it"):
+        PreloadedDataset(path, columns={"x": ["a", "k"]})

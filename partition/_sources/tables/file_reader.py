@@ -50,6 +50,10 @@ class Reader(ABC):
     def field(self, name: str) -> pa.Field:
         """Return a column's type in this file, and whether it may hold a null."""
 
+    def first_text(self, name: str) -> tuple[str, int, str] | None:
+        """Return the file, line and text of a column's first cell that is known to be no number."""
+        return None
+
     @classmethod
     def settle(cls, readers: Sequence[Any], name: str, quiet: bool) -> pa.Field:
         """Return a column's type over several files. `quiet` leaves out warnings."""

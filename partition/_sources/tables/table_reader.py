@@ -185,6 +185,11 @@ class TableReader:
             return field.with_nullable(True)
         return field.with_nullable((field.nullable or None in values) and not want.refuses_missing)
 
+    def why_text(self, name: str) -> str:
+        """Return, for a message, where a cell has made a column text."""
+        found = next(filter(None, (reader.first_text(name) for reader in self._readers)), None)
+        return " ({}, line {}: {!r})".format(*found) if found else ""
+
     def scan(self, rows: Indices, names: Sequence[str]) -> RecordBatches:
         """Yield exactly these sorted, distinct rows, in small batches of `schema(names)`."""
         schema = self.schema(names)

@@ -12,6 +12,7 @@ from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.spellings import Kind, Notation, classify
 
 _ODD = [Kind.WORD, Kind.BOOL, *(kind for kind in Kind if kind > Kind.FLOAT)]
+_NOTED = [*_ODD, Kind.CODE, Kind.HUGE]  # whose first cell is remembered
 _NUMERALS = [Kind.INT, Kind.FLOAT, Kind.BLANK]
 
 
@@ -94,11 +95,11 @@ class TypeScan:
         counts = np.bincount(slots.ravel(), minlength=len(texts) * len(Kind)).reshape(
             len(texts), -1
         )
-        is_new = (counts[:, _ODD] > 0) & (self._counts[texts][:, _ODD] == 0)
+        is_new = (counts[:, _NOTED] > 0) & (self._counts[texts][:, _NOTED] == 0)
         for n, odd in np.argwhere(is_new).tolist():
-            row = int(np.argmax(kinds[n] == _ODD[odd]))
+            row = int(np.argmax(kinds[n] == _NOTED[odd]))
             text = cells[n * rows + row].as_py()[:60]
-            self._firsts[texts[n]][_ODD[odd]] = (self._label, line_of(row), text)
+            self._firsts[texts[n]][_NOTED[odd]] = (self._label, line_of(row), text)
         self._counts[texts] += counts
         self._slow[texts] |= counts[:, _ODD].any(axis=1)
 

@@ -18,7 +18,7 @@ from partition._sources.tables.infer.dialect import Dialect
 from partition._sources.tables.infer.inferred_type import infer_type
 from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.infer.quoting import choose_quoting
-from partition._sources.tables.infer.spellings import Notation
+from partition._sources.tables.infer.spellings import Kind, Notation
 from partition._sources.tables.infer.type_scan import Evidence, TypeScan
 from partition._sources.tables.options import SPACES, Options
 from partition._sources.tables.text.chunk_reader import ChunkReader
@@ -148,6 +148,13 @@ class Delimited(ChunkReader):
 
     def field(self, name: str) -> pa.Field:
         return self.settle([self], name, quiet=True)
+
+    def first_text(self, name: str) -> tuple[str, int, str] | None:
+        firsts = self.evidence.get(name, Evidence()).firsts
+        return min(
+            [first for kind, first in firsts.items() if kind < Kind.INT] or firsts.values(),
+            default=None,
+        )
 
     @classmethod
     def settle(cls, readers: Sequence["Delimited"], name: str, quiet: bool) -> pa.Field:
