@@ -28,6 +28,7 @@ from partition._store.numbers import narrowest
 from partition._store.spans import edges_of
 
 BLOCK_BYTES, _BLOCK_ROWS = 2 << 20, 8192
+_OBJECT_BYTES = 32  # of a number that waits for its block. Python keeps much of what they took.
 _DEEPEST, _WIDEST_TUPLE = 16, 64
 _MOST_FORMS = 64  # samples whose keys never repeat, such as bags of words, would need one each
 _TUPLES = [Form("tuple", range(length)) for length in range(_WIDEST_TUPLE + 1)]
@@ -104,7 +105,7 @@ class Encoder:
         if depth < _DEEPEST and (found := _members(value, kind)):
             members = found[1]
             if _are_atoms(map(type, members)):
-                self._nbytes += 8 * len(members) + sum(map(length_hint, members))
+                self._nbytes += _OBJECT_BYTES * len(members) + sum(map(length_hint, members))
                 return found
             return found[0], tuple([self._freeze(member, depth + 1) for member in members])
         if isinstance(value, np.generic) and value.dtype.kind in _RAW_KINDS:
