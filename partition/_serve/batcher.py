@@ -67,6 +67,7 @@ class Batcher(Dataset[Any]):
         batch_transform: Callable[[Any], Any] | None,
     ) -> None:
         self.dataset, self.parts, self._pad = dataset, Parts(dataset), pad
+        self.is_padded = pad is not None
         self._is_batched, self._batch_transform = is_batched, batch_transform
         is_default = collate_fn is default_collate
         self._collate = partial(collate, place=Place(pad)) if is_default else collate_fn
@@ -88,7 +89,7 @@ class Batcher(Dataset[Any]):
 
     def rows_at_once(self) -> int:
         """Return how many rows to take together, if their batches are made as they are used."""
-        if self.is_gathered and self._pad is not None and len(self.placements) == 1:
+        if self.is_gathered and self.is_padded and len(self.placements) == 1:
             store, is_here = self.placements[0].store, not self.placements[0].is_remote
             if is_here and store.array_bytes:  # these are copied a batch at a time
                 copied = (store.nbytes - store.array_bytes) / store.nbytes

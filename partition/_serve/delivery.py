@@ -77,7 +77,9 @@ class Delivery:
         # Where random numbers may be drawn, each batch must go to the worker that stock's would.
         rows = batcher.rows_at_once()
         if workers is not None:
-            rows = batcher.rows_in(WORTH_SHARING // 2) if workers.batcher.is_pure else 1
+            # Padding and wider types make a batch several times as large as its stored rows.
+            room = WORTH_SHARING // (8 if batcher.is_padded else 2)
+            rows = batcher.rows_in(room) if workers.batcher.is_pure else 1
         parts = runs(order, size, rows)
         remote = _remote(batcher)
         batches = self._batches(
