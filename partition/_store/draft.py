@@ -63,13 +63,13 @@ class Draft:
         self._filler = filler(segment, start, room, {})
         self.positions: Index | None = None
 
-    def append(self, block: Block, positions: Index | None) -> None:
+    def append(self, block: Block, positions: Index | None, schema: Schema | None = None) -> None:
         if positions is not None:
             if self.positions is None:
                 self.positions = np.empty(self._length, index_type(self._length))
             done = length_of(self._filler.done)
             self.positions[done : done + len(block)] = positions
-        self._filler.append(block)
+        self._filler.append(block, schema)
 
     def as_it_came(self) -> Store:
         return Store(self._segment, self._start, self._filler.done, self.room)

@@ -90,14 +90,12 @@ class Encoder:
             self._nbytes += length_hint(value)
             return value
         if kind is np.ndarray and (found := _array_form(value.dtype, value.ndim)):
-            self._nbytes += value.nbytes + 64
             content: Any = value.base  # an image's array is a view of bytes, which cannot change
             is_whole = type(content) is bytes and len(content) == value.nbytes
-            return (
-                found,
-                content if is_whole and value.flags.c_contiguous else value.tobytes(),
-                value.shape,
-            )
+            if not (is_whole and value.flags.c_contiguous):
+                content = value.tobytes()
+            self._nbytes += len(content) + 64
+            return found, content, value.shape
         if kind is torch.Tensor and is_dense(value):
             array, view = as_array(value)
             form = "tensor", array.dtype.str, array.ndim, view

@@ -73,11 +73,11 @@ class Writer:
         if not len(block):
             return
         block = block.pack()
-        self.schema = merged(self.schema, schema_of(block))
+        self.schema = merged(self.schema, schema := schema_of(block))
         if self._draft is not None and not fits(self.schema, self._draft.room):
             self._abandon(self._draft)
         if self._draft is not None:
-            self._draft.append(block, positions)
+            self._draft.append(block, positions, schema)
         elif self._home is None:
             self._queue(block, positions)
         elif self.nbytes < _TELLING_BYTES:

@@ -91,6 +91,8 @@ def classify(
         kinds[_mask(pc.is_in(cells, pa.array(words, cells.type)))] = kind
     cells = notation.plain(cells) if notation else cells
     places = np.flatnonzero(_mask(pc.match_substring_regex(cells, _NUMBER_LIKE)) & (kinds == 0))
+    if not len(places):
+        return kinds
     for kind, pattern in _PATTERNS:
         if not len(places) or (notation and kind > Kind.FLOAT and kind != Kind.POINT_3):
             break
