@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache, partial
 from itertools import count, repeat
 from operator import setitem
 from typing import Any
@@ -37,6 +37,7 @@ def padded(block: Ragged, cuts: Sequence[slice], place: Place) -> Iterator[torch
     is_window &= ~is_uneven[:, 1:].any(axis=1) & (widths > 0) & (widths <= _WIDEST)
     is_window &= dtype.itemsize <= 8
     is_zero, memory = not any(filler.tobytes()), data.data
+    copier = cache(partial(_copier, data, starts, shapes, dtype))
 
     # A function, where a generator would hold each batch while the next takes fresh memory.
     def pad(cut: slice, shape: list[int], width: int, by_window: bool) -> torch.Tensor:
@@ -45,7 +46,7 @@ def padded(block: Ragged, cuts: Sequence[slice], place: Place) -> Iterator[torch
             room = _rounded(size)
             batch = np.zeros(room, dtype) if is_zero else np.full(room, filler[0], dtype)
             batch = batch[:size].reshape(len(starts[cut]), *shape)
-            _copy_rows(batch, data, starts[cut], shapes[cut])
+            copier()(batch, cut)
             return convert(batch)
         batch = _windows(memory, width)[starts[cut]].view(data.dtype)
         if is_zero:  # which the narrow type holds too, and there the mask is less work
@@ -66,25 +67,37 @@ def _rounded(size: int) -> int:
     return size + -size % (1 << max(0, size.bit_length() - 3))
 
 
-def _copy_rows(batch: Any, data: Any, starts: Any, shapes: Any) -> None:
+def _copier(data: Any, starts: Any, shapes: Any, dtype: Any) -> Callable[[Any, slice], None]:
+    """Return what copies some of these rows into the corners of a batch's."""
     # Axes at the end that every row fills are one with the axis before them.
-    while shapes.shape[1] > 1 and (shapes[:, -1] == batch.shape[-1]).all():
-        joined = shapes[:, :-1].copy()
-        joined[:, -1] *= batch.shape[-1]
-        batch, shapes = batch.reshape(*batch.shape[:-2], math.prod(batch.shape[-2:])), joined
-    offsets = (starts * data.itemsize).tolist()
+    axes = shapes.shape[1]
+    while axes > 1 and (shapes[:, axes - 1] == shapes[0, axes - 1]).all():
+        axes -= 1
+    shapes = np.column_stack([shapes[:, : axes - 1], shapes[:, axes - 1 :].prod(axis=1)])
+    offsets, memory = (starts * data.itemsize).tolist(), data.data
     view: Any = np.ndarray
-    if batch.dtype == data.dtype and batch.shape[-1] <= _WIDEST and shapes.all():
-        # NumPy copies a short line sooner as one element than as an axis.
-        cells = list(map(_cell, (shapes[:, -1] * data.itemsize).tolist()))
-        lines, (step, *strides, _) = shapes[:, :-1].tolist(), batch.strides
-        rows = map(view, lines, cells, repeat(data.data), offsets)
+
+    def joined(batch: Any) -> Any:
+        return batch.reshape(*batch.shape[:axes], math.prod(batch.shape[axes:]))
+
+    def by_values(batch: Any, cut: slice) -> None:
+        corners = zip(count(), *(map(slice, sizes) for sizes in shapes[cut].T.tolist()))
+        rows = map(view, shapes[cut].tolist(), repeat(data.dtype), repeat(memory), offsets[cut])
+        deque(map(joined(batch).__setitem__, corners, rows), 0)
+
+    if dtype != data.dtype or shapes[:, -1].max() > _WIDEST or not shapes.all():
+        return by_values
+    # NumPy copies a short line sooner as one element than as an axis.
+    all_cells = list(map(_cell, (shapes[:, -1] * data.itemsize).tolist()))
+    all_lines = shapes[:, :-1].tolist()
+
+    def by_lines(batch: Any, cut: slice) -> None:
+        lines, cells, (step, *strides, _) = all_lines[cut], all_cells[cut], joined(batch).strides
+        rows = map(view, lines, cells, repeat(memory), offsets[cut])
         places = map(view, lines, cells, repeat(batch.data), count(0, step), repeat(strides))
         deque(map(setitem, places, repeat(...), rows), 0)
-    else:
-        corners = zip(count(), *(map(slice, sizes) for sizes in shapes.T.tolist()))
-        rows = map(view, shapes.tolist(), repeat(data.dtype), repeat(data.data), offsets)
-        deque(map(batch.__setitem__, corners, rows), 0)
+
+    return by_lines
 
 
 @lru_cache(maxsize=1024)
