@@ -213,7 +213,7 @@ def _dealt(load: Load) -> Generator[tuple[Block, Index], None, None]:
         yield from moving.move(ranks, moving.in_rounds(ranks, blocks), items, where)
 
 
-def _own_rows(load: Load, home: Home | None) -> Writer:
+def _own_rows(load: Load, home: Home) -> Writer:
     pipeline, rows = load.pipeline, load.fold.indices
     if load.made is not None:  # a sample that drop_last cuts is kept: it cannot be loaded again
         sharding, world, history, _ = origin_of(load.fold)

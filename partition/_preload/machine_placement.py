@@ -110,8 +110,9 @@ def _in_stripes(load: Load, mates: list[int], items: Index, target: Segment) -> 
     if sample is None or None in stretches:
         return None
     own = [stretches[rank] for rank in mates]
-    rows = np.arange(own[0].start, own[-1].stop)
-    if len(rows) != sum(map(len, own)):
+    if own[-1].stop - own[0].start == sum(map(len, own)):
+        rows = np.arange(own[0].start, own[-1].stop)
+    else:
         rows = np.concatenate([np.arange(each.start, each.stop) for each in own])
     schema, start = schema_like(sample, len(rows)), int(np.searchsorted(rows, items[0]))
     reserve(target, schema, start, start + len(items))

@@ -63,13 +63,11 @@ def load_alone(pipeline: Pipeline, sample: Block, rows: Index, target: Segment) 
     By rows, most columns of a wide table would wait in memory for the last.
     """
     source, stripes = pipeline.source, pipeline.source.stripes(0, 1)
-    if not len(rows) or (len(stripes) < 2 and reading.is_ascending(rows)):
+    if len(stripes) < 2 and reading.is_ascending(rows):
         return None
-    store, parts = (
-        empty_store(pipeline, sample, len(rows), target),
-        reading.by_row(rows, len(source)),
-    )
-    fill_stripes(pipeline, store, stripes or [Stripe(source.read, {})], parts)
+    store = empty_store(pipeline, sample, len(rows), target)
+    stripes = stripes or [Stripe(source.read, {})]
+    fill_stripes(pipeline, store, stripes, reading.by_row(rows, len(source)))
     return store
 
 

@@ -81,9 +81,11 @@ class TableSource(Source):
         return to_block(zeros, fields, vectors)
 
     def stripes(self, part: int, parts: int) -> list[Stripe]:
-        fields, schema = self._typed_fields()
         # A row group is decoded from its beginning, however few of its rows are wanted.
-        if not self._reader.is_local_parquet or len(schema) < 2 * parts:
+        if not self._reader.is_local_parquet:
+            return []
+        fields, schema = self._typed_fields()
+        if len(schema) < 2 * parts:
             return []
         vectors = vectors_of(fields, schema, self._reader.why_text)
         members = [

@@ -124,6 +124,8 @@ class Delimited(ChunkReader):
             self._learn_types(unknown)
 
     def scan_types(self, start: int, stop: int, names: Sequence[str]) -> list[Evidence]:
+        if not names:
+            return []
         positions = np.array([self._positions[name] for name in names], np.int64)
         commas = self.dialect.decimal == ","
         found = TypeScan(self.file.label, len(positions), self._missing, self._notation, commas)
