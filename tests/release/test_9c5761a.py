@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from partition import FoldLoader, PreloadedDataset
-from support import release
+from support import release_9c5761a as release
 from support.data import assert_same, ids, ragged
 from support.ranks import on_ranks
 

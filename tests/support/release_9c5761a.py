@@ -1,6 +1,6 @@
 """What users stored with release 9c5761a, and the program that stored it.
 
-With that commit's package first on the path, `python -m support.release FOLDER` writes the files
+With that commit's package first on the path, `python -m support.release_9c5761a FOLDER` writes the files
 that tests/release/9c5761a.zip holds. The tests make the same calls with today's package.
 """
 
@@ -143,6 +143,6 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    from support.release import write as write_as_imported
+    from support.release_9c5761a import write as write_as_imported
 
     write_as_imported(Path(sys.argv[1]).resolve())
