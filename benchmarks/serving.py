@@ -22,7 +22,7 @@ from benchmarks.launch import Figures, Rank, launch
 from benchmarks.runs import alternated, medians, ratios
 from benchmarks.setting import Setting
 from benchmarks.workloads import Workload
-from partition._store.pages import trim_heap
+from partition._system.pages import trim_heap
 
 _MEMORY = ("ram", "pss", "uss", "peak_rss", "peak", "rank_peak")
 

@@ -1,6 +1,7 @@
 """Preload only each rank's share of a dataset under distributed PyTorch."""
 
-from partition import _compat
+import sys
+
 from partition._comm.answers import describe, gather, value_counts
 from partition._order.fold import Fold, partition
 from partition._serve.dataset import PreloadedDataset
@@ -9,6 +10,8 @@ from partition._serve.sampler import FoldSampler
 from partition._sources.files import Files
 from partition._sources.tables import Table
 from partition._store.packed_list import PackedList
+from partition._system.pickles import ReleasedModules
+from partition._system.pickles import _restore as _restore
 
 __all__ = [
     "Files",
@@ -24,4 +27,4 @@ __all__ = [
     "value_counts",
 ]
 
-_compat.install()
+sys.meta_path.append(ReleasedModules())

@@ -24,7 +24,7 @@ from benchmarks.setting import Setting
 from benchmarks.workloads import Workload
 from partition import FoldLoader, PreloadedDataset, partition
 from partition._cli.main import main
-from partition._preload.budget import Budget
+from partition._load.budget import Budget
 
 _PAGE_WORDS, _LIMIT = 1 << 13, 128 * MIB
 

@@ -18,9 +18,9 @@ import psutil
 from partition._comm.collective import Collective
 from partition._comm.network import kernel
 from partition._store.schema import Schema, merged
-from partition._store.segment import MEMORY_PREFIX, OPEN_FLAGS, Segment, writing_to
 from partition._store.store import HEADER, Store
 from partition._store.writer import Writer
+from partition._system.segment import MEMORY_PREFIX, OPEN_FLAGS, Segment, writing_to
 
 # The ways to a segment, best first. A memory file has no size limit, but its only path is in
 # /proc, which is closed to other user namespaces and means something else in other PID namespaces.

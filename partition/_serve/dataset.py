@@ -11,14 +11,14 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from partition._load.options import Options
+from partition._load.placements import Placement
+from partition._load.preload import preload
+from partition._load.uneven import error_frame
 from partition._order import guards
 from partition._order.checks import share, whole_number
 from partition._order.fold import Fold, origin_of
 from partition._order.world import World
-from partition._preload.options import Options
-from partition._preload.placements import Placement
-from partition._preload.preload import preload
-from partition._preload.uneven import error_frame
 from partition._sources.objects import Unmade
 from partition._store.batches import batches
 from partition._store.collate import collate

@@ -22,7 +22,7 @@ from partition._serve.batcher import Batcher, Run, runs, single
 from partition._serve.pinning import can_pin, pinned_ahead
 from partition._serve.windows import fetched_ahead
 from partition._serve.workers import WORTH_SHARING, Workers
-from partition._store.pages import trim_heap
+from partition._system.pages import trim_heap
 
 _WORTH_A_WORKER = 1 << 20  # gathering less takes less time than receiving it from a worker would
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
+from partition._load.placements import Placement
 from partition._order.shuffles import Index
-from partition._preload.placements import Placement
 from partition._serve.dataset import PreloadedDataset, placement_of
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from partition._cache.released import released_fingerprint
+from partition._disk.released import released_fingerprint
 from partition._order.content import content_digest
 from partition._order.shuffles import Index
 from partition._sources.columns import column_block, to_block, vectors_of

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from partition._cache.evidence import Unwatched
-from partition._cache.fingerprint import Opaque
-from partition._cache.released import released_fingerprint
+from partition._disk.evidence import Unwatched
+from partition._disk.fingerprint import Opaque
+from partition._disk.released import released_fingerprint
 from partition._order.content import content_digest
 from partition._order.shuffles import Index
 from partition._sources.sampling import sampled_digest

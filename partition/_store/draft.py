@@ -14,8 +14,8 @@ from partition._order.shuffles import Index, index_type
 from partition._store.block import Block, Dense, Ragged, columns_of
 from partition._store.in_place import put_in_order, row_type
 from partition._store.schema import Schema, length_of
-from partition._store.segment import Segment
 from partition._store.store import Store, filler, place, size_of
+from partition._system.segment import Segment
 
 _MARGIN = 1.5
 

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from partition._store import pages
 from partition._store.batches import gatherer
 from partition._store.block import Block, Ragged, columns_of
 from partition._store.schema import (
@@ -28,8 +27,9 @@ from partition._store.schema import (
     length_of,
     to_plain,
 )
-from partition._store.segment import PAGE, Segment
 from partition._store.spans import Index
+from partition._system import pages
+from partition._system.segment import PAGE, Segment
 
 HEADER = 4096  # bytes at the start of every segment that its owner may use
 _COPIED_BYTES = 4 << 20

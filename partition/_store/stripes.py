@@ -7,9 +7,9 @@ from typing import Any
 
 from partition._store.block import Block
 from partition._store.schema import Schema, schema_of
-from partition._store.segment import Segment
 from partition._store.spans import Index, as_cells
 from partition._store.store import HEADER, Store, regions_of
+from partition._system.segment import Segment
 
 
 def schema_like(sample: Block, length: int) -> Schema:

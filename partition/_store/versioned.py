@@ -8,9 +8,9 @@ import struct
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from partition._store.segment import Segment
 from partition._store.store import Store
 from partition._store.writer import Writer
+from partition._system.segment import Segment
 
 _TORN = -1
 _START = 1 << 16  # a multiple of every page size in use, so that the header is never freed

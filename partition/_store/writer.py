@@ -25,9 +25,9 @@ from partition._store.schema import (
     schema_of,
     width_of,
 )
-from partition._store.segment import PAGE, Segment, writing_to
 from partition._store.spans import Index
 from partition._store.store import HEADER, Store, filler, size_of
+from partition._system.segment import PAGE, Segment, writing_to
 
 _BUCKET_BYTES, _MOST_BUCKETS = 6 << 20, 64
 _MOST_WAITING = 32 << 20

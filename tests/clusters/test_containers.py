@@ -12,7 +12,7 @@ from partition import PreloadedDataset
 from partition._comm import sharing
 from partition._comm.collective import together
 from partition._order.world import find_world
-from partition._preload import resources
+from partition._system import limits
 from support.containers import MOUNT, PID, USER, enter, join, meet, mount, require_namespaces
 from support.data import assert_same, ragged
 from support.ranks import failure, on_ranks
@@ -94,9 +94,9 @@ def test_neighbours_agree_and_each_can_offer_what_it_has_written(tmp_path):
 
 
 def load_in_turn(rank, folder, kinds):
-    store, rooms = contained(rank, 2, folder, kinds), resources.rooms
+    store, rooms = contained(rank, 2, folder, kinds), limits.rooms
     # 50 MB in all. The second rank finds 30 left, and cannot look into its neighbour.
-    resources.rooms = lambda: [rooms()[0]._replace(available=(50 - 20 * rank) * MB)]
+    limits.rooms = lambda: [rooms()[0]._replace(available=(50 - 20 * rank) * MB)]
     kept, refusals = [], []
     for turn in range(2):
         if turn == rank:
@@ -145,8 +145,8 @@ def test_slab_that_can_be_reclaimed_is_available(
     write(f"1 2 0:3 / {tmp_path / 'group'} rw - {kind}", "self/mountinfo")
     for name, value in files.items():
         write(str(value), f"group/{name}")
-    monkeypatch.setattr(resources, "PROC", tmp_path)
-    assert [room.available for room in resources.rooms()[1:]] == [220 * MB]
+    monkeypatch.setattr(limits, "PROC", tmp_path)
+    assert [room.available for room in limits.rooms()[1:]] == [220 * MB]
     assert len(PreloadedDataset(range(3000), lambda row: bytes(10_000))) == 3000
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from partition import PreloadedDataset, partition
 from partition._order.world import local_rank, local_size
-from partition._preload import resources
+from partition._system import limits
 from support.programs import ROOT
 from support.ranks import on_ranks
 
@@ -170,6 +170,6 @@ def test_ranks_that_a_task_spawns_are_all_counted():
 def test_the_budget_counts_every_rank_of_the_machine(monkeypatch, variables, here):
     for pair in f"RANK=0 WORLD_SIZE=16 {variables}".split():
         monkeypatch.setenv(*pair.split("="))
-    monkeypatch.setattr(resources, "rooms", lambda: [resources.Room(40 * 10**6, "a test")])
+    monkeypatch.setattr(limits, "rooms", lambda: [limits.Room(40 * 10**6, "a test")])
     with pytest.raises(MemoryError, match=f"for the {here} ranks on this machine"):
         PreloadedDataset(range(16_000), lambda row: bytes(10_000))

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from partition import PreloadedDataset, partition
-from partition._preload import budget, pipeline, progress, reading
+from partition._load import budget, pipeline, progress, reading
 from partition._store.writer import Writer
 from support.data import assert_same, frame, ragged
 from support.programs import finish, start

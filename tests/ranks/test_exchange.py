@@ -6,8 +6,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
 from partition._comm import moving
-from partition._store import pages, writer
-from partition._store.segment import Segment
+from partition._store import writer
+from partition._system import pages
+from partition._system.segment import Segment
 from support.data import assert_same, ids, ragged, sampler_rows, segments
 from support.ranks import on_ranks
 

@@ -51,7 +51,7 @@ def test_a_cache_entry_is_found(stored, monkeypatch, name):
             patch.setenv("MAY_LOAD", "1")
             uncached = {key: value for key, value in options.items() if key != "cache_key"}
             expected = PreloadedDataset(source, load, **uncached)
-        monkeypatch.setattr("partition._preload.pipeline.Pipeline.run", None)
+        monkeypatch.setattr("partition._load.pipeline.Pipeline.run", None)
         for _ in range(2):
             with warnings.catch_warnings():
                 warnings.simplefilter("error")

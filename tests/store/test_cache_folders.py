@@ -21,10 +21,10 @@ import pytest
 import torch.distributed as dist
 
 from partition import PreloadedDataset, Table, partition
-from partition._cache import drafts, entry
-from partition._cache.checksum import checksum
-from partition._cache.released import released_fingerprint
-from partition._store.format1 import migrate
+from partition._disk import drafts, entry
+from partition._disk.released import released_fingerprint
+from partition._legacy.format1 import migrate
+from partition._system.checksum import checksum
 from support.ranks import in_process, on_ranks
 
 pytestmark = pytest.mark.usefixtures("linux")
@@ -210,7 +210,7 @@ def test_no_credential_is_kept(cache):
 
 
 def test_windows_is_refused_before_anything_is_loaded(cache, monkeypatch):
-    monkeypatch.setattr("partition._cache.key.sys", type("sys", (), {"platform": "win32"}))
+    monkeypatch.setattr("partition._disk.key.sys", type("sys", (), {"platform": "win32"}))
     with pytest.raises(RuntimeError, match=r"does not work on Windows.*WSL"):
         PreloadedDataset([1], pytest.fail, cache=cache)
     assert not cache.exists()

@@ -15,7 +15,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from partition import PackedList
-from partition._store import pages
+from partition._system import pages
 from support.data import assert_same, ragged, segments
 from support.workers import mapped_inodes
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from partition import PackedList
-from partition._store import pages
+from partition._system import pages
 from support.data import segments
 
 

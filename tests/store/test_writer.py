@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from partition import FoldLoader, PreloadedDataset, partition
 from partition._comm import moving
-from partition._preload import reading
+from partition._load import reading
 from partition._store import encoding, in_place, writer
-from partition._store.segment import Segment
 from partition._store.stripes import Stripes
+from partition._system.segment import Segment
 from support.data import assert_same
 from support.ranks import on_machines, on_ranks
 

@@ -1,7 +1,7 @@
 """What users stored with release 9c5761a, and the program that stored it.
 
-With that commit's package first on the path, `python -m support.release_9c5761a FOLDER` writes the files
-that tests/release/9c5761a.zip holds. The tests make the same calls with today's package.
+With that commit's package first on the path, `python -m support.release_9c5761a FOLDER` writes
+the files in tests/release/9c5761a.zip. The tests make the same calls with today's package.
 """
 
 import contextlib

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from partition._cache.local_file import LocalFile
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import TEXT, has_no_nan, unify, with_element
 from partition._sources.tables.batches import blanks, checked, conformed, small
@@ -29,6 +28,7 @@ from partition._sources.tables.names import brief, match
 from partition._sources.tables.options import Options
 from partition._sources.tables.text.byte_ranges import Pool, share
 from partition._sources.tables.text.chunk_reader import ChunkReader
+from partition._system.stamps import LocalFile
 
 
 class TableReader:

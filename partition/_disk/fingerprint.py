@@ -1,0 +1,329 @@
+"""A digest of a value or a function, which changes when what it would compute may change.
+
+A class of ours that holds open files or mapped memory says what stands for it, in a method
+`cache_identity()`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copyreg
+import dataclasses
+import functools
+import gc
+import hashlib
+import heapq
+import importlib
+import inspect
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from types import (
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+
+from partition._disk.arrays import parts_of_array
+from partition._disk.bytecode import Import, Read, code_digest, codes_in, imports_in, reads_in
+from partition._disk.graph import SCALARS, Graph, Opaque, Raw, Unordered
+from partition._disk.modules import SCRIPT, Module, Watch
+from partition._disk.released import RELEASED_NAMES, has_identity
+from partition._store.schema import kinds_in, to_plain
+from partition._store.store import Store
+from partition._system.stamps import LocalFile
+
+__all__ = ["RELEASED_NAMES", "Opaque", "Walk", "fingerprint"]
+
+_SPECIAL_MEMBERS = ("__call__", "__getitem__", "__new__", "__pydantic_fields__")
+# A cache, and the function behind the annotations, which closes over the class's whole namespace.
+_IGNORED = ("_abc_impl", "__annotate__", "__annotate_func__")
+_EVALUATORS = ("eval", "exec", "globals")
+_FEW = 256
+_DISPATCHER = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
+
+
+def fingerprint(value: Any) -> str:
+    """Return a digest that is the same in every process, or raise Opaque.
+
+    >>> fingerprint(lambda x: x + 1) == fingerprint(lambda x: x + 2)
+    False
+    """
+    walk = Walk(Watch())
+    digest = walk.digest(value)
+    if walk.gaps:
+        raise Opaque(walk.gaps[0])
+    return digest
+
+
+class Walk:
+    """One visit to a value and to all that it leads to, which tells `watch` of the modules met.
+
+    Without `follows_names`, a function or class is not followed to the globals that it names.
+    """
+
+    def __init__(self, watch: Watch, *, follows_names: bool = True) -> None:
+        self.gaps: list[str] = []  # what could not be looked into
+        self.files: set[LocalFile] = set()
+        self.imported: set[str] = set()  # submodules that only this visit has imported
+        self.may_reach_any_module = False
+        self._watch, self._follows_names, self._graph = watch, follows_names, Graph(self._parts)
+        # What has a name is digested apart and in the order of the names, so that the order in
+        # which a set leads to it does not matter.
+        self._named: list[tuple[tuple[Any, ...], Iterable[Any]]] = []
+        self._namesakes = Counter[tuple[str, ...]]()
+        # Code can take any attribute of a module that it holds as a value. Those count whose
+        # name is among the words, which are the names and short texts that the visit has met.
+        self._held: dict[int, Module] = {}
+        self._words = self._graph.words
+
+    def digest(self, value: Any) -> str:
+        digest, taken = hashlib.sha256(self._graph.digest(value)), set[tuple[int, str]]()
+        while True:
+            while self._named:
+                name, parts = heapq.heappop(self._named)
+                digest.update(self._graph.digest([name, *parts]))
+            for key, module in self._held.items():
+                for word in self._words.intersection(module.scope):
+                    if (key, word) not in taken and not word.startswith("__"):
+                        taken.add((key, word))
+                        self._defer((module.name, word), [module.scope[word]])
+            if not self._named:
+                break
+        if self.may_reach_any_module:
+            for word in {each.strip(".") for each in self._words}:
+                found = Module.named(word) if word.replace(".", "_").isidentifier() else None
+                if found and found.name != SCRIPT and self._watch.library(found) is None:
+                    self._watch.add_with_submodules(found)
+        return digest.hexdigest()
+
+    def _label(self, *name: str) -> tuple[Any, ...]:
+        """Number what shares a name, as the contents of two files that were run by path can."""
+        self._namesakes[name] += 1
+        return *name, self._namesakes[name]
+
+    def _defer(self, name: tuple[str, ...], parts: Iterable[Any]) -> tuple[Any, ...]:
+        heapq.heappush(self._named, (label := self._label(*name), parts))
+        return label
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        kind = type(value)
+        if kind is FunctionType and value.__code__ is _DISPATCHER:  # whose cache comes and goes
+            return ["singledispatch", dict(value.registry)]
+        if kind is FunctionType:
+            return self._function(value)
+        if issubclass(kind, type):
+            return self._class(value)
+        if issubclass(kind, ModuleType):
+            return ["module", self._hold(Module.of(vars(value)))]
+        if issubclass(kind, set | frozenset):
+            return [kind, getattr(value, "__dict__", None), _in_order(value)]
+        if kind is MappingProxyType:
+            return ["proxy", dict(value)]
+        if kind is CodeType:
+            return ["code", code_digest(value)]
+        if kind is LocalFile:
+            self.files.add(value)
+            return ["file", os.path.abspath(value.path), value.size, value.modified]
+        if kind is Store:
+            return self._store(value)
+        if has_identity(kind):
+            return ["ours", value.cache_identity()]
+        if (inner := _wrapped(value)) is not None:
+            return [kind, *inner]
+        return parts_of_array(value) or self._pickled(value)
+
+    def _store(self, store: Store) -> Iterator[Any]:
+        if "pickle" in kinds_in(store.schema):  # equal objects can have other pickles
+            for start in range(0, len(store), _FEW):
+                samples = store.rows.take(slice(start, start + _FEW)).samples()
+                yield Raw(Graph(self._parts).digest(samples))
+        else:
+            yield to_plain(store.schema)
+            yield Raw(store.digest())
+
+    def _pickled(self, value: Any) -> list[Any]:
+        """Return what pickle would rebuild the value from."""
+        kind = type(value)
+        try:
+            reducer = copyreg.dispatch_table.get(kind)
+            parts = reducer(value) if reducer else value.__reduce_ex__(4)
+            if not isinstance(parts, str):
+                return [kind, *(list(p) if isinstance(p, Iterator) else p for p in parts)]
+        except Exception:
+            if isinstance(value, os.PathLike):
+                return ["path", os.fspath(value)]
+            self.gaps.append(f"a {kind.__name__} object")
+            return [kind]
+        module = self._meet(_module_of(value))
+        # np.frompyfunc keeps its function where only the garbage collector sees it.
+        inner = gc.get_referents(value) if kind is np.ufunc else []
+        return [module.name, parts, [each for each in inner if callable(each)]]
+
+    def _meet(self, module: Module) -> Module:
+        # A script imports the model too, and all else that has no bearing on the samples.
+        self._watch.add(module, with_imports=module.name != SCRIPT)
+        return module
+
+    def _hold(self, module: Module) -> tuple[Any, ...]:
+        self._watch.add_with_submodules(module)
+        self._take_named_attributes(module)
+        return self._label(module.name)
+
+    def _take_named_attributes(self, module: Module) -> None:
+        if self._follows_names and self._watch.library(module) is None:
+            self._held[id(module.scope)] = module
+
+    def _class(self, kind: type) -> Iterable[Any]:
+        module, name = self._meet(_module_of(kind)), kind.__qualname__
+        if module.name.startswith("partition."):
+            return ["class", RELEASED_NAMES.get(name, name)]
+        is_named, is_own = module.scope.get(name) is kind, self._watch.library(module) is None
+        if is_named and is_own and self._follows_names:
+            return self._defer((module.name, name), self._members(kind))
+        # A class that a call made is known by its content, whichever module it claims.
+        is_made = "<" in name or name.partition(".")[0] not in module.scope
+        has_code = FunctionType in map(type, vars(kind).values())
+        if not is_named and (is_own or (is_made and has_code)):
+            return self._members(kind)
+        return ["class", module.name, name]
+
+    def _members(self, kind: type) -> Iterator[Any]:
+        yield from (kind.__qualname__, kind.__bases__, type(kind), _field_types(kind))
+        for name, member in list(vars(kind).items()):
+            is_code = type(member) is FunctionType or name in _SPECIAL_MEMBERS
+            is_slot = type(member) in (MemberDescriptorType, GetSetDescriptorType)
+            if name not in _IGNORED and not is_slot and (is_code or not name.startswith("__")):
+                yield from (name, member)
+
+    def _function(self, function: FunctionType) -> Iterable[Any]:
+        module, name = self._meet(Module.of(function.__globals__)), function.__qualname__
+        is_followed = self._follows_names and self._watch.library(module) is None
+        parts = self._definition(function, module if is_followed else None)
+        is_named = is_followed and module.scope.get(name) is function
+        return self._defer((module.name, name), parts) if is_named else parts
+
+    def _definition(self, function: FunctionType, module: Module | None) -> Iterator[Any]:
+        code, enclosed = function.__code__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # not assigned yet
+                enclosed[name] = cell.cell_contents
+        yield from (function.__name__, code, function.__defaults__, function.__kwdefaults__)
+        if module is not None:
+            yield vars(function)
+            for statement in imports_in(code, module.scope.get("__package__")):
+                yield list(self._import(statement))
+            self._note_words(code)
+            reads = dict.fromkeys(reads_in(code))
+            for read in reads:
+                scope = module.scope if read.is_global else enclosed
+                if read.name in scope:
+                    yield from (read.name, self._read(scope[read.name], read))
+                elif read.name in _EVALUATORS:
+                    self._hold(module)
+                    self.may_reach_any_module = True
+            for read in reads:
+                if not read.is_global:
+                    enclosed.pop(read.name, None)
+        yield enclosed
+
+    def _note_words(self, code: CodeType) -> None:
+        for inner in codes_in(code):
+            names = set(inner.co_names)
+            self._words |= names
+            for constant in inner.co_consts:
+                held = constant if type(constant) in (tuple, frozenset) else [constant]
+                self._words.update(each for each in held if type(each) is str)
+            if names & {"import_module", "__import__"} or names >= {"sys", "modules"}:
+                self.may_reach_any_module = True
+
+    def _read(self, value: Any, read: Read) -> Any:
+        """Return the part of a value that is read, so that `args.size` leaves out `args.lr`."""
+        for is_attribute, key in read.steps:
+            fields = self._fields(value) if is_attribute else value if type(value) is dict else {}
+            if key not in fields:
+                break
+            value = fields[key]
+        return value
+
+    def _fields(self, value: Any) -> Mapping[str, Any]:
+        """Return the attributes that can be read without running any code."""
+        kind = type(value)
+        if kind is ModuleType and self._watch.library(module := Module.of(vars(value))) is None:
+            self._watch.add(module, with_imports=False)
+            return module.scope
+        if kind in (argparse.Namespace, SimpleNamespace):
+            return dict(vars(value))
+        if dataclasses.is_dataclass(kind) and type(kind.__getattribute__) is not FunctionType:
+            held = getattr(value, "__dict__", {})
+            return {k: v for k, v in held.items() if not hasattr(getattr(kind, k, 0), "__set__")}
+        return {}
+
+    def _import(self, statement: Import) -> Iterator[Any]:
+        """Yield what an import inside a function gives it. Only the user's modules are run."""
+        name, taken = statement
+        if (module := Module.named(name)) is None:
+            return
+        self._watch.add(module, with_imports=not taken and name != SCRIPT)
+        if self._watch.library(module) is not None:
+            return
+        with contextlib.suppress(Exception):  # `load` will meet the same, if it comes that far
+            imported = importlib.import_module(name)
+            if not taken:
+                for each in (imported, sys.modules[name.partition(".")[0]]):
+                    self._take_named_attributes(Module.of(vars(each)))
+            before = set(sys.modules)
+            __import__(name, fromlist=taken)
+            self.imported |= sys.modules.keys() - before
+            yield from (getattr(imported, each) for each in taken)
+
+
+def _module_of(value: Any) -> Module:
+    name = str(getattr(value, "__module__", None))
+    module = sys.modules.get(name)
+    return Module.of(vars(module)) if hasattr(module, "__dict__") else Module(name)
+
+
+def _field_types(kind: type) -> dict[str, str]:
+    """Name the types that a class's fields are annotated with, since code may cast by them."""
+    try:
+        types = inspect.get_annotations(kind)
+    except Exception:  # evaluated only now, since Python 3.14
+        return {}
+    return {name: repr(each) for name, each in types.items() if type(each) in (type, str)}
+
+
+def _wrapped(value: Any) -> list[Any] | None:
+    """Return what a method or a decorator's result calls, which its pickle would only name."""
+    kind = type(value)
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    if issubclass(kind, property):
+        return [value.fget, value.fset]
+    if issubclass(kind, functools.cached_property):
+        return [value.func]
+    if issubclass(kind, staticmethod | classmethod) or hasattr(kind, "cache_info"):
+        return [value.__wrapped__] if hasattr(value, "__wrapped__") else None
+    return None
+
+
+def _in_order(values: Any) -> list[Any]:
+    """Sort a set's members by what they hold, since its own order differs between processes."""
+    if SCALARS.issuperset(map(type, values)):
+        return sorted(values, key=ascii)
+
+    def outline(value: Any) -> str:
+        held = value if type(value) is tuple else getattr(value, "__dict__", {}).values()
+        return ascii([each for each in held if type(each) in SCALARS])
+
+    return Unordered(sorted(values, key=outline))

@@ -1,0 +1,300 @@
+"""The digest by which the first release named its entries. It is a stored format.
+
+It misses some changes, and visits an object once for each path to it. So it serves only to find
+those entries, and to tell what that release refused to cache.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import dis
+import functools
+import hashlib
+import importlib
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from partition._disk.graph import Opaque
+from partition._store.encoding import as_array
+from partition._store.store import Store
+
+_SPELLED = (type(None), type(...), bool, int, float, complex, str, bytes, range)
+_BOOKKEEPING = {
+    "__dict__",
+    "__weakref__",
+    "__doc__",
+    "__firstlineno__",
+    "__slotnames__",
+    "_abc_impl",
+}
+# Keys and pickles know our classes by the names that they were released under.
+RELEASED_NAMES = {
+    "Exchange": "partition._folds.plan.Step",
+    "Fold": "partition._folds.fold.Fold",
+    "FoldLoader": "partition._loading.loader.FoldLoader",
+    "FoldSampler": "partition._loading.sampler.FoldSampler",
+    "PreloadedDataset": "partition._loading.dataset.PreloadedDataset",
+    "Sharding": "partition._folds.plan.Plan",
+    "Table": "partition._tables.table.Table",
+    "World": "partition._folds.discovery.Seat",
+}
+# Steps that a digest may take: about a minute's worth, and more for each new thing met.
+_STEPS, _STEPS_EACH, _FIRST_TRY = 10_000_000, 20, 50_000
+
+
+def released_fingerprint(value: Any, hidden: Collection[str] = ()) -> str:
+    """Return the digest, or raise Opaque. The modules in `hidden` count as not yet imported."""
+    try:
+        with contextlib.suppress(_Endless):
+            return _Walk(_Budget(_FIRST_TRY), hidden).of(value)
+        _Rehearsal(_Budget(_STEPS), hidden).add(value)
+        return _Walk(_Budget(_STEPS), hidden).of(value)
+    except RecursionError:
+        raise Opaque("objects nested too deeply") from None
+
+
+def has_identity(kind: type) -> bool:
+    return str(kind.__module__).startswith("partition.") and hasattr(kind, "cache_identity")
+
+
+class _Endless(Opaque):
+    pass
+
+
+class _Budget:
+    """Ends a visit that keeps coming back to the same objects."""
+
+    def __init__(self, steps: int) -> None:
+        self.spent, self._allowed, self._seen = 0, steps, set[int]()
+
+    def spend(self, steps: int) -> None:
+        self.spent += steps
+        if self.spent > self._allowed:
+            raise _Endless("objects that refer to each other in too many ways")
+
+    def visit(self, value: Any) -> None:
+        kind, steps = type(value), 1
+        if issubclass(kind, list | tuple | dict | set | frozenset):
+            steps += len(value)
+        elif issubclass(kind, np.ndarray):
+            steps += value.size if value.dtype.hasobject else value.nbytes >> 9
+        elif kind is types.FunctionType:
+            steps += len(value.__code__.co_code)
+        else:
+            steps += 4 + (value.nbytes >> 9 if issubclass(kind, torch.Tensor) else 0)
+        if id(value) in self._seen:
+            self.spend(steps)
+        else:
+            self._allowed += _STEPS_EACH * steps
+            self._seen.add(id(value))
+
+
+class _Walk:
+    def __init__(self, budget: _Budget, hidden: Collection[str]) -> None:
+        self.digest, self._budget, self._hidden = hashlib.sha256(), budget, hidden
+        self._open: dict[int, int] = {}  # what is being walked, to cut cycles
+        self._done: set[Any] = set()  # functions and classes, which many others refer to
+
+    def of(self, value: Any) -> str:
+        walk = _Walk(self._budget, self._hidden)
+        walk.add(value)
+        return walk.digest.hexdigest()
+
+    def _say(self, text: str) -> None:
+        self.digest.update(f"{len(text)}:{text}".encode("utf-8", "surrogatepass"))
+
+    def add(self, value: Any) -> None:
+        kind = type(value)
+        if kind in _SPELLED:
+            self._say(ascii(value))
+        elif id(value) in self._open:
+            self._say(f"cycle {self._open[id(value)]}")
+        elif isinstance(value, types.FunctionType | type) and value in self._done:
+            self._say(f"again {_name(value)[1]} {self.of(getattr(value, '__code__', None))}")
+        else:
+            self._budget.visit(value)
+            self._open[id(value)] = len(self._open)
+            self._say(f"({_name(kind)[1] if _is_ours(kind) else kind.__name__}")
+            for part in self._parts(value):
+                self.add(part)
+            self._say(")")
+            del self._open[id(value)]
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        kind = type(value)
+        if kind in (list, tuple):
+            return value  # type: ignore[no-any-return]
+        if kind in (dict, types.MappingProxyType):
+            return value.items()  # type: ignore[no-any-return]
+        if isinstance(value, set | frozenset):  # their order differs between processes
+            return sorted(map(self.of, value))
+        if isinstance(value, np.ndarray | torch.Tensor):
+            return self._array(value)
+        if isinstance(value, os.PathLike):
+            return [os.fspath(value)]
+        if isinstance(value, types.ModuleType):
+            return [value.__name__, _version(value.__name__)]
+        if isinstance(value, types.CodeType):
+            return (
+                value.co_code,
+                value.co_consts,
+                value.co_names,
+                getattr(value, "co_exceptiontable", b""),
+            )
+        if isinstance(value, types.FunctionType):
+            if not value.__closure__ and "<" not in value.__qualname__:
+                self._done.add(value)
+            return _function(value, self._hidden)
+        if isinstance(value, type):
+            self._done.add(value)
+            return _class(value)
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, functools.cached_property):
+            return [value.func]
+        if isinstance(value, staticmethod | classmethod) or hasattr(kind, "cache_info"):
+            return [value.__wrapped__]
+        if kind is Store or has_identity(kind):
+            return []  # the release digested readers and records that no longer exist
+        return _pickled(value)
+
+    def _array(self, array: Any) -> Iterator[Any]:
+        yield str(array.dtype), tuple(array.shape)
+        array = array.reshape(1) if array.ndim == 0 else array
+        step = max(1, (4 << 20) * len(array) // max(1, array.nbytes))
+        for start in range(0, len(array), step):
+            part = array[start : start + step]
+            if isinstance(part, torch.Tensor):
+                self.digest.update(as_array(part)[0].tobytes())
+            elif part.dtype.hasobject:
+                yield part.tolist()
+            else:
+                self.digest.update(part.tobytes())
+
+
+class _Rehearsal(_Walk):
+    """Spends what the real visit would, in far less time, and gives no digest.
+
+    An object costs the same whenever the same objects lie on the path to it, in whatever order.
+    """
+
+    def __init__(self, budget: _Budget, hidden: Collection[str]) -> None:
+        super().__init__(budget, hidden)
+        self._path, self._costs = frozenset[int](), dict[frozenset[int], dict[int, int]]()
+
+    def add(self, value: Any) -> None:
+        is_code = isinstance(value, types.FunctionType | type)
+        if is_code or not hasattr(value, "__dict__") or id(value) in self._path:
+            return super().add(value)
+        path, before = self._path, self._budget.spent
+        if id(value) in (costs := self._costs.setdefault(path, {})):
+            return self._budget.spend(costs[id(value)])
+        self._path = path | {id(value)}
+        super().add(value)
+        self._path, costs[id(value)] = path, self._budget.spent - before
+
+
+def _is_ours(kind: Any) -> bool:
+    return str(kind.__module__).startswith("partition.") and kind.__qualname__ in RELEASED_NAMES
+
+
+def _name(kind: Any) -> tuple[str, ...]:
+    if _is_ours(kind):
+        return tuple(RELEASED_NAMES[kind.__qualname__].rsplit(".", 1))
+    return kind.__module__, kind.__qualname__
+
+
+def _version(module: str) -> str:
+    return str(getattr(sys.modules.get(module.partition(".")[0]), "__version__", ""))
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    folders = [
+        paths["stdlib"],
+        paths["purelib"],
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    ]
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+def _is_library(module: str | None) -> bool:
+    """Whether a module is installed and versioned, so that its code need not be read."""
+    top = (module or "").partition(".")[0]
+    if top in sys.stdlib_module_names or top == "partition":
+        return True
+    path = getattr(sys.modules.get(top), "__file__", None) or ""
+    return path.startswith(_library_folders())
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _function(function: types.FunctionType, hidden: Collection[str]) -> Iterator[Any]:
+    code, scope = function.__code__, function.__globals__
+    yield code, function.__defaults__, function.__kwdefaults__
+    used = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            used.append(cell.cell_contents)
+    if _is_library(scope.get("__name__")):
+        yield from (function.__qualname__, _version(scope["__name__"]), used)
+        return
+    for inner in _codes(code):
+        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in scope:
+                used.append(scope[step.argval])
+            elif step.opname == "IMPORT_NAME":
+                with contextlib.suppress(ImportError):
+                    name = "." * steps[at - 2].argval + step.argval
+                    used.append(importlib.import_module(name, scope.get("__package__")))
+    names = sorted({name for inner in _codes(code) for name in inner.co_names})
+    for value in used:  # grows, as the user's own modules give up what is used of them
+        if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
+            known = (name for name in names if f"{value.__name__}.{name}" not in hidden)
+            held = [vars(value)[name] for name in known if name in vars(value)]
+            used += [each for each in held if not any(each is other for other in used)]
+    yield from (vars(function), used)
+
+
+def _class(kind: type) -> Iterator[Any]:
+    if _is_library(kind.__module__):
+        yield (*_name(kind), _version(kind.__module__))
+        return
+    yield kind.__qualname__, kind.__bases__
+    for name, member in vars(kind).items():
+        is_code = isinstance(member, types.FunctionType)
+        is_slot = isinstance(member, types.MemberDescriptorType | types.GetSetDescriptorType)
+        if name not in _BOOKKEEPING and not is_slot and (is_code or not name.startswith("__")):
+            yield name, member
+
+
+def _pickled(value: Any) -> list[Any]:
+    """Return what pickle would rebuild the value from."""
+    try:
+        reducer = copyreg.dispatch_table.get(type(value))
+        parts = reducer(value) if reducer else value.__reduce_ex__(4)
+    except Exception:
+        raise Opaque(f"a {type(value).__name__} object") from None
+    if isinstance(parts, str):
+        module = getattr(value, "__module__", None) or ""
+        return [module, parts, _version(module)]
+    return [type(value), *(list(part) if isinstance(part, Iterator) else part for part in parts)]
