@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sized
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -12,19 +13,52 @@ from partition._order import guards
 from partition._order.checks import row_numbers, whole_number
 from partition._order.content import content_digest
 from partition._order.sharding import Assignment, History, Sharding
+from partition._order.shuffles import Index, index_type
 from partition._order.strata import class_codes
 from partition._order.world import World, find_world
 
 _STATE = ("_plan", "_seat", "_route", "_indices")
 
 
-class Origin(NamedTuple):
+@dataclass(frozen=True)
+class FoldSpec:
     """What a fold follows from. Any rank can work out every other's from it."""
 
     sharding: Sharding
     world: World
     history: History
     content: str | None = None  # a digest of the rows, if the fold has seen them
+    ascending: bool = False  # whether each rank's rows are sorted, and not in the sampler's order
+
+    @property
+    def real(self) -> int:
+        """The length of this rank's fold without its padding."""
+        return min(self.sharding.real(self.world.rank), self.sharding.length(self.world.rank))
+
+    def assignment(self) -> Assignment:
+        """Return all ranks' items, in the order in which their folds hold them."""
+        sharding = self.sharding
+        assignment = sharding.assign(self.history)
+        if self.ascending:
+            for rank in range(sharding.world_size):
+                assignment.order[rank : sharding.dealt : sharding.world_size].sort()
+        return assignment
+
+    def sampler_positions(self) -> Index | None:
+        """Return the fold's positions in the sampler's order, or None if it is in that order."""
+        if not self.ascending:
+            return None
+        items = self.sharding.own_items(self.history, self.world.rank)
+        positions = np.arange(len(items), dtype=index_type(len(items)))
+        positions[np.argsort(items[: self.real])] = positions[: self.real].copy()
+        return positions
+
+
+class Origin(NamedTuple):
+    sharding: Sharding
+    world: World
+    history: History
+    content: str | None = None
 
 
 class Fold:
@@ -35,14 +69,20 @@ class Fold:
     ([1, 3, 0], [False, False, True], 5)
     """
 
-    def __init__(self, origin: Origin, assignment: Assignment | None = None) -> None:
-        self._origin, (sharding, world, history, _) = origin, origin
+    def __init__(self, spec: FoldSpec | Origin, assignment: Assignment | None = None) -> None:
+        self._spec = spec = FoldSpec(*spec) if isinstance(spec, Origin) else spec
         if assignment is None:
-            items = sharding.own_items(history, world.rank)
+            items = spec.sharding.own_items(spec.history, spec.world.rank)
         else:
-            items = sharding.items(assignment, world.rank)
-        self._indices = sharding.row_numbers(items)
+            items = spec.sharding.items(assignment, spec.world.rank)
+        if spec.ascending:
+            items[: spec.real].sort()
+        self._indices = spec.sharding.row_numbers(items)
         self._indices.flags.writeable = False
+
+    @property
+    def _origin(self) -> Origin:
+        return Origin(self._spec.sharding, self._spec.world, self._spec.history, self._spec.content)
 
     @property
     def indices(self) -> NDArray[np.int64]:
@@ -105,12 +145,17 @@ class Fold:
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickles and cache keys hold these names.
-        return dict(zip(_STATE, (*self._origin[:3], self._indices), strict=True))
+        state = dict(zip(_STATE, (*self._origin[:3], self._indices), strict=True))
+        return state | {"ascending": True} if self._spec.ascending else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         *origin, self._indices = map(state.__getitem__, _STATE)
-        self._origin = Origin(*origin)
+        self._spec = replace(FoldSpec(*origin), ascending="ascending" in state)
         self._indices.flags.writeable = False
+
+
+def spec_of(fold: Fold) -> FoldSpec:
+    return fold._spec
 
 
 def origin_of(fold: Fold) -> Origin:
@@ -119,8 +164,7 @@ def origin_of(fold: Fold) -> Origin:
 
 def note_content(fold: Fold, content: str | None) -> None:
     """Tell a fold that was made from a count which rows it is used for."""
-    origin = origin_of(fold)
-    fold._origin = origin._replace(content=origin.content or content)
+    fold._spec = replace(fold._spec, content=fold._spec.content or content)
 
 
 def partition(
@@ -148,7 +192,7 @@ def partition(
         process_group: The data-parallel group, where that is not the whole job.
         shuffle, seed, epoch, drop_last: As in `DistributedSampler`.
         pad: If false, no row is repeated and lengths may differ by one.
-        rows: Assignment only these row numbers, as the sampler would over a `Subset`.
+        rows: Split only these row numbers, as the sampler would over a `Subset`.
         stratify: One label for each row of `data`. Every class is then spread evenly.
     """
     total = _count(data)
@@ -166,7 +210,7 @@ def partition(
         classes=None if stratify is None else class_codes(stratify, total, chosen),
     )
     content = content_digest(data) if world.size > 1 and _has_length(data) else None
-    return Fold(Origin(sharding, world, sharding.start(whole_number("epoch", epoch)), content))
+    return Fold(FoldSpec(sharding, world, sharding.start(whole_number("epoch", epoch)), content))
 
 
 def _has_length(data: Any) -> bool:
