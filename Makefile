@@ -6,9 +6,6 @@ READY := $(VENV)/.ready
 WORKERS ?= 2
 # A file stays on one worker, since its tests may share one launch of ranks.
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
-QUICK := partition $(addprefix tests/, cli files folds release tables loading/test_dataset.py \
-	loading/test_guards.py loading/test_loader.py ranks/test_answers.py store/test_blocks.py) \
-	$(addprefix --ignore=tests/tables/, test_remote.py test_round_trip.py test_web.py)
 
 .PHONY: demo test test-quick test-gpu lint bench
 
@@ -19,7 +16,7 @@ test: $(READY)
 	$(PYTEST)
 
 test-quick: $(READY)
-	$(PYTEST) $(QUICK)
+	$(PYTEST) -m quick
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest tests/gpu

@@ -9,6 +9,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+QUICK = (
+    *("partition/", "cli/", "files/", "folds/", "release/", "tables/"),
+    *("loading/test_dataset", "loading/test_guards", "loading/test_loader"),
+    *("ranks/test_answers", "store/test_blocks"),
+)
+NOT_QUICK = "tables/test_remote", "tables/test_round_trip", "tables/test_web"
+
 # Nothing in the suite may look for a hub or for a cloud's credentials.
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true")
 
@@ -27,6 +34,14 @@ providers.is_local_module_file = lambda path: False
 
 # A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        path = item.nodeid.removeprefix("tests/")
+        if path.startswith(QUICK) and not path.startswith(NOT_QUICK):
+            item.add_marker("quick")
 
 
 def pytest_collection_finish():

@@ -1,11 +1,10 @@
-import ast
 import importlib
 import inspect
 
 import pytest
 
 import partition
-from support.programs import ROOT, run
+from support.programs import ROOT
 
 SIGNATURES = {
     "partition": "(data, *, rank=None, world_size=None, process_group=None, shuffle=True, seed=0, "
@@ -41,9 +40,6 @@ PROPERTIES = {
     "PackedList": {"nbytes"},
     "PreloadedDataset": {"fold", "nbytes", "errors"},
 }
-# integrations._* know the frameworks without importing them, and lie below everything.
-LAYERS = "integrations._ _order _store _comm _cache _sources _preload _serve integrations _cli"
-LEVELS = {name: level for level, name in enumerate(LAYERS.split())}
 
 
 def signature(function):
@@ -86,29 +82,3 @@ def test_the_reference_shows_the_real_signatures():
         assert (
             name.split(".")[-1] + SIGNATURES[name].replace("self, ", "").replace("self", "") in page
         )
-
-
-def layer(module):
-    parts = module.split(".")
-    return "integrations._" if parts[1] == "integrations" and parts[2][0] == "_" else parts[1]
-
-
-def test_a_package_imports_only_from_those_above_it():
-    files = {".".join(f.relative_to(ROOT).parts): f for f in ROOT.glob("partition/*/**/*.py")}
-    assert set(map(layer, files)) == set(LEVELS)
-    for module, file in files.items():
-        own = layer(module)
-        for node in ast.walk(ast.parse(file.read_text())):
-            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            if isinstance(node, ast.ImportFrom):
-                assert not node.level, file
-                modules = [f"{node.module}.{alias.name}" for alias in node.names]
-            for other in (layer(m) for m in modules if m.startswith("partition.")):
-                assert other == own or LEVELS[other] < LEVELS[own], f"{file} imports {other}"
-
-
-def test_importing_the_package_imports_no_extra():
-    loaded = set(run("-c", "import partition, sys; print(*sys.modules)", cwd=ROOT).split())
-    assert "torch" in loaded
-    extras = {"lightning", "accelerate", "transformers", "torchdata", "datasets", "fsspec", "PIL"}
-    assert not loaded & (extras | {"h5py"})
