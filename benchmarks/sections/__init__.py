@@ -6,6 +6,7 @@ from functools import partial
 from benchmarks.report import Findings
 from benchmarks.sections import (
     accuracy,
+    augmentation,
     batches,
     cache,
     end_to_end,
@@ -25,6 +26,7 @@ SECTIONS: dict[str, Callable[[Setting], Findings]] = {
         for name in ("parquet", "csv", "images", "tokens", "strings")
     },
     "end-to-end": end_to_end.run,
+    "augmentation": augmentation.run,
     "batches": batches.run,
     "job": job.run,
     "growth": growth.run,

@@ -11,9 +11,10 @@ from torch import nn
 
 from benchmarks.contenders import installed
 from benchmarks.contenders.common import Contender
+from benchmarks.contenders.ours import FOLDS
 from benchmarks.launch import Figures, Rank
-from benchmarks.report import Findings
-from benchmarks.runs import interleaved
+from benchmarks.report import AT_MOST, Findings, Topic
+from benchmarks.runs import interleaved, ratios
 from benchmarks.serving import Comparison, Trial, comparing
 from benchmarks.setting import Setting
 from benchmarks.workloads import inputs_and_labels
@@ -23,12 +24,16 @@ _EPOCHS = 3
 _HEADINGS = {"seconds 0": "Seconds", "ram 0": "RAM (MiB)", "disk": "Extra disk (MiB)"}
 
 
+def small_network() -> nn.Module:
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(16, 10))
+
+
 def _train(rank: Rank, trial: Trial) -> Figures:
     converting = trial.convert(rank)
     rank.join_group()
-    torch.manual_seed(0)
-    layers = nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    network = nn.Sequential(*layers, nn.Linear(16, 10))
+    network = small_network()
     weights: list[list[tuple[int, int]]] = [[] for _ in range(_EPOCHS)]
 
     def weighed(batches: Iterable[Any], epoch: int) -> Iterator[Any]:
@@ -60,6 +65,10 @@ def run(setting: Setting) -> Findings:
         contenders = [each for each in installed() if workload.name in each.workloads]
         trials = {each.name: partial(_run_once, comparison, each) for each in contenders}
         rows = interleaved(trials, setting.repeats)
+    slower = ratios(rows['shared="job"'], rows[FOLDS], "seconds 0")
+    findings.hold(
+        Topic.RANKS, 'Seconds end to end: `shared="job"` / fixed folds', slower, AT_MOST, 1.2
+    )
     title = (
         f"End to end: {_EPOCHS} epochs of a small network on {workload.rows:,} JPEGs, with any "
         f"conversion; {setting.world} ranks, no workers"
