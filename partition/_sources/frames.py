@@ -51,6 +51,7 @@ class FrameSource(Source):
             return [name if name in places else texts[found[str(name)]] for name in asked]
 
         self._frame, self._is_all = frame, fields is None
+        self.data = frame
         self.fields = (
             {name: name for name in places} if fields is None else renamed(fields, resolve)
         )

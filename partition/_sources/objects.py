@@ -28,6 +28,7 @@ class Indexed(Source):
     def __init__(self, data: Any, fields: Fields | None) -> None:
         self._data: Any = np.asarray(data) if type(data) is np.memmap else data
         self._fields = fields
+        self.data, self.fields = self._data, fields
         is_array = isinstance(data, np.ndarray | torch.Tensor)
         self._is_plain = is_array or type(data) in (list, tuple, range)
         self.is_safe = self._is_plain or type(data) is PackedList
@@ -97,7 +98,8 @@ class Unmade(Source):
     """Rows that exist only once `make` has been called, on one rank."""
 
     def __init__(self, make: Callable[[], Any]) -> None:
-        self.make = make
+        self.make = self.data = make
+        self.fields = None
 
     def __len__(self) -> int:
         return 0

@@ -39,6 +39,7 @@ class TableSource(Source):
 
     def __init__(self, table: Table, fields: Fields | None) -> None:
         self._reader, self._fields = reader_of(table), fields
+        self.data, self.fields = table, fields
         self.is_parsed = self._reader.is_parsed
 
     def __len__(self) -> int:
