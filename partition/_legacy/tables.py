@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from partition._legacy.stand_in import StandIn
-from partition._sources.tables import Table
+from partition._sources.tables import Table, TableReader
 
 
 class _Rows(StandIn):
@@ -27,6 +28,8 @@ def _dtype(arrow: Any, pandas: Any) -> Any:
 
 
 NAMES: dict[str, Any] = {
+    "_sources.tables.binary.read_ahead.ReadAhead": StandIn,
+    "_sources.tables.binary.read_ahead._Sweep": StandIn,
     "_tables.dtypes.Wanted": StandIn,
     "_tables.options.Options": StandIn,
     "_tables.rows.Rows": _Rows,
@@ -56,3 +59,13 @@ NAMES: dict[str, Any] = {
     "_tables.text.survey.Evidence": StandIn,
     "_tables.text.survey.Survey": StandIn,
 }
+
+
+def released_readers(reader: TableReader) -> Iterator[TableReader]:
+    """Yield the readers under whose identities a release may have stored the same rows."""
+    yield reader
+
+
+def reads_alike(reader: TableReader, released: TableReader) -> bool:
+    """Whether a release gave the rows and values that `reader` gives. It may read the files."""
+    return reader is released

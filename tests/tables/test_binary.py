@@ -10,8 +10,6 @@ from pyarrow import feather
 
 from partition import Table, partition
 from partition._sources.tables import limits
-from partition._sources.tables.binary.ipc import Ipc
-from partition._sources.tables.binary.parquet import Parquet
 from support.data import frame
 from support.tables import content
 
@@ -154,23 +152,13 @@ def test_a_data_file_never_runs_code(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.FEATHER", "stream.arrow"])
-@pytest.mark.parametrize("order", ["announced", "shuffled", "unannounced"])
-def test_a_wide_file_is_not_opened_for_every_few_columns(tmp_path, monkeypatch, name, order):
-    data = pd.DataFrame(np.arange(5 * 1600).reshape(5, -1)).add_prefix("c")
+def test_the_columns_of_a_wide_file_stay_on_their_rows(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(limits, "BATCH_BYTES", 256)
+    data = pd.DataFrame(np.arange(100 * 50).reshape(100, -1)).add_prefix("c")
+    data.insert(20, "text", [f"row {n}" for n in range(100)])
     WRITERS[name](data, tmp_path / name)
-    reader, names, opened = Table(tmp_path / name)._reader, list(data), []
-    for kind in (Parquet, Ipc):
-        monkeypatch.setattr(kind, "read", lambda *a, read=kind.read: opened.append(1) or read(*a))
-    if order == "shuffled":
-        np.random.default_rng(0).shuffle(names)
-    if order != "unannounced":
-        reader.schema(names)
-    for start in range(0, len(names), 16):
-        # Other rows, halfway through, must not be served what was read ahead.
-        rows, group = np.array([0, 3] if start < 800 else [1, 3]), names[start : start + 16]
-        found = pa.Table.from_batches(reader.scan(rows, group))
-        assert found.to_pydict() == data.loc[rows, group].to_dict("list")
-    assert len(opened) < 20
+    rows = [99, *range(0, 90, 3)]
+    pd.testing.assert_frame_equal(Table(tmp_path / name).take(rows), data.iloc[rows])
 
 
 def test_pages_that_end_near_the_end_of_the_read_buffer(tmp_path):

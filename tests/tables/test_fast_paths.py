@@ -4,7 +4,6 @@ import json
 import warnings
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,8 +11,7 @@ from hypothesis import strategies as st
 from partition import Table
 from partition._sources.tables import limits, reader_of
 from partition._sources.tables.infer import json_types
-from partition._sources.tables.infer.spellings import MISSING
-from partition._sources.tables.text import casting, chunk_reader, delimited, json_readers, parsing
+from partition._sources.tables.text import chunk_reader, delimited, json_readers
 from partition._sources.tables.text.splitting import Split, Syntax
 
 INTEGERS = st.integers(0, 127).map(str)
@@ -21,55 +19,6 @@ FLOATS = st.floats(-1e30, 1e30).map(repr) | st.integers(0, 10**25).map("{0}.{0}"
 ODD = st.text("019.-+eEx ", max_size=5) | st.sampled_from(
     ["inf", "Nan", "nan(1)", "1e999", "1e39", "0x1F", "9" * 19, "-0", "\ufeff1", "true", "?", "-99"]
 )
-COLUMNS = {
-    **dict.fromkeys([pa.int8(), pa.uint16(), pa.int64()], INTEGERS),
-    **dict.fromkeys([pa.float32(), pa.float64()], FLOATS),
-    pa.string(): st.text("1a é\ufeff\\", max_size=4),
-}
-
-
-@st.composite
-def chunks(draw):
-    kinds = draw(st.lists(st.sampled_from(list(COLUMNS)), min_size=1, max_size=5))
-    row = st.tuples(*(COLUMNS[kind] | st.sampled_from(MISSING) for kind in kinds)).map(list)
-    rows = draw(st.lists(row, min_size=1, max_size=9))
-    for cell in draw(st.lists(ODD, max_size=1)):
-        draw(st.sampled_from(rows))[draw(st.integers(0, len(kinds) - 1))] = cell
-    ends = st.sampled_from(["\n", "\n", "\r\n", "\r", "\n\n", "\n;;\n"])
-    text = "".join(";".join(row) + draw(ends) for row in rows)
-    asked = draw(st.lists(st.sampled_from(range(len(kinds))), min_size=1, unique=True))
-    return text[: -1 if draw(st.booleans()) else None], len(kinds), {n: kinds[n] for n in asked}
-
-
-def exactly(columns):
-    return [(column.type, column.null_count, repr(column.to_pylist())) for column in columns]
-
-
-def test_cells_cast_in_place_are_those_of_arrows_csv_reader(monkeypatch):
-    taken = []
-
-    @settings(max_examples=300)
-    @given(
-        chunks(), st.sampled_from([(), ("?",), ("-99",)]), st.integers(1, 30), st.integers(0, 511)
-    )
-    def compare(chunk, missing, cells, left_out):
-        text, width, types = chunk
-        split = Split(text.encode(), Syntax(";", '"'), True)
-        rows = np.array([row for row in range(len(split)) if not left_out >> row & 1], np.int64)
-        monkeypatch.setattr(casting, "_CELLS", cells)
-        how = split, rows, width, types, [*MISSING, *missing]
-        if len(rows) and (columns := casting.cast_cells(*how)):
-            assert exactly(columns) == exactly(parsing._read_csv(*how))
-            taken.append(text)
-
-    compare()
-    assert len(taken) > 75
-
-
-@pytest.mark.parametrize("data", [b"1,2,3\n4\n", b"1\n2,3,4\n", b"1,2\n3\n"])
-def test_ragged_rows_are_never_cast(data):
-    split = Split(data, Syntax(","), True)
-    assert casting.cast_cells(split, np.arange(2), 2, {0: pa.int64()}, MISSING) is None
 
 
 @settings(max_examples=200)

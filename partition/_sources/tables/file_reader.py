@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +14,13 @@ from partition._sources.tables.files import File
 Indices = NDArray[np.int64]
 RawRows = Generator[list[Any], None, None]
 RecordBatches = Generator[pa.RecordBatch, None, None]
+_Rows = TypeVar("_Rows", pa.RecordBatch, NDArray[Any])
 
 
 class Reader(ABC):
     """One file of one format."""
 
     format: ClassVar[str]
-    columnar: ClassVar[bool] = False
     # Whether a column may first appear on any row.
     finds_names_late: ClassVar[bool] = False
 
@@ -88,3 +88,19 @@ def by_group(rows: Indices, sizes: Sequence[int] | Indices) -> Iterator[tuple[in
     for group in np.flatnonzero(np.diff(cuts)).tolist():
         own = rows[cuts[group] : cuts[group + 1]]
         yield group, own - starts[group] if starts[group] else own
+
+
+def side_by_side(streams: Sequence[Iterator[_Rows]]) -> Iterator[list[_Rows]]:
+    """Yield the same rows of each stream, however their batches are cut.
+
+    >>> list(side_by_side([iter(["abc"]), iter(["A", "BC"])]))
+    [['a', 'A'], ['bc', 'BC']]
+    """
+    heads = [next(stream, None) for stream in streams]
+    while len(batches := [head for head in heads if head is not None]) == len(streams):
+        count = min(map(len, batches))
+        yield [batch if len(batch) == count else batch[:count] for batch in batches]
+        heads = [
+            batch[count:] if len(batch) > count else next(stream, None)
+            for batch, stream in zip(batches, streams, strict=True)
+        ]

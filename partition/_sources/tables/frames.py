@@ -1,102 +1,103 @@
 """Scanned batches put together as a pandas frame."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import has_no_nan, is_plain, objects
 from partition._sources.tables.cells import cells
 from partition._sources.tables.file_reader import Indices, as_record
 from partition._sources.tables.table_reader import TableReader
 
-_HELD_ROWS = 1 << 16
+Frames = Generator[pd.DataFrame, None, None]
 
 
-def frame(source: TableReader, rows: Indices) -> pd.DataFrame:
-    """Return these rows in the order given, indexed by row number."""
-    distinct, inverse = np.unique(rows, return_inverse=True)
-    order = None if np.array_equal(distinct, rows) else inverse
-    schema = source.schema(source.names)
-    fields, index = list(schema), pd.Index(rows)
-    step = limits.COLUMNS_AT_ONCE if source.columnar else max(len(fields), 1)
-    columns = {}
-    for start in range(0, len(fields), step):
-        group = {
-            field.name: _Column(field, len(distinct)) for field in fields[start : start + step]
-        }
-        for batch in source.scan(distinct, list(group)):
-            for column, array in zip(group.values(), batch.columns, strict=True):
-                column.append(array)
-        for name in list(group):
-            values = group.pop(name).finish(order)
-            series = pd.Series(values, index=index, dtype=values.dtype, copy=False)
-            columns[name] = _as_asked(source, name, series, _asked(source, name))
+def take(source: TableReader, rows: Indices) -> pd.DataFrame:
+    """Return any rows in the order given, indexed by row number."""
+    distinct, order = np.unique(rows, return_inverse=True)
+    if source.raw:
+        found = chain.from_iterable(source.records(distinct, None))
+        return _raw_frame(list(found), distinct, source.names).take(order)
+    columns = _columns(source, source.names, len(distinct))
+    for batch in source.scan(distinct, source.names):
+        for column, array in zip(columns, batch.columns, strict=True):
+            column.append(array)
+    dtypes = {name: _asked(source, name) for name in source.names}
+    taken = _frame(source, columns, dtypes, rows, None if np.array_equal(distinct, rows) else order)
     pa.default_memory_pool().release_unused()
-    return pd.DataFrame(columns, index=index, copy=False)
+    return taken
 
 
-def frames_of(
-    source: TableReader,
-    rows: Indices,
-    schema: dict[str, pa.Field],
-    scan: Callable[[Indices, dict[str, pa.Field]], Generator[dict[str, pa.Array], None, None]],
-    next_size: Callable[[], int],
-) -> Generator[pd.DataFrame, None, None]:
-    """Yield the rows as frames of `next_size()`, in one scan where they are in order."""
-    if source.raw or (rows[1:] <= rows[:-1]).any():
-        while len(rows):
-            sizes = [next_size()]
-            while sum(sizes) < min(len(rows), _HELD_ROWS):
-                sizes.append(next_size())
-            part, rows = np.split(rows, [sum(sizes)])
-            whole = (raw_frame if source.raw else frame)(source, part)[list(schema)]
-            yield from (
-                whole.iloc[stop - n : stop] for n, stop in zip(sizes, np.cumsum(sizes), strict=True)
-            )
+def frames(
+    source: TableReader, rows: Indices, names: Sequence[str], next_size: Callable[[], int]
+) -> Frames:
+    """Yield sorted, distinct rows as frames of `next_size()` rows each, in one scan."""
+    if source.raw:
+        with closing(source.records(rows, names)) as lists:
+            records = chain.from_iterable(lists)
+            for part in _parts(rows, next_size):
+                yield _raw_frame(list(islice(records, len(part))), part, names)
         return
-    dtypes = {name: _asked(source, name) for name in schema}
-    held: dict[str, pa.Array] = {}
-    with closing(scan(rows, schema)) as batches:
-        while len(rows):
-            part, rows = np.split(rows, [next_size()])
-            columns, left = (
-                {name: _Column(field, len(part)) for name, field in schema.items()},
-                len(part),
-            )
-            while left:
-                held = held or next(batches)
-                count = min(left, available := len(next(iter(held.values()))))
-                for name, column in columns.items():
-                    column.append(held[name].slice(0, count))
-                held = {
-                    name: array.slice(count) for name, array in held.items() if count < available
-                }
-                left -= count
-            index, found = (
-                pd.Index(part),
-                {name: column.finish(None) for name, column in columns.items()},
-            )
-            series = {
-                n: pd.Series(values, index, values.dtype, copy=False) for n, values in found.items()
-            }
-            yield pd.DataFrame(
-                {n: _as_asked(source, n, s, dtypes[n]) for n, s in series.items()}, copy=False
-            )
+    dtypes = {name: _asked(source, name) for name in names}
+    batch = pa.record_batch({})
+    with closing(source.scan(rows, names)) as batches:
+        for part in _parts(rows, next_size):
+            columns = _columns(source, names, len(part))
+            while missing := len(part) - columns[0].filled:
+                batch = batch or next(batches)
+                for column, array in zip(columns, batch[:missing].columns, strict=True):
+                    column.append(array)
+                batch = batch[missing:]
+            yield _frame(source, columns, dtypes, part)
 
 
-def raw_frame(source: TableReader, rows: Indices) -> pd.DataFrame:
+def frames_of(source: Any, rows: Any, schema: Any, scan: Any, next_size: Any) -> Frames:
+    if not (rows[1:] <= rows[:-1]).any():
+        yield from frames(source, rows, list(schema), next_size)
+        return
+    whole = take(source, rows)[list(schema)]
+    yield from (whole.iloc[part] for part in _parts(np.arange(len(rows)), next_size))
+
+
+def _parts(rows: Indices, next_size: Callable[[], int]) -> Iterator[Indices]:
+    while len(rows):
+        part, rows = np.split(rows, [next_size()])
+        yield part
+
+
+def _columns(source: TableReader, names: Sequence[str], size: int) -> "list[_Column]":
+    return [_Column(field, size) for field in source.schema(names)]
+
+
+def _frame(
+    source: TableReader,
+    columns: "list[_Column]",
+    dtypes: dict[str, Any],
+    rows: Indices,
+    order: Indices | None = None,
+) -> pd.DataFrame:
+    """Empties `columns` as it goes, so that only one of them is ever held twice."""
+    index = pd.Index(rows)
+    found = {}
+    for name, dtype in dtypes.items():
+        values = columns.pop(0).finish(order)
+        series = pd.Series(values, index=index, dtype=values.dtype, copy=False)
+        found[name] = _as_asked(source, name, series, dtype)
+    return pd.DataFrame(found, index=index, copy=False)
+
+
+def _raw_frame(found: list[Any], rows: Indices, names: Sequence[str]) -> pd.DataFrame:
     """Return raw rows as columns of objects, with None where a row lacks a key."""
-    distinct, inverse = np.unique(rows, return_inverse=True)
-    records = [as_record(row) for found in source.records(distinct, None) for row in found]
-    values = np.empty((len(rows), len(source.names)), object)
-    for position, name in enumerate(source.names):
-        values[:, position] = objects([record.get(name) for record in records])[inverse]
-    return pd.DataFrame(values, pd.Index(rows), source.names, dtype=object)
+    records = list(map(as_record, found))
+    values = np.empty((len(rows), len(names)), object)
+    for position, name in enumerate(names):
+        values[:, position] = objects([record.get(name) for record in records])
+    return pd.DataFrame(values, pd.Index(rows), list(names), dtype=object)
 
 
 class _Column:

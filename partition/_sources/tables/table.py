@@ -9,7 +9,7 @@ import pandas as pd
 from partition._order import guards
 from partition._order.fold import Fold
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.frames import frame, raw_frame
+from partition._sources.tables.frames import take
 from partition._sources.tables.listing import Location
 from partition._sources.tables.names import brief
 from partition._sources.tables.options import Options
@@ -118,8 +118,7 @@ class Table:
 
     def take(self, rows: Any) -> pd.DataFrame:
         """Return a Fold's rows, or these row numbers, in their order and with their repeats."""
-        build = raw_frame if self._reader.raw else frame
-        taken = build(self._reader, _row_numbers(rows, len(self), self._reader.label))
+        taken = take(self._reader, _row_numbers(rows, len(self), self._reader.label))
         if isinstance(rows, Fold):
             guards.mark_taken(taken, rows)
         return taken

@@ -57,9 +57,8 @@ class TableReader:
         elif dtype is not None:
             self._one_dtype = wanted(dtype)
         self._fields: dict[str, pa.Field] = {}
-        self._scanned: set[str] = set()
         self._first = self._open(self._files[0])
-        self.columnar = self._first.columnar
+        self.columnar = False
         self.is_parsed = self._first.format in ("csv", "json", "jsonl")
         self.is_local_parquet = self._first.format == "parquet" and all(
             f.is_local for f in self._files
@@ -193,10 +192,7 @@ class TableReader:
     def scan(self, rows: Indices, names: Sequence[str]) -> RecordBatches:
         """Yield exactly these sorted, distinct rows, in small batches of `schema(names)`."""
         schema = self.schema(names)
-        # A wide table is read in many scans, a few columns each, which count as one.
-        goes_on = bool(self._scanned) and self._scanned.isdisjoint(names)
-        self._scanned = {*self._scanned, *names} if goes_on else set(names)
-        with closing(self._by_file(rows, goes_on)) as parts:
+        with closing(self._by_file(rows)) as parts:
             for number, local, confirm in parts:
                 yield from self._scan_file(number, local, schema, confirm)
 
@@ -226,7 +222,7 @@ class TableReader:
                     )
 
     def _by_file(
-        self, rows: Indices, goes_on: bool = False
+        self, rows: Indices
     ) -> Generator[tuple[int, Indices, Callable[[], None]], None, None]:
         """Yield each file's number and rows, and what to call before its last row is given."""
         total = self.count()
@@ -239,7 +235,7 @@ class TableReader:
             left, used = len(rows), []
             for number, local in by_group(rows, self._sizes):
                 left -= len(local)
-                used += [] if goes_on else [number]
+                used.append(number)
                 yield number, local, (lambda: None) if left else partial(self._confirm, used)
         finally:
             # Arrow's pool keeps freed pages, which would triple the resident size.

@@ -1,21 +1,25 @@
 """Parquet, streamed a few pages at a time."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import is_plain
-from partition._sources.tables.binary.mapping import keeping_two, mappable
+from partition._sources.tables.binary.mapping import mappable
 from partition._sources.tables.binary.typed import TypedReader, picked
-from partition._sources.tables.file_reader import Indices, RecordBatches, by_group
+from partition._sources.tables.file_reader import Indices, RecordBatches, by_group, side_by_side
 from partition._sources.tables.files import File
 from partition._sources.tables.zipped import Zipped
 
 _MOST_ROWS = 1 << 16
+_OPEN_COLUMNS = 16
+_WAITING_BYTES = 256 << 20
 # Earlier versions overrun this buffer, and give wrong values or crash (GH-43949 and GH-48311).
 _BUFFER_BYTES = 1 << 16 if pa.cpp_version_info >= (23, 0, 1) else 0
 
@@ -57,19 +61,49 @@ class Parquet(TypedReader):
 
     def read(self, rows: Indices, names: Sequence[str]) -> RecordBatches:
         with _open(self.file) as source:
-            columns = [leaf for name in names for leaf in self._leaves[name]]
             for group, wanted in by_group(rows, self._sizes):
                 if 2 * wanted[-1] >= self._sizes[group]:
-                    _prefetch(self.file, source.metadata.row_group(group), columns)
-                yield from picked(self._sized_batches(source, group, columns, names), wanted)
+                    _prefetch(self.file, source.metadata.row_group(group), self._columns(names))
+                yield from self._read_group(source, group, wanted, names)
+
+    def _columns(self, names: Sequence[str]) -> list[int]:
+        return [leaf for name in names for leaf in self._leaves[name]]
+
+    def _read_group(
+        self, source: pq.ParquetFile, group: int, rows: Indices, names: Sequence[str]
+    ) -> Iterator[pa.RecordBatch]:
+        """Each open column holds pages of its own, so few are open at a time.
+
+        Columns of numbers go first, and their rows wait for the others.
+        """
+        width = max(_OPEN_COLUMNS, limits.BATCH_BYTES // (8 * self._sizes[group]))
+        early = [name for name in names if is_plain(self.types[name])][: max(0, len(names) - width)]
+        if not early:
+            yield from picked(self._sized_batches(source, group, names), rows)
+            return
+        late = sorted({*names}.difference(early))
+        step = max(1024, _WAITING_BYTES // self._row_bytes(early))
+        for part in np.split(rows, range(step, len(rows), step)):
+            streams = []
+            for first in range(0, len(early), width):
+                batches = self._sized_batches(source, group, early[first : first + width])
+                streams.append(_drained(deque(picked(batches, part))))
+            streams.append(picked(self._sized_batches(source, group, late), part))
+            for batches in side_by_side(streams):
+                columns = [column for batch in batches for column in batch.columns]
+                held = [name for batch in batches for name in batch.schema.names]
+                yield pa.RecordBatch.from_arrays(columns, names=held)
+                pa.default_memory_pool().release_unused()
+
+    def _row_bytes(self, names: Sequence[str]) -> int:
+        return sum(max(self.types[name].bit_width // 8, 1) for name in names)
 
     def _sized_batches(
-        self, source: pq.ParquetFile, group: int, columns: list[int], names: Sequence[str]
+        self, source: pq.ParquetFile, group: int, names: Sequence[str]
     ) -> Iterator[pa.RecordBatch]:
-        kinds = [self.types[name] for name in names]
-        if all(is_plain(kind) for kind in kinds):
-            row_bytes = sum(max(kind.bit_width // 8, 1) for kind in kinds)
-            yield from _batches(source, group, columns, _rows_in_batch(row_bytes))
+        columns = self._columns(names)
+        if all(is_plain(self.types[name]) for name in names):
+            yield from _batches(source, group, columns, _rows_in_batch(self._row_bytes(names)))
             return
         # The footer gives encoded sizes, and a dictionary can hide a thousandfold growth. So
         # batches start small and follow what is decoded.
@@ -80,6 +114,11 @@ class Parquet(TypedReader):
             fitting = _rows_in_batch(batch.get_total_buffer_size() / max(len(batch), 1))
             source.reader.set_batch_size(min(most, fitting, 8 * max(len(batch), 1)))
             yield batch
+
+
+def _drained(batches: deque[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    while batches:
+        yield batches.popleft()
 
 
 def _prefetch(file: File, group: pq.RowGroupMetaData, columns: list[int]) -> None:
@@ -106,13 +145,6 @@ def _batches(source: pq.ParquetFile, group: int, columns: list[int], rows: int) 
     return source.reader.iter_batches(rows, [group], column_indices=columns, use_threads=False)
 
 
-@keeping_two
-def _footer(file: File) -> pq.FileMetaData:
-    """A wide table is scanned many times, a few columns each, and its footer is slow to parse."""
-    with _stream(file) as stream:
-        return pq.read_metadata(stream)
-
-
 def _stream(file: File) -> Any:
     # Columns are read side by side, and a zip's member can only be read forwards.
     return pa.OSFile(mappable(file)) if file.is_local or isinstance(file, Zipped) else file.open()
@@ -123,7 +155,6 @@ def _open(file: File) -> Iterator[pq.ParquetFile]:
     with file.read_as("Parquet"), _stream(file) as stream:
         yield pq.ParquetFile(
             stream,
-            metadata=_footer(file),
             # Without these two, a whole row group is read at once.
             pre_buffer=False,
             buffer_size=_BUFFER_BYTES,

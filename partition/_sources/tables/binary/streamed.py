@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from partition._sources.tables import limits
 from partition._sources.tables.binary.arrays import Arrays
-from partition._sources.tables.file_reader import Indices, RecordBatches
+from partition._sources.tables.file_reader import Indices, RecordBatches, side_by_side
 
 Picks = Generator[NDArray[Any], None, None]
 
@@ -30,12 +30,8 @@ class Streamed(Arrays):
         names, room = schema.names, limits.BATCH_BYTES // len(schema)
         with self._open() as opened, ExitStack() as stack:
             picks = [stack.enter_context(closing(self._pick(opened, n, rows, room))) for n in names]
-            heads, left = [np.empty(0)] * len(names), len(rows)
-            while left:
-                heads = [h if len(h) else next(pick) for h, pick in zip(heads, picks, strict=True)]
-                count = min(map(len, heads))
-                columns = [self._arrow(n, h[:count]) for n, h in zip(names, heads, strict=True)]
-                heads, left = [head[count:] for head in heads], left - count
+            for parts in side_by_side(picks):
+                columns = list(map(self._arrow, names, parts))
                 yield pa.RecordBatch.from_arrays(columns, names=names)
 
 

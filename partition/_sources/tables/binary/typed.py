@@ -3,8 +3,6 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +10,6 @@ import pyarrow.compute as pc
 
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import conform, has_no_nan, normalise
-from partition._sources.tables.binary.read_ahead import ReadAhead, window
 from partition._sources.tables.file_reader import Indices, RawRows, Reader, RecordBatches
 from partition._sources.tables.files import File
 
@@ -20,8 +17,6 @@ _MOST_RECORDS = 4096
 
 
 class TypedReader(Reader):
-    columnar = True
-
     def __init__(self, file: File, schema: pa.Schema) -> None:
         limits.check_width(len(schema), file.label)
         self.file = file
@@ -34,8 +29,6 @@ class TypedReader(Reader):
             for field in schema
             if not (field.nullable and has_no_nan(self.types[field.name]))
         }
-        self._expected: dict[str, None] = {}  # the columns whose types were asked for, in order
-        self._ahead = ReadAhead()
 
     def names(self) -> list[str]:
         return list(self.types)
@@ -48,32 +41,17 @@ class TypedReader(Reader):
     def read(self, rows: Indices, names: Sequence[str]) -> RecordBatches:
         """Yield these sorted rows in the file's own types."""
 
-    @cached_property
-    def _window(self) -> int:
-        # A compressed column takes more room than it does in the file.
-        columns = len(self.types)
-        return window(columns, max(self.file.size // max(columns, 1), 8 * self.count()))
-
     def infer_types(self, names: Sequence[str]) -> None:
-        names = [name for name in names if name not in self._expected]
-        if names and self._expected and self._window:
-            # A caller that keeps coming back for a few more columns will want the like again.
-            kinds, known = {self.types[name] for name in names}, {*self._expected, *names}
-            alike = (n for n, kind in self.types.items() if n not in known and kind in kinds)
-            names += islice(alike, min(self._window, 3 * len(self._expected)))
         if unknown := [name for name in names if name not in self._nullable]:
             with self.file.unchanged():
                 found = self.find_nulls(unknown)
             self._nullable.update({name: name in found for name in unknown})
-        self._expected |= dict.fromkeys(names)
 
     def field(self, name: str) -> pa.Field:
         return pa.field(name, self.types[name]).with_nullable(self._nullable[name])
 
     def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
-        if self._window <= len(schema):
-            return self.read(rows, schema.names)
-        return self._ahead.scan(self.read, rows, schema.names, self._expected, self._window)
+        return self.read(rows, schema.names)
 
     def records(self, rows: Indices, names: Sequence[str] | None) -> RawRows:
         own = [name for name in (self.types if names is None else names) if name in self.types]

@@ -11,7 +11,6 @@ from pyarrow import csv
 from partition._sources.tables.arrow_types import count_infinite, is_plain
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.spellings import ANY_NAN, FALSE, MISSING, TRUE, Notation
-from partition._sources.tables.text.casting import cast_cells
 from partition._sources.tables.text.splitting import Split
 
 _CACHED = 1 << 19
@@ -28,15 +27,8 @@ def parse(
 
     Raises ArrowInvalid for an infinity: only its text tells whether it is an overflow.
     """
-    how = split, rows, width, types, [*MISSING, *missing]
-    return cast_cells(*how) or _read_csv(*how)
-
-
-def _read_csv(
-    split: Split, rows: Indices, width: int, types: Mapping[int, pa.DataType], nulls: Sequence[str]
-) -> list[pa.Array]:
     syntax, names = split.syntax, [str(position) for position in types]
-    data, has_quotes = split.gathered(rows)[0], split.has_quotes
+    data, has_quotes = split.gathered(rows), split.has_quotes
     # Arrow drops a byte order mark from the row that happens to come first.
     guard = int(data[:3].to_pybytes() == b"\xef\xbb\xbf")
     # Arrow is quickest on chunks that fit the processor's cache. But it loses the LF of a quoted
@@ -62,7 +54,7 @@ def _read_csv(
             check_utf8=False,
             include_columns=names,
             column_types=dict(zip(names, types.values(), strict=True)),
-            null_values=nulls,
+            null_values=[*MISSING, *missing],
             true_values=[*TRUE, "1"],
             false_values=[*FALSE, "0"],
         ),

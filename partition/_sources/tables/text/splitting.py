@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -178,28 +177,22 @@ class Split:
 
     def texts(self, rows: Indices) -> pa.Array:
         """Return a copy of some rows as binary values."""
-        return copied(BYTES, self._view, np.column_stack([self.starts[rows], self.stops[rows]]))
+        return _copied(self._view, self.starts[rows], self.stops[rows])
 
-    def gathered(self, rows: Indices) -> tuple[pa.Buffer, Indices]:
-        """Return only these rows with their line ends, and where each starts among them."""
+    def gathered(self, rows: Indices) -> pa.Buffer:
+        """Return only these rows, with their line ends."""
         if len(rows) == len(self.breaks):
-            return pa.py_buffer(self.data), self.starts
+            return pa.py_buffer(self.data)
         starts = self.starts[rows]
         stops = self._ends[np.searchsorted(self._ends, starts)] + 1
-        _, offsets, data = copied(BYTES, self._view, np.column_stack([starts, stops])).buffers()
-        edges = np.frombuffer(offsets, np.int64, len(rows) + 1)
-        return data[: edges[-1]], edges[:-1]
+        return _copied(self._view, starts, stops).buffers()[2][: (stops - starts).sum()]
 
 
-def copied(kind: pa.DataType, view: Bytes, edges: Any) -> pa.Array:
-    """Return a copy of the spans between ascending pairs of `edges`."""
-    return with_gaps(kind, view, edges).take(np.arange(0, edges.size, 2))
-
-
-def with_gaps(kind: pa.DataType, view: Bytes, edges: Any, valid: Bytes | None = None) -> pa.Array:
-    """Return those spans in place, with the gaps between them at the odd positions."""
-    buffers = [b if b is None else pa.py_buffer(b) for b in (valid, edges.ravel(), view)]
-    return pa.Array.from_buffers(kind, edges.size - 1, buffers)
+def _copied(view: Bytes, starts: Indices, stops: Indices) -> pa.Array:
+    """Return a copy of ascending spans, by way of an array that has the gaps between them too."""
+    edges = np.column_stack([starts, stops]).ravel()
+    buffers = [None, pa.py_buffer(edges), pa.py_buffer(view)]
+    return pa.Array.from_buffers(BYTES, len(edges) - 1, buffers).take(np.arange(0, len(edges), 2))
 
 
 def _find_rare(view: Bytes, byte: int) -> Indices:
