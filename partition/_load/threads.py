@@ -1,4 +1,8 @@
-"""Run a function over many items on a few threads, giving the results in order."""
+"""Run a function over many items on a few threads, giving the results in order.
+
+The threads are daemons of our own. Python waits at exit for a ThreadPoolExecutor's, so Ctrl-C would
+wait for a slow call; and a ThreadPool needs /dev/shm, and hangs if a call raises SystemExit.
+"""
 
 from __future__ import annotations
 
@@ -7,99 +11,108 @@ import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import (
-    FIRST_COMPLETED,
-    CancelledError,
-    Future,
-    ThreadPoolExecutor,
-    thread,
-    wait,
-)
-from typing import Any
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from itertools import islice
+from queue import SimpleQueue
+from typing import TypeVar
 
 import torch
 
 from partition._system.pages import trim_own_heap
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_POLL = 0.1  # seconds between the calls of `check`
+_PATIENCE = 0.5  # seconds for which a failed run waits for its threads
+
 
 class Stopped(threading.Event):
+    """Set when the results are no longer wanted."""
+
     def check(self) -> None:
         if self.is_set():
             raise CancelledError
 
 
-def _in_callers_modes(work: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `work`, to run under the modes that torch and NumPy keep for this thread alone."""
-    grad, inference, context = (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        contextvars.copy_context(),
-    )
-    casts = {
-        kind: torch.get_autocast_dtype(kind)
-        for kind in ("cpu", "cuda", "xpu")
-        if torch.is_autocast_enabled(kind)
-    }
-    default = torch.empty(0).device
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+class _Modes:
+    """What torch and NumPy keep for each thread, as the caller's has it."""
 
-    def in_modes(*arguments: Any) -> Any:
+    def __init__(self) -> None:
+        self.context = contextvars.copy_context()
+        self._has_grad = torch.is_grad_enabled()
+        self._is_inference = torch.is_inference_mode_enabled()
+        self._device = torch.empty(0).device
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        cast = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu"))
+        self._casts = {kind: torch.get_autocast_dtype(kind) for kind in cast}
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(inference))
-            stack.enter_context(torch.set_grad_enabled(grad))
-            if gpu >= 0:
-                stack.enter_context(torch.cuda.device(gpu))
-            if default.type != "cpu":
-                stack.enter_context(default)
-            for kind, dtype in casts.items():
+            stack.enter_context(torch.inference_mode(self._is_inference))
+            stack.enter_context(torch.set_grad_enabled(self._has_grad))
+            if self._gpu is not None:
+                stack.enter_context(torch.cuda.device(self._gpu))
+            if self._device.type != "cpu":
+                stack.enter_context(self._device)
+            for kind, dtype in self._casts.items():
                 stack.enter_context(torch.autocast(kind, dtype))
-            return context.copy().run(work, *arguments)
-
-    return in_modes
+            yield
 
 
 def in_order(
-    work: Callable[..., Any], items: Iterator[Any], threads: int, check: Callable[[], None]
-) -> Generator[Any, None, None]:
+    work: Callable[[Item, Stopped], Result],
+    items: Iterator[Item],
+    count: int,
+    check: Callable[[], None],
+) -> Generator[Result, None, None]:
     """Yield `work(item, stopped)` for each item. The first error is raised at once."""
-    work, stopped = _in_callers_modes(work), Stopped()
-    members: list[threading.Thread] = []
-    pool, ready = ThreadPoolExecutor(threads, "partition-load"), threading.Barrier(threads + 1)
+    modes = _Modes()
+    stopped = Stopped()
+    tasks: SimpleQueue[tuple[Item, Future[Result]] | None] = SimpleQueue()
 
-    def enlist(_: int) -> None:
-        members.append(threading.current_thread())
-        ready.wait()
+    def run(item: Item, future: Future[Result]) -> None:
+        try:
+            stopped.check()
+            with modes.entered():
+                future.set_result(modes.context.copy().run(work, item, stopped))
+        except BaseException as error:
+            future.set_exception(error)
 
-    def leave() -> None:
-        ready.wait()
+    def serve() -> None:
+        while task := tasks.get():
+            run(*task)
+            del task  # or an idle thread would keep its last result
         trim_own_heap()
 
-    # Python waits at exit for an executor's threads, so Ctrl-C would wait for a slow call. Those
-    # that a daemon starts are daemons, and below they leave the executors' list.
-    starter = threading.Thread(target=pool.map, args=(enlist, range(threads)), daemon=True)
-    starter.start()
-    pending: deque[Future[Any]] = deque()
+    threads: list[threading.Thread] = []
+    pending: deque[Future[Result]] = deque()
     try:
-        starter.join()
-        ready.wait(60)
+        for _ in range(count):
+            thread = threading.Thread(target=serve, name="partition-load", daemon=True)
+            thread.start()
+            threads.append(thread)
         while True:
-            while len(pending) < 2 * threads and (item := next(items, None)) is not None:
-                pending.append(pool.submit(work, item, stopped))
+            for item in islice(items, 2 * count - len(pending)):
+                pending.append(Future())
+                tasks.put((item, pending[-1]))
             if not pending:
-                break
-            while not pending[0].done():
-                wait([each for each in pending if not each.done()], 0.1, FIRST_COMPLETED)
-                check()
-                for failed in (each for each in pending if each.done() and each.exception()):
-                    failed.result()
+                return
+            _await_first(pending, check)
             yield pending.popleft().result()
-        leaving = [pool.submit(leave) for _ in range(threads)]
-        ready.wait(60)
-        wait(leaving)
     finally:
         stopped.set()
-        ready.abort()
-        pool.shutdown(wait=False, cancel_futures=True)
-        for member in members:
-            thread._threads_queues.pop(member, None)  # type: ignore[attr-defined]
-            member.join(0.5 / threads)
+        for _ in range(count):
+            tasks.put(None)
+        for thread in threads:
+            thread.join(_PATIENCE / count if pending else None)
+
+
+def _await_first(pending: deque[Future[Result]], check: Callable[[], None]) -> None:
+    while not pending[0].done():
+        wait([future for future in pending if not future.done()], _POLL, FIRST_COMPLETED)
+        check()
+        for future in pending:
+            if future.done():
+                future.result()  # raises if it failed
