@@ -43,7 +43,7 @@ from partition._store.schema import kinds_in, to_plain
 from partition._store.store import Store
 from partition._system.stamps import LocalFile
 
-__all__ = ["RELEASED_NAMES", "Opaque", "Walk", "fingerprint"]
+__all__ = ["RELEASED_NAMES", "Opaque", "Walk", "fingerprint", "full_fingerprint"]
 
 _SPECIAL_MEMBERS = ("__call__", "__getitem__", "__new__", "__pydantic_fields__")
 # A cache, and the function behind the annotations, which closes over the class's whole namespace.
@@ -64,6 +64,16 @@ def fingerprint(value: Any) -> str:
     if walk.gaps:
         raise Opaque(walk.gaps[0])
     return digest
+
+
+def full_fingerprint(value: Any) -> str:
+    """Return a digest that also changes with the modules and libraries that the value reaches."""
+    watch = Watch()
+    walk = Walk(watch)
+    digest = walk.digest(value)
+    if walk.gaps:
+        raise Opaque(walk.gaps[0])
+    return hashlib.sha256(ascii([digest, watch.digests()]).encode()).hexdigest()
 
 
 class Walk:

@@ -1,0 +1,1 @@
+"""What a call has read, whether it repeats, and the memory of what readers gave."""

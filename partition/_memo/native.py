@@ -1,0 +1,129 @@
+"""Notice reads that compiled code makes by itself, of which Python hears nothing.
+
+Linux counts the bytes that each thread reads. Those that it reads while none of the files that we
+know of is open come from somewhere else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+# Their compiled code reads only the user's data, or maps it, which the kernel does not count.
+_READERS = ("h5py", "netCDF4", "pyarrow.parquet", "pyarrow.feather", "tokenizers", "sentencepiece")
+_MAPPERS = ("safetensors", "lmdb")
+_MAPPING_CALLS = ("load_file", "load_model", "get_tensor", "get_slice", "begin")
+_FEW_BYTES = 128  # as when the C library counts the processors
+_MANY_BYTES = 8 << 20
+_FIRST_CALLS, _MOST_EVENTS = 4, 20_000
+
+
+class Meter:
+    """One thread's reads, over the calls of one function.
+
+    A library that starts up reads about the machine, once. So it takes several calls to accuse.
+    """
+
+    def __init__(self, inodes: set[int]) -> None:
+        self.thread = threading.get_native_id()
+        self.opens = 0  # each excuses what is read around it
+        self.excuses = 0  # while there is one, whatever is read is known
+        self._inodes = inodes  # of the files that are known
+        self._descriptor: int | None = None  # of one that was open at the last look
+        self._own = self._calls = self._strikes = self._streak = 0
+        self._counter: io.FileIO | None = None
+        with contextlib.suppress(OSError):
+            self._counter = io.FileIO("/proc/thread-self/io")
+
+    def __del__(self) -> None:
+        if self._counter is not None:
+            self._counter.close()
+
+    def _bytes_read(self) -> int:
+        if self._counter is None:
+            return 0
+        text = os.pread(self._counter.fileno(), 32, 0)
+        count = int(text.split(None, 2)[1]) - self._own
+        self._own += len(text)
+        return count
+
+    def begin(self) -> None:
+        self._calls += 1
+        self._unknown, self._culprit, self._is_certain = 0, "compiled code", False
+        self._count, self._opens, self._was_open = self._bytes_read(), self.opens, False
+        # A file that Python opens excuses a whole call, so a few calls are followed step by step.
+        is_chosen = self._calls <= _FIRST_CALLS or self._calls.bit_count() == 1
+        self._events = _MOST_EVENTS if is_chosen and sys.getprofile() is None else 0
+        if self._events:
+            sys.setprofile(self._step)
+
+    def end(self) -> str | None:
+        """Return what has read something unknown, if that is beyond doubt."""
+        if self._events:
+            self.stop_following()
+        self._account()
+        is_strike = self._unknown >= _FEW_BYTES and self._calls > 1
+        self._strikes += is_strike
+        self._streak = self._streak + 1 if is_strike else 0
+        is_habit = self._streak >= 2 or self._strikes >= 4
+        return self._culprit if is_habit or self._is_certain else None
+
+    def stop_following(self) -> None:
+        if self._events:
+            self._events = 0
+            sys.setprofile(None)
+
+    def _account(self) -> int:
+        """Return how many bytes have been read since the last look that no known file explains."""
+        count = self._bytes_read()
+        read, self._count = count - self._count, count
+        is_explained = self.excuses or self._was_open or self.opens != self._opens
+        if not read or is_explained or self._has_known_file_open():
+            return 0
+        self._unknown += read
+        self._is_certain |= read >= _MANY_BYTES and "torch" not in self._culprit
+        return read
+
+    def _step(self, frame: FrameType, event: str, callee: Any) -> None:
+        module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if event.startswith("c_"):
+            owner = type(getattr(callee, "__self__", None))
+            module = owner.__module__ if callee.__module__ is None else str(callee.__module__)
+            module = {"safe_open": "safetensors", "Environment": "lmdb"}.get(owner.__name__, module)
+            name = callee.__name__
+        if module.startswith(_MAPPERS) and name in _MAPPING_CALLS:
+            self._culprit, self._is_certain = module.partition(".")[0], True
+        if self._account() and not self._is_certain:
+            self._is_certain = module.startswith(_READERS)
+            if self._is_certain or event in ("c_return", "return"):
+                self._culprit = module.partition(".")[0] if self._is_certain else f"{name}()"
+        if self._was_open or self.opens != self._opens:
+            self._was_open, self._opens = self._has_known_file_open(), self.opens
+        if self._events == 1:
+            self.stop_following()
+        self._events = max(0, self._events - 1)
+
+    def _has_known_file_open(self) -> bool:
+        if self._descriptor is not None and self._is_known(self._descriptor):
+            return True
+        if self._counter is None or not self._inodes:
+            return False
+        # A folder that is listed by its descriptor is not taken for one that the call listed.
+        folder = os.open("/proc/self/fd", os.O_RDONLY)
+        try:
+            descriptors = map(int, os.listdir(folder))
+            self._descriptor = next(filter(self._is_known, descriptors), None)
+        finally:
+            os.close(folder)
+        return self._descriptor is not None
+
+    def _is_known(self, descriptor: int) -> bool:
+        try:
+            return os.fstat(descriptor).st_ino in self._inodes
+        except OSError:
+            return False

@@ -1,0 +1,276 @@
+"""Whether two samples are the same, and whether a call gives the same again."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import pickle
+import random
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from partition._disk.bytecode import codes_in
+from partition._store.images import is_image
+from partition._system.generators import GeneratorStates, generators_kept
+
+_PLAIN = frozenset({type(None), bool, int, str, bytes})
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_DEEPEST, _MOST_FIELDS, _MOST_OBJECTS = 32, 100_000, 20_000
+# Shares of an array's largest value, and of a field's spread, that count as rounding.
+_ROUNDING, _ROUNDING_OF_HALVES, _ROUNDING_OF_SPREAD = 1e-5, 1e-2, 0.03
+_SECONDS_OF_REPEATS = 1.0
+
+
+@dataclass
+class Snapshot:
+    """A sample's values under their paths, such as `sample[0]['x']`. Later calls leave it alone."""
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    kinds: dict[str, str] = field(default_factory=dict)
+    objects: dict[str, object] = field(default_factory=dict)  # which may have an `==` of their own
+
+
+def snapshot(sample: object) -> Snapshot:
+    taken = Snapshot()
+    _take(taken, sample, "sample", ())
+    return taken
+
+
+def _take(taken: Snapshot, value: Any, path: str, above: tuple[int, ...]) -> None:
+    if id(value) in above or len(above) > _DEEPEST or len(taken.kinds) > _MOST_FIELDS:
+        return
+    taken.kinds[path] = "image" if is_image(value) else type(value).__name__
+    if type(value) in _PLAIN:
+        taken.fields[path] = value
+    elif (array := _as_array(value)) is not None:
+        taken.fields[path] = array
+        taken.kinds[path] += f" of {getattr(value, 'dtype', array.dtype)}"
+    elif isinstance(value, set | frozenset):
+        taken.fields[path] = sorted(ascii(snapshot(member).fields) for member in value)
+    else:
+        if not isinstance(value, dict | list | tuple):
+            taken.objects[path] = value
+        for step, member in _members(value):
+            _take(taken, member, path + step, (*above, id(value)))
+
+
+def _as_array(value: Any) -> NDArray[Any] | None:
+    """Return a copy of the numbers, or None for anything but numbers in a regular shape."""
+    if isinstance(value, torch.Tensor):
+        if value.is_nested or value.is_meta or value.is_quantized or value.layout != torch.strided:
+            return None
+        is_narrow = value.is_floating_point() and value.element_size() < 4
+        return np.array((value.float() if is_narrow else value).numpy(force=True))
+    if isinstance(value, np.ndarray | np.generic):
+        is_regular = not value.dtype.hasobject and value.dtype.names is None
+        return np.array(value) if is_regular and not np.ma.isMaskedArray(value) else None
+    if type(value) in (list, tuple) and set(map(type, value)) in ({int}, {float}, {bool}):
+        return np.array(value)
+    return np.array(value) if isinstance(value, float | complex) else None
+
+
+def _members(value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return [(_step(key, place), value[key]) for place, key in enumerate(value)]
+    if isinstance(value, list | tuple):
+        return [(f"[{place}]", member) for place, member in enumerate(value)]
+    if is_image(value):
+        pixels = np.frombuffer(value.tobytes(), np.uint8)
+        return [(".mode", value.mode), (".size", value.size), (".pixels", pixels)]
+    if isinstance(value, np.ndarray | np.generic):
+        return [(".tolist()", value.tolist())]
+    if isinstance(value, pd.DataFrame):
+        return _members(dict(value.items()))
+    if isinstance(value, pd.Series):
+        return [(".index", value.index.to_numpy()), (".values", value.to_numpy())]
+    if isinstance(value, torch.Tensor):
+        if value.is_nested:
+            return _members(value.unbind())
+        if value.is_quantized:
+            return [(".dequantize()", value.dequantize())]
+        return [] if value.is_meta else [(".to_dense()", value.to_dense())]
+    if isinstance(value, type | FunctionType):
+        return [(".__name__", value.__name__)]
+    return _pickled_parts(value)
+
+
+def _step(key: object, place: int) -> str:
+    is_spelled = type(key).__repr__ is not object.__repr__  # and not by its address
+    return f"[{key!r}]" if is_spelled else f"[key {place}]"
+
+
+def _pickled_parts(value: object) -> Iterator[tuple[str, Any]]:
+    try:
+        parts = value.__reduce_ex__(4)
+    except Exception:  # an open file or a lock says nothing of the sample
+        return
+    for place, part in enumerate([parts] if isinstance(parts, str) else parts[1:]):
+        if place == 1 and type(part) is dict:
+            yield from ((f".{name}", member) for name, member in part.items())
+        else:
+            yield f"<{place}>", list(part) if isinstance(part, Iterator) else part
+
+
+def difference(
+    first: Snapshot,
+    second: Snapshot,
+    rounding: bool = False,
+    spreads: Mapping[str, float] | None = None,
+) -> str | None:
+    """Return the path of the first field that differs, or None.
+
+    With `rounding`, the last digits of floats do not count. With `spreads`, nor does a difference
+    that is small beside those between samples.
+
+    >>> nan = float("nan")
+    >>> difference(snapshot({"x": nan, "y": [1, "a"]}), snapshot({"x": nan, "y": [2, "a"]}))
+    "sample['y'][0]"
+    """
+    for path in first.kinds | second.kinds:
+        kind = first.kinds.get(path)
+        one, other = first.fields.get(path), second.fields.get(path)
+        if kind is None or kind != second.kinds.get(path):
+            is_same = False
+        elif isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+            is_same = _is_equal(one, other)
+            if rounding and not is_same:
+                share = _ROUNDING_OF_HALVES if kind.endswith("float16") else _ROUNDING
+                is_same = _is_close(one, other, share, (spreads or {}).get(path, 0.0))
+        else:
+            is_same = type(one) is type(other) and one == other
+        if not is_same and not _lies_in_equal_objects(path, first, second):
+            return path
+    return None
+
+
+def _is_equal(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    return np.array_equal(one, other, equal_nan=one.dtype.kind in "fcmM")
+
+
+def _is_close(one: NDArray[Any], other: NDArray[Any], share: float, spread: float) -> bool:
+    if one.shape != other.shape or one.dtype.kind not in "fc":
+        return False
+    is_finite = np.isfinite(one) & np.isfinite(other)
+    if not _is_equal(one[~is_finite], other[~is_finite]):
+        return False
+    wide = np.promote_types(one.dtype, np.float64)
+    one, other = one[is_finite].astype(wide), other[is_finite].astype(wide)
+    if one.size == 1 and share == _ROUNDING and one == one.round() and other == other.round():
+        return False  # a label or a count
+    allowed = share * np.abs(one).max() + _ROUNDING_OF_SPREAD * spread
+    errors = np.abs(one - other)
+    return bool(np.sqrt(np.mean(errors**2)) <= allowed and errors.max() <= 10 * allowed)
+
+
+def _lies_in_equal_objects(path: str, first: Snapshot, second: Snapshot) -> bool:
+    """Say whether the field is a detail, such as a memo, that an object's own `==` leaves out."""
+    for start, one in first.objects.items():
+        other = second.objects.get(start, one)
+        is_inside = path.startswith(start) and path[len(start) : len(start) + 1] in (".", "<", "[")
+        if is_inside and other is not one:
+            with contextlib.suppress(Exception):
+                if (one == other) is True:
+                    return True
+    return False
+
+
+def spreads_of(samples: Iterable[Snapshot]) -> dict[str, float]:
+    """Return the standard deviation of each field of floats."""
+    pooled = defaultdict(list)
+    for sample in samples:
+        for path, values in sample.fields.items():
+            if isinstance(values, np.ndarray) and values.dtype.kind == "f":
+                pooled[path].append(values[np.isfinite(values)].astype(np.float64))
+    joined = {path: np.concatenate(parts) for path, parts in pooled.items()}
+    return {path: float(values.std()) for path, values in joined.items() if values.size}
+
+
+class Repeater:
+    """Repeats calls of some functions, under other seeds, and puts the global generators back.
+
+    >>> Repeater().difference(lambda: {"x": 1, "flipped": random.random() < 0.1})
+    "sample['flipped']"
+    """
+
+    def __init__(self, *functions: object) -> None:
+        self._own = [each for each in reachable(functions) if isinstance(each, _GENERATORS)]
+        self._seeds = itertools.count()
+        self._moved: dict[int, object] = {}  # where the last call left the generators that it used
+
+    def states(self) -> list[object]:
+        """Return the states of the global generators, and of those that the functions hold."""
+        return [*GeneratorStates.now(), *map(_state_of, self._own)]
+
+    def run(self, call: Callable[[], Any], take: Callable[[Any], Any] = snapshot) -> Any:
+        with generators_kept(next(self._seeds)):
+            before = self.states()
+            result = take(call())
+            pairs = enumerate(zip(before, self.states(), strict=True))
+            self._moved = {number: end for number, (start, end) in pairs if start != end}
+        return result
+
+    def difference(
+        self, call: Callable[[], Any], first: Snapshot | None = None, tries: int = 64
+    ) -> str | None:
+        """Return the field in which a further call differs from the first, or None.
+
+        One further call is made, and up to `tries` if it draws from a generator that it has not
+        seeded: an augmentation may strike only now and then.
+        """
+        first = self.run(call) if first is None else first
+        deadline = time.monotonic() + _SECONDS_OF_REPEATS
+        for _ in range(tries):
+            earlier = self._moved
+            again = self.run(call)
+            draws = bool(self._moved) and self._moved != earlier
+            if path := difference(first, again, rounding=not draws):
+                return path
+            if not draws or time.monotonic() > deadline:
+                break
+        return None
+
+
+def _state_of(generator: Any) -> object:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    return None if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
+
+
+def reachable(roots: Iterable[object]) -> Iterator[object]:
+    """Yield the objects nearest to some functions: what they hold, and the globals they name."""
+    waiting = deque(roots)
+    seen: dict[int, object] = {}
+    while waiting and len(seen) < _MOST_OBJECTS:
+        value = waiting.popleft()
+        if type(value) not in _PLAIN and id(value) not in seen:
+            seen[id(value)] = value
+            yield value
+            waiting.extend(_held_by(value))
+
+
+def _held_by(value: Any) -> Iterable[object]:
+    kind = type(value)
+    if kind is FunctionType:
+        held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        place = value.__code__.co_filename
+        if "-packages" in place or place.startswith((sys.base_prefix + "/lib", "<frozen")):
+            return held
+        names = [name for code in codes_in(value.__code__) for name in code.co_names]
+        named = [value.__globals__.get(name) for name in names]
+        modules = [vars(each) for each in named if type(each) is ModuleType]
+        return [*held, *named, *(scope.get(name) for scope in modules for name in names)]
+    if issubclass(kind, type):
+        return [*vars(value).values(), *value.__bases__]
+    is_data = issubclass(kind, list | tuple | dict | set | deque) and len(value) > 256
+    return [] if is_data or issubclass(kind, ModuleType) else gc.get_referents(value)
