@@ -8,19 +8,18 @@ import hashlib
 import os
 import threading
 from datetime import timedelta
-from typing import Any
 
-import numpy as np
-import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 
-from partition._comm.rendezvous import Rendezvous, UnreachableError
+from partition._comm.mesh import Gloo, Mesh, groups_of
+from partition._comm.rendezvous import Rendezvous, UnreachableError, prefixed
+from partition._comm.wire import Bytes
 from partition._order.world import SUBGROUP, World, group_is_up
 
-Bytes = NDArray[np.uint8]
+# What a subgroup or a mesh has if it was given no timeout: under NCCL, and under the others.
+_DEFAULT_TIMEOUTS = (timedelta(minutes=10), timedelta(minutes=30))
 
-_channels: dict[Any, Channel] = {}
+_channels: dict[dist.ProcessGroup, Channel] = {}
 # A gloo group that is still alive when the interpreter shuts down can abort the process.
 atexit.register(_channels.clear)
 
@@ -29,59 +28,57 @@ class Channel:
     """Moves host bytes whatever the training group's backend, and never queues behind it.
 
     `new_group` would need every rank of the job to call it, also those outside a subgroup, so
-    this builds the gloo group directly on the training group's store.
+    this builds its gloo groups directly on the training group's store.
     """
 
-    def __init__(self, group: Any) -> None:
-        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        self._group, self._lock, self._is_abandoned = group, threading.Lock(), False
-        self._store: Any = dist.distributed_c10d._get_process_group_store(group)
-        self._gloo: Any = None
-        self.owner = os.getpid()
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.rank = dist.get_rank(group)
+        self.size = dist.get_world_size(group)
+        self.pid = os.getpid()
         # Siblings from split_group() have one name and one store prefix in torch 2.7 to 2.9.
         members = repr(sorted(dist.get_process_group_ranks(group))).encode()
-        self._prefix = f"partition/{hashlib.sha256(members).hexdigest()[:16]}"
+        self._shared_store = dist.distributed_c10d._get_process_group_store(group)
+        name = hashlib.sha256(members).hexdigest()[:16]
+        self.store = prefixed(self._shared_store, f"partition/{name}")
+        self._group = group
+        self._default_group = dist.distributed_c10d._get_default_group()
+        self._lock = threading.Lock()
+        self._mesh: Mesh | None = None
+        self._is_abandoned = False
 
-    def open(self) -> Any:
-        """Return the gloo group that `all_to_all` uses. Collective the first time."""
+    def open(self) -> Mesh:
+        """Return the connection, or raise within the timeout. Collective the first time."""
         with self._lock:
             if self._is_abandoned:
                 raise RuntimeError("The connection was given up after an earlier failure.")
-            gloo = self._gloo = self._gloo or self._meet()
-            return gloo
+            if (mesh := self._mesh) is None:
+                rendezvous = Rendezvous(self.store, self.rank, self.size, self.timeout())
+                groups = rendezvous.connect(groups_of(self.rank, self.size))
+                mesh = self._mesh = Mesh(self.rank, self.size, groups)
+            return mesh
 
-    def connect(self) -> Any:
-        """Return a new gloo group of these ranks, or raise within the timeout. Collective."""
-        self.open()  # another thread may be at it, and all ranks must connect in the same order
-        with self._lock:
-            return self._meet()
-
-    def _meet(self) -> Any:
-        store = dist.PrefixStore(self._prefix, self._store)  # type: ignore[attr-defined]
-        return Rendezvous(store, self.rank, self.size, self.timeout()).connect()
+    def connect(self) -> Gloo:
+        self.open()
+        rendezvous = Rendezvous(self.store, self.rank, self.size, self.timeout())
+        return rendezvous.connect([range(self.size)])[0]
 
     def timeout(self) -> timedelta:
-        """Return the training group's timeout."""
-        for device in self._group._device_types:
-            with contextlib.suppress(AttributeError, RuntimeError):
-                backend = self._group._get_backend(device)
-                backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL
-                return timedelta() + backend.options._timeout  # type: ignore[no-any-return]
-        # This backend does not say, but init_process_group gave its store the same.
-        return self._store.timeout or dist.default_pg_timeout
+        """Return the timeout of `init_process_group`, unless a subgroup was given its own."""
+        own = _timeout_of(self._group)
+        if own is not None and own not in _DEFAULT_TIMEOUTS:
+            return own
+        # Where the backend does not say, init_process_group gave the store the same.
+        told = _timeout_of(self._default_group) or self._shared_store.timeout
+        return told or max(_DEFAULT_TIMEOUTS)
 
     def all_to_all(self, data: Bytes, sent: list[int], expected: list[int]) -> Bytes:
-        gloo, received = self.open(), np.empty(sum(expected), np.uint8)
-        data = data if data.flags.writeable else data.copy()
-        gloo._set_default_timeout(self.timeout())  # trainers shorten it once they are under way
-        gloo.alltoall_base(
-            torch.from_numpy(received), torch.from_numpy(data), expected, sent
-        ).wait()
-        return received
+        # Trainers shorten the timeout once they are under way.
+        return self.open().all_to_all(data, sent, expected, self.timeout())
 
     def abandon(self) -> None:
         """Hang up a connection in an unknown state, so that no rank uses it or waits on it."""
-        self._gloo, self._is_abandoned = None, True
+        self._mesh = None
+        self._is_abandoned = True
         if _channels.get(self._group) is self:
             del _channels[self._group]
 
@@ -98,6 +95,15 @@ class Channel:
         )
 
 
+def _timeout_of(group: dist.ProcessGroup) -> timedelta | None:
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            backend = group._get_backend(device)
+            backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL
+            return backend.options._timeout
+    return None
+
+
 def channel_for(world: World, purpose: str) -> Channel:
     """Return the connection among the ranks that `world` is one of."""
     if not group_is_up():
@@ -107,7 +113,7 @@ def channel_for(world: World, purpose: str) -> Channel:
         )
     if world.source == SUBGROUP and world.group is None:
         raise RuntimeError(f"{purpose} needs the fold's process group, which pickling has lost.")
-    group = world.group or dist.group.WORLD
+    group = world.group or dist.distributed_c10d._get_default_group()
     for old in [old for old in _channels if old not in dist.distributed_c10d._world.pg_map]:
         del _channels[old]
     channel = _channels[group] = _channels.get(group) or Channel(group)
@@ -117,7 +123,7 @@ def channel_for(world: World, purpose: str) -> Channel:
             f"{world.rank} of {world.size} and this process is {channel.rank} of "
             f"{channel.size}. Pass the data-parallel group to partition() as process_group=."
         )
-    if channel.owner != os.getpid():
+    if channel.pid != os.getpid():
         raise RuntimeError(f"{purpose} is collective, so a DataLoader worker cannot do it.")
     return channel
 

@@ -13,33 +13,49 @@ import queue
 import threading
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from partition._comm import wire
-from partition._comm.channel import Bytes, Channel, channel_for
+from partition._comm.channel import Channel, channel_for
+from partition._comm.wire import Bytes
 from partition._order.world import World
 from partition._store.forms import dumps
 
+Value = TypeVar("Value")
+
 _BUSY, _READY, _DONE, _FAILED = range(4)
-_HEARTBEAT = 0.25
-_SHORT_BYTES, _ALL_SHORT_BYTES = 480, 32 << 10
+_HEARTBEAT = 0.25  # seconds
+# Values that are short on every rank travel with the status, which saves a second trip.
+_SHORT_BYTES = 480
+_ALL_SHORT_BYTES = 32 << 10
 _KINDS = (MemoryError, FileNotFoundError, PermissionError, ValueError, TypeError, RuntimeError)
 
 
 class _Request(NamedTuple):
     status: int
     data: Bytes
-    counts: list[int]
+    sizes: list[int]  # of each rank's part
+
+
+class _Round(NamedTuple):
+    """What each rank has said to this one."""
+
+    statuses: list[int]
+    tasks: list[int]
+    sizes: list[int]
+    short: Bytes | None  # their parts in turn, if no rank has a long one
 
 
 class Collective:
     def __init__(self, channel: Channel | None, purpose: str) -> None:
-        self.rank, self.size = (channel.rank, channel.size) if channel else (0, 1)
-        self._channel, self._purpose = channel, purpose
+        self.rank = channel.rank if channel else 0
+        self.size = channel.size if channel else 1
+        self.channel = channel
+        self._purpose = purpose
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[tuple[Bytes, list[int]] | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[list[Bytes]] = queue.SimpleQueue()
         self._failure: Exception | None = None
 
     def check(self) -> None:
@@ -47,23 +63,20 @@ class Collective:
         if self._failure is not None:
             raise self._failure
 
-    def all_to_all(self, values: Sequence[Any]) -> list[Any]:
+    def all_to_all(self, values: Sequence[Value]) -> list[Value]:
         """Send each rank its value, and return what they sent here."""
-        if self._channel is None:
+        if self.size == 1:
             return list(values)
-        parts = [[] if r == self.rank else wire.pieces(v) for r, v in enumerate(values)]
+        parts = [[] if r == self.rank else wire.encode(value) for r, value in enumerate(values)]
         data = np.concatenate([piece for part in parts for piece in part])
-        data, counts = self._ask(_Request(_READY, data, [sum(map(len, part)) for part in parts]))
-        arrived = np.split(data, np.cumsum(counts)[:-1])
-        received = [wire.unpacked(part) if len(part) else None for part in arrived]
-        received[self.rank] = values[self.rank]
-        return received
+        arrived = self._ask(_Request(_READY, data, [sum(map(len, part)) for part in parts]))
+        return [wire.decode(part) if len(part) else values[self.rank] for part in arrived]
 
-    def all_gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Value) -> list[Value]:
         """Return every rank's value."""
-        if self._channel is None:
+        if self.size == 1:
             return [value]
-        return _values(*self._ask(self._to_all(_READY, value)))
+        return [pickle.loads(part.data) for part in self._ask(self._to_all(_READY, value))]
 
     def require_equal(self, facts: Mapping[str, Any]) -> None:
         """Raise on every rank unless all have the same facts, and say who differs."""
@@ -102,16 +115,15 @@ class Collective:
                 raise
             raise self._failure from error
 
-    def _to_all(self, status: int, value: Any) -> _Request:
+    def _to_all(self, status: int, value: object) -> _Request:
         data = np.frombuffer(dumps(value), np.uint8)
         return _Request(status, np.tile(data, self.size), [len(data)] * self.size)
 
-    def _ask(self, request: _Request) -> tuple[Bytes, list[int]]:
+    def _ask(self, request: _Request) -> list[Bytes]:
         self.check()
         self._requests.put(request)
         reply = self._replies.get()
         self.check()
-        assert reply is not None
         return reply
 
     def _serve(self, channel: Channel) -> None:
@@ -121,50 +133,30 @@ class Collective:
             channel.abandon()
             self._failure = channel.explain(self._purpose, error)
         if self._failure is not None:
-            self._replies.put(None)
+            self._replies.put([])
 
     def _rounds(self, channel: Channel) -> Exception | None:
+        """Take part until all are done, or return why that will not be."""
         idle = _Request(_BUSY, np.empty(0, np.uint8), [0] * self.size)
-        task, request = zlib.crc32(self._purpose.encode()), idle
-
-        # Values that are short on every rank travel with the status, which saves a second trip.
-        room = min(_SHORT_BYTES, _ALL_SHORT_BYTES // self.size)
-        places = np.arange(room)
-
-        def tell(request: _Request) -> tuple[Any, Bytes]:
-            longest, lines = max(request.counts), np.zeros((self.size, 32 + room), np.uint8)
-            words = [(request.status, task, count, longest) for count in request.counts]
-            lines[:, :32] = np.array(words, "<i8").view(np.uint8)
-            if longest <= room:
-                lines[:, 32:][places < np.array(request.counts)[:, None]] = request.data
-            heard = channel.all_to_all(lines.ravel(), *[[32 + room] * self.size] * 2)
-            heard = heard.reshape(lines.shape)
-            return heard[:, :32].copy().view("<i8").T.tolist(), heard[:, 32:]
-
+        request = idle
         while True:
             # A failure can follow a request that is still waiting, and then replaces it.
             with contextlib.suppress(queue.Empty):
                 request = self._requests.get(request is idle, _HEARTBEAT)
-            (statuses, tasks, counts, longest), short = tell(request)
-            if _FAILED in statuses:
-                ours = request if request.status == _FAILED else idle
-                counts = [n * (s == _FAILED) for n, s in zip(counts, statuses, strict=True)]
-                told = _values(channel.all_to_all(ours.data, ours.counts, counts), counts)
-                kind, message = told[self.rank] or next(filter(None, told))
-                return kind(message)  # type: ignore[no-any-return]
-            if len(set(tasks)) > 1 or {_READY, _DONE} <= set(statuses):
-                calls = list(zip(tasks, statuses, strict=True))
+            heard = _announce(channel, zlib.crc32(self._purpose.encode()), request)
+            if _FAILED in heard.statuses:
+                return _first_failure(
+                    channel, heard, request if request.status == _FAILED else idle
+                )
+            if len(set(heard.tasks)) > 1 or {_READY, _DONE} <= set(heard.statuses):
+                calls = list(zip(heard.tasks, heard.statuses, strict=True))
                 other = next(rank for rank, call in enumerate(calls) if call != calls[self.rank])
                 return RuntimeError(
                     f"{self._purpose} is collective, but rank {other} made another call than "
                     f"rank {self.rank}. Make the same calls, in the same order, on every rank."
                 )
-            if _BUSY not in statuses:
-                if max(longest) <= room:
-                    data = short[places < np.array(counts)[:, None]]
-                else:
-                    data = channel.all_to_all(request.data, request.counts, counts)
-                self._replies.put((data, counts))
+            if _BUSY not in heard.statuses:
+                self._replies.put(_deliver(channel, heard, request))
                 if request.status == _DONE:
                     return None
                 request = idle
@@ -177,9 +169,39 @@ class Collective:
         self._requests.put(self._to_all(_FAILED, (kind, message)))
 
 
-def _values(data: Bytes, counts: list[int]) -> list[Any]:
-    parts = np.split(data, np.cumsum(counts)[:-1])
-    return [pickle.loads(part.data) if len(part) else None for part in parts]
+def _announce(channel: Channel, task: int, request: _Request) -> _Round:
+    room = min(_SHORT_BYTES, _ALL_SHORT_BYTES // channel.size)
+    longest = max(request.sizes)
+    words = np.array([(request.status, task, size, longest) for size in request.sizes], "<i8")
+    header = words[0].nbytes
+    lines = np.zeros((channel.size, header + room), np.uint8)
+    lines[:, :header] = words.view(np.uint8)
+    if longest <= room:
+        lines[:, header:][np.arange(room) < words[:, 2:3]] = request.data
+    each = [header + room] * channel.size
+    lines = channel.all_to_all(lines.ravel(), each, each).reshape(lines.shape)
+    words = lines[:, :header].copy().view("<i8")
+    statuses, tasks, sizes, longests = words.T.tolist()
+    if max(longests) > room:
+        return _Round(statuses, tasks, sizes, None)
+    return _Round(statuses, tasks, sizes, lines[:, header:][np.arange(room) < words[:, 2:3]])
+
+
+def _deliver(channel: Channel, heard: _Round, request: _Request) -> list[Bytes]:
+    data = heard.short
+    if data is None:
+        data = channel.all_to_all(request.data, request.sizes, heard.sizes)
+    return wire.split(data, heard.sizes)
+
+
+def _first_failure(channel: Channel, heard: _Round, own: _Request) -> Exception:
+    """Return this rank's own error, or else that of the first rank which has one."""
+    sizes = [n * (status == _FAILED) for n, status in zip(heard.sizes, heard.statuses, strict=True)]
+    told = wire.split(channel.all_to_all(own.data, own.sizes, sizes), sizes)
+    rank = channel.rank if own.status == _FAILED else heard.statuses.index(_FAILED)
+    kind: type[Exception]
+    kind, message = pickle.loads(told[rank].data)
+    return kind(message)
 
 
 def alone() -> Collective:

@@ -16,7 +16,8 @@ from typing import NamedTuple
 import psutil
 import torch.distributed as dist
 
-GLOO_VARIABLE, NCCL_VARIABLE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+GLOO_VARIABLE = "GLOO_SOCKET_IFNAME"
+NCCL_VARIABLE = "NCCL_SOCKET_IFNAME"
 _BRIDGES = ("docker", "virbr")  # they lead to this machine's own guests
 
 
@@ -37,9 +38,14 @@ def kernel() -> str:
         return socket.gethostname()
 
 
+def namespace() -> str:
+    """Return a name that is the same for the processes that share a loopback interface."""
+    link = Path("/proc/self/ns/net")
+    return f"{kernel()} {os.readlink(link)}" if link.is_symlink() else kernel()
+
+
 def endpoint() -> Endpoint:
-    stack = Path("/proc/self/ns/net")
-    network = f"{kernel()} {os.readlink(stack) if stack.is_symlink() else ''}"
+    network = namespace()
     if names := os.environ.get(GLOO_VARIABLE):
         try:
             for name in names.split(","):
@@ -69,8 +75,9 @@ def chosen_by(pattern: str, interfaces: Mapping[str, str]) -> list[str]:
     >>> [chosen_by(pattern, interfaces) for pattern in ("ib,eth0", "=eth0", "^eth", "^=eth0", "")]
     [['a', 'b', 'c'], ['a'], ['c'], ['b', 'c'], []]
     """
-    is_excluding, pattern = pattern.startswith("^"), pattern.removeprefix("^")
-    is_exact, names = pattern.startswith("="), pattern.removeprefix("=").split(",")
+    is_excluding = pattern.startswith("^")
+    is_exact = pattern.startswith(("=", "^="))
+    names = pattern.lstrip("^=").split(",")
     prefixes = tuple(filter(None, names))
     return [
         address
@@ -81,7 +88,8 @@ def chosen_by(pattern: str, interfaces: Mapping[str, str]) -> list[str]:
 
 def _interfaces() -> dict[str, str]:
     """Return an address for each interface that is up and leads off this machine, IPv4 first."""
-    states, found = psutil.net_if_stats(), {}
+    states = psutil.net_if_stats()
+    found = {}
     for name, entries in psutil.net_if_addrs().items():
         for entry in sorted(entries, key=lambda entry: entry.family):
             is_ip = entry.family in (socket.AF_INET, socket.AF_INET6)

@@ -1,4 +1,4 @@
-"""Make a gloo group on the training group's store, or raise within its timeout.
+"""Make gloo groups on the training group's store, or raise within its timeout.
 
 The store outlives the ranks when torchrun restarts them, and still holds their dead addresses.
 No count of restarts is the same on all machines, so each connection gets a new random name:
@@ -14,14 +14,14 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 
+from partition._comm.mesh import Gloo, swap
 from partition._comm.network import GLOO_VARIABLE, Endpoint, endpoint
 
 _SLOWEST_POLL = 0.2
@@ -34,19 +34,22 @@ class UnreachableError(RuntimeError):
 
 
 class Rendezvous:
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
-        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._timeout = timeout
         self._deadline = time.monotonic() + timeout.total_seconds()
         self._overdue: Exception = TimeoutError("no answer from rank 0, or from the group's store")
 
-    def connect(self) -> Any:
-        """Return the group. Collective."""
+    def connect(self, groups: Sequence[range]) -> list[Gloo]:
+        """Return a gloo group for each of these sets of ranks. Collective."""
         # A call to a store whose host is frozen never returns, whatever the store's timeout.
-        outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        outcomes: queue.SimpleQueue[list[Gloo] | Exception] = queue.SimpleQueue()
 
         def attempt() -> None:
             try:
-                outcomes.put(self._connect())
+                outcomes.put(self._connect(groups))
             except Exception as error:
                 outcomes.put(error)
 
@@ -61,7 +64,7 @@ class Rendezvous:
             raise outcome
         return outcome
 
-    def _connect(self) -> Any:
+    def _connect(self, groups: Sequence[range]) -> list[Gloo]:
         own = endpoint()
         name = self._follow(own) if self._rank else self._lead(own)
         is_spread, fault = json.loads(self._read(f"{name}/verdict"))
@@ -69,14 +72,17 @@ class Rendezvous:
             raise UnreachableError(f"{fault}. {_ADVICE}")
         failed = f"rank {self._rank} found the others, but could not reach them"
         self._overdue = UnreachableError(f"{failed} in time. {_ADVICE} Check the firewall too.")
+        # Ranks on one machine have no reason to listen on an outward interface.
+        address = own.address if is_spread else None
         try:
-            # Ranks on one machine have no reason to listen on an outward interface.
-            return self._gloo(f"{name}/gloo", own.address if is_spread else None)
+            return [self._gloo(name, members, address) for members in groups]
         except RuntimeError as error:
             raise UnreachableError(f"{failed} ({str(error)[:300]}). {_ADVICE}") from error
 
     def _lead(self, own: Endpoint) -> str:
-        name, endpoints, answered = secrets.token_hex(16), [own], 0
+        name = secrets.token_hex(16)
+        endpoints = [own]
+        answered = 0
         for _ in self._polls():
             newest = self._store.add("tickets", 0)
             for ticket in range(max(answered, newest - self._size + 1), newest):
@@ -87,7 +93,7 @@ class Rendezvous:
             if len(endpoints) == self._size:
                 break
             self._overdue = TimeoutError(f"rank {len(endpoints)} did not come")
-        self._store.set(f"{name}/verdict", json.dumps(verdict(endpoints)))
+        self._store.set(f"{name}/verdict", json.dumps(_verdict(endpoints)))
         return name
 
     def _follow(self, own: Endpoint) -> str:
@@ -101,7 +107,7 @@ class Rendezvous:
         for _ in self._polls():
             if self._store.check([key]):
                 break
-        return str(self._store.get(key).decode())
+        return self._store.get(key).decode()
 
     def _polls(self) -> Iterator[None]:
         start = time.monotonic()
@@ -110,26 +116,26 @@ class Rendezvous:
             time.sleep(min(_SLOWEST_POLL, 0.001 + (now - start) / 8))
         raise self._overdue
 
-    def _gloo(self, prefix: str, address: str | None) -> Any:
-        kind: Any = dist.ProcessGroupGloo
+    def _gloo(self, name: str, members: range, address: str | None) -> Gloo:
+        kind: Any = dist.ProcessGroupGloo  # whose stubs lack its options
         options: Any = self._timeout
         if address is not None:
             options = kind._Options()
             options._devices = [kind.create_device(hostname=address)]
             options._timeout = self._timeout
-        gloo = kind(
-            dist.PrefixStore(prefix, self._store),  # type: ignore[attr-defined]
-            self._rank,
-            self._size,
-            options,
-        )
+        store = prefixed(self._store, f"{name}/{members}")
+        gloo: Gloo = kind(store, members.index(self._rank), len(members), options)
         # gloo may put off connecting a pair until its first message.
-        sent, received = (torch.from_numpy(np.zeros(self._size, np.uint8)) for _ in range(2))
-        gloo.alltoall_base(received, sent, [], []).wait()
+        ones = [1] * len(members)
+        swap(gloo, np.array(ones, np.uint8), ones, ones)
         return gloo
 
 
-def verdict(endpoints: list[Endpoint]) -> tuple[bool, str | None]:
+def prefixed(store: dist.Store, prefix: str) -> dist.Store:
+    return dist.distributed_c10d.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+
+
+def _verdict(endpoints: list[Endpoint]) -> tuple[bool, str | None]:
     """Return whether the ranks are on several machines, and why they cannot connect, if so."""
     is_spread = len({one.network for one in endpoints}) > 1
     for rank, one in enumerate(endpoints):

@@ -24,7 +24,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from partition._comm import wire
 from partition._comm.channel import Channel
 
 _REQUEST, _REPLY = 0, 2  # tags; the next one carries a message's further parts
@@ -96,7 +95,7 @@ class RowService:
                 self.call(peer, number, method, *arguments)
 
     def _send(self, peer: int, tag: int, value: Any) -> None:
-        text, buffers = wire.apart(value)
+        text, buffers = pickle.dumps(value, 5), []
         head = np.zeros(_FIRST, np.uint8)
         if len(about := pickle.dumps((text, list(map(len, buffers))))) <= _FIRST - 8:
             head[8 : 8 + len(about)] = np.frombuffer(about, np.uint8)

@@ -1,42 +1,54 @@
-"""Values as bytes for another rank, with no copy of their large arrays."""
+"""Values as bytes for another process, whose large arrays are read where they arrive."""
 
 from __future__ import annotations
 
 import pickle
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
-_LARGE, _LINE = 16 << 10, 64
+
+LINE = 64  # every array starts at a multiple of this
+_LARGE = 16 << 10
+_PADDING = np.zeros(LINE, np.uint8)
 
 
-def apart(value: Any) -> tuple[bytes, list[Bytes]]:
-    """Return a pickle, and the large arrays that it leaves out."""
-    buffers: list[Bytes] = []
+def encode(value: object) -> list[Bytes]:
+    """Return the pieces that `decode` reads once they are joined. No large array is copied."""
+    arrays: list[Bytes] = []
 
-    def is_inside(buffer: pickle.PickleBuffer) -> bool:
-        if is_large := buffer.raw().nbytes >= _LARGE:
-            buffers.append(np.frombuffer(buffer.raw(), np.uint8))
-        return not is_large
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE:
+            return True
+        arrays.append(np.frombuffer(buffer.raw(), np.uint8))
+        return False
 
-    return pickle.dumps(value, 5, buffer_callback=is_inside), buffers
-
-
-def pieces(value: Any) -> list[Bytes]:
-    """Return what `unpacked` reads once it is joined. Each array stays aligned."""
-    text, buffers = apart(value)
-    parts = [np.frombuffer(text, np.uint8), *buffers]
-    parts.insert(0, np.array([len(parts), *map(len, parts)], "<i8").view(np.uint8))
-    return [piece for part in parts for piece in (part, np.zeros(-len(part) % _LINE, np.uint8))]
+    text = pickle.dumps(value, 5, buffer_callback=stays_inside)
+    parts = [np.frombuffer(text, np.uint8), *arrays]
+    sizes = np.array([len(parts), *map(len, parts)], "<i8").view(np.uint8)
+    return [piece for part in (sizes, *parts) for piece in (part, _PADDING[: -len(part) % LINE])]
 
 
-def unpacked(data: Bytes) -> Any:
-    """Return the value, whose large arrays are views of `data`."""
+def decode(data: Bytes) -> Any:
+    """Return the value, whose large arrays are views of `data`.
+
+    >>> decode(np.concatenate(encode({"x": np.arange(9000)})))["x"][-1].item()
+    8999
+    """
     count = int(data[:8].view("<i8")[0])
-    at, parts = 8 * (count + 1), []
-    for size in data[8:at].view("<i8").tolist():
-        at += -at % _LINE
-        parts.append(data[at : (at := at + size)].data)
+    end = 8 * (count + 1)
+    parts = []
+    for size in data[8:end].view("<i8").tolist():
+        start = end + -end % LINE
+        end = start + size
+        parts.append(data[start:end].data)
     return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def split(data: Bytes, sizes: Sequence[int]) -> list[Bytes]:
+    """Return the consecutive parts of these sizes, as views."""
+    return [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]

@@ -2,7 +2,6 @@ import atexit
 import multiprocessing
 import os
 import signal
-import threading
 import time
 from datetime import timedelta
 
@@ -10,16 +9,17 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 from partition import FoldLoader, PreloadedDataset, gather, partition
-from partition._comm import rendezvous
-from partition._comm.channel import channel_for, require_connection
+from partition._comm import mesh, rendezvous
+from partition._comm.channel import channel_for
 from partition._comm.collective import together
 from partition._order.world import find_world
 from support.containers import join, meet
 from support.data import sampler_rows
 from support.programs import free_port
-from support.ranks import failure, in_process, on_ranks
+from support.ranks import die, failure, in_process, on_ranks, survivors
 
 
 def siblings(rank):
@@ -157,20 +157,17 @@ def test_the_timeout_is_found_behind_any_backend(tmp_path, backend, debug):
     assert on_ranks(2, timeout_of, tmp_path, backend, debug, group=False) == [47, 47]
 
 
-def connect_again(rank):
-    world, got = find_world(), torch.zeros(1)
-    with together(world, "a test") as ranks:  # whose thread is making the first connection
-        time.sleep(0.4 * rank)
-        second = channel_for(world, "a test").connect()
-        (second.recv([got], 0, 0) if rank else second.send([got + 7], 1, 0)).wait()
-        pooled = ranks.all_gather(got.item())
-    if rank:
-        require_connection(world, "a test")  # no longer collective
-    return pooled, [thread.name for thread in threading.enumerate()]
+def mesh_timeouts(rank):
+    mesh = init_device_mesh("cpu", (2, 2)).get_group(0)
+    patient = dist.new_group(timeout=timedelta(seconds=99))
+    return [
+        channel_for(find_world(group=group), "a test").timeout().total_seconds()
+        for group in (mesh, dist.new_group(), patient)
+    ]
 
 
-def test_a_second_connection_is_apart_from_the_first():
-    assert on_ranks(2, connect_again) == [([0, 7], ["MainThread"])] * 2
+def test_a_subgroup_has_the_timeout_of_the_job_unless_it_was_given_one():
+    assert on_ranks(4, mesh_timeouts, group_timeout=47) == [[47, 47, 99]] * 4
 
 
 def on_another_device(rank, folder):
@@ -178,7 +175,6 @@ def on_another_device(rank, folder):
     dataset, fold = PreloadedDataset(range(10)), partition(2, shuffle=False)
     value = torch.tensor([rank + 5])
     torch.set_default_device("meta")  # as with "cuda", gloo could not send what is made there
-    channel_for(find_world(), "a test").connect()
     dataset.exchange(1)
     found = list(dataset), list(PreloadedDataset(range(3), shared=True)), gather(value, fold)
     torch.set_default_device(None)
@@ -219,3 +215,30 @@ def test_short_and_long_values_arrive_whole():
         for own, (gathered, swapped) in zip(LENGTHS, rounds, strict=True):
             assert gathered == [str(sender) * own[sender] for sender in range(3)]
             assert swapped == [(sender, "x" * own[rank]) for sender in range(3)]
+
+
+def in_a_grid(rank, size):
+    mesh.MOST_DIRECT = 2
+    dataset = PreloadedDataset(range(50), lambda row: [row] * (row * 300))
+    dataset.exchange(1)
+    with together(find_world(), "a test") as ranks:
+        texts = ranks.all_to_all([f"{rank}>{other}" * (rank * other) for other in range(size)])
+    assert texts == [f"{other}>{rank}" * (rank * other) for other in range(size)]
+    assert list(dataset) == [[row] * (row * 300) for row in sampler_rows(50, rank, size, 1)]
+    dist.barrier()
+    load = lambda row: die() if rank == 4 else row  # noqa: E731
+    return failure(PreloadedDataset, range(50), load, cooperative=True)
+
+
+def test_many_ranks_talk_along_the_rows_and_columns_of_a_grid():
+    for error in survivors(7, 4, in_a_grid, 7, timeout=60):
+        assert "lost contact" in error
+
+
+@pytest.mark.parametrize("size", [257, 1021, 1024, 4096])
+def test_a_rank_has_few_peers_and_each_agrees_on_their_group(size):
+    groups = [mesh.groups_of(rank, size) for rank in range(size)]
+    for row, column in groups:
+        assert len(row) + len(column) < 3.1 * size**0.5
+        assert all(groups[rank][0] == row for rank in row)
+        assert all(groups[rank][1] == column for rank in column)

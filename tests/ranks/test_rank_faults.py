@@ -1,5 +1,3 @@
-import os
-import signal
 import time
 
 import pytest
@@ -8,7 +6,7 @@ import torch.distributed as dist
 from partition import PreloadedDataset, describe, gather, partition
 from partition._comm import moving
 from support.data import frame, sampler_rows
-from support.ranks import DIED, failure, on_ranks
+from support.ranks import die, failure, on_ranks, survivors
 
 MODES = pytest.mark.parametrize("mode", ["shared", "cooperative"])
 
@@ -45,18 +43,15 @@ def one_is_killed(rank, meta, mode):
     def load(row):
         time.sleep(0.5)
         if rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
 
     return failure(PreloadedDataset, meta, load, **{mode: True})
 
 
 @MODES
 def test_a_killed_rank_ends_the_others(meta, mode):
-    first, killed, last = on_ranks(
-        3, one_is_killed, meta, mode, may_die=[1], timeout=60, group_timeout=20
-    )
-    assert killed == DIED
-    assert all("lost contact" in error for error in (first, last))
+    errors = survivors(3, 1, one_is_killed, meta, mode, timeout=60, group_timeout=20)
+    assert all("lost contact" in error for error in errors)
 
 
 def one_is_slow(rank):
@@ -109,7 +104,7 @@ def fail_midway(rank, is_killed):
         rounds.append(send(*args))
         if rank == 1 and len(rounds) == 3:
             if is_killed:
-                os.kill(os.getpid(), signal.SIGKILL)
+                die()
             raise OSError("no luck")
         return rounds[-1]
 
@@ -119,8 +114,8 @@ def fail_midway(rank, is_killed):
 
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_after_a_failed_exchange_the_dataset_refuses_to_be_read(is_killed):
-    results = on_ranks(3, fail_midway, is_killed, may_die=[1], group_timeout=20)
-    for error, *reads in results[::2] if is_killed else results:
+    results = survivors(3, 1, fail_midway, True) if is_killed else on_ranks(3, fail_midway, False)
+    for error, *reads in results:
         assert (
             "lost contact" if is_killed else "Rank 1 failed in exchange(): OSError: no luck"
         ) in error

@@ -67,6 +67,7 @@ def on_ranks(
                 process.join(max(0, deadline - time.monotonic()))
             hung = [rank for rank, process in enumerate(ranks) if process.is_alive()]
             stacks = [f"rank {rank} hung:\n{_stacks(ranks[rank], folder, rank)}" for rank in hung]
+            orphans = [] if hung else [each for r in may_die for each in _orphans(ranks[r].pid)]
         finally:
             for process in ranks:
                 with contextlib.suppress(ProcessLookupError, TypeError):
@@ -75,9 +76,38 @@ def on_ranks(
         outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (None, DIED) for f in files]
     failures = [f"rank {rank}:\n{error}" for rank, (error, _) in enumerate(outcomes) if error]
     assert not failures + stacks, "\n".join(failures + stacks)
+    assert not orphans, f"these outlive their rank: {orphans}"
     crashed = {r: p.exitcode for r, p in enumerate(ranks) if p.exitcode and r not in may_die}
     assert not crashed, f"exit codes {crashed}"
     return [result for _, result in outcomes]
+
+
+def survivors(world, victim, function, *args, **options):
+    """Return the other ranks' results, where `victim` calls `die` or is killed by one of them.
+
+    All the others must finish, and all that the victim has started must end with it.
+    """
+    results = on_ranks(world, function, *args, may_die=[victim], **options)
+    assert results.pop(victim) == DIED
+    return results
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _orphans(group):
+    """Return what is left of a rank's process group, once it has had 5 seconds to go."""
+    deadline = time.monotonic() + 5
+    while True:
+        left = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                    left.append(process)
+        if not left or time.monotonic() > deadline:
+            return left
+        time.sleep(0.05)
 
 
 def in_process(function, *args, **options):
