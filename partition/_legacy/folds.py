@@ -1,4 +1,4 @@
-"""Folds, as earlier releases pickled them."""
+"""Folds and PackedLists, as earlier releases pickled them."""
 
 from __future__ import annotations
 
@@ -17,4 +17,26 @@ NAMES: dict[str, Any] = {
     "_folds.plan.Step": Exchange,
     "_folds.plan.Deal": StandIn,
     "_folds.plan.Plan": Sharding,
+    # A loader held the first two in place of its methods, and a Lightning module the others.
+    "integrations._lightning_state.state_dict": StandIn,
+    "integrations._lightning_state.load_state_dict": StandIn,
+    "integrations._lightning_state._set_up_again": StandIn,
+    "integrations._lightning._TokenBatches": StandIn,
 }
+_SHARDING = ("total", "world_size", "seed", "shuffle", "drop_last", "pad", "rows", "classes")
+
+
+def fold_values(state: dict[str, Any]) -> dict[str, Any]:
+    sharding, world = vars(state["_plan"]), state["_seat"]
+    return {
+        "sharding": {name: sharding[name] for name in _SHARDING},
+        "world": (world.rank, world.size, world.source),
+        "history": state["_route"],
+        "ascending": False,
+        "indices": state["_indices"],
+    }
+
+
+def packed_list_attributes(state: dict[str, Any]) -> dict[str, Any]:
+    # The first release's records open as a store.
+    return {"_store" if name == "_records" else name: held for name, held in state.items()}

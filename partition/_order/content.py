@@ -9,13 +9,15 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch.utils.data import ConcatDataset, Subset
+
+from partition._system.pickles import Stored
 
 _ROWS, _MEMBERS, _BYTES, _DEEPEST = 1024, 64, 4096, 4
 _WHOLE_BYTES = 64 << 20  # an array up to this size is read whole
@@ -34,6 +36,8 @@ def _parts(data: Any, depth: int) -> Iterator[Any]:
         yield from filter(None, [data._content_digest()])
     elif isinstance(data, _SEQUENCES):
         yield len(data), _of_sequence(data)
+    elif _is_packed_list(data):  # whose rows may be large, and are copied to be read
+        yield len(data), _of_rows(data[row] for row in _spread(len(data), _ROWS // 4).tolist())
     elif isinstance(data, Subset):
         yield "subset", _of_sequence(np.asarray(data.indices, np.int64))
         yield from _parts(data.dataset, depth)
@@ -55,15 +59,14 @@ def _parts(data: Any, depth: int) -> Iterator[Any]:
 
 
 def _has_length(value: Any, length: int) -> bool:
-    is_rows = isinstance(value, (*_SEQUENCES, torch.utils.data.Dataset)) or hasattr(
-        value, "_content_digest"
-    )
-    return (
-        is_rows
-        and hasattr(value, "__len__")
-        and getattr(value, "ndim", 1) > 0
-        and len(value) == length
-    )
+    is_ours = hasattr(type(value), "_content_digest") or _is_packed_list(value)
+    if not (is_ours or isinstance(value, (*_SEQUENCES, torch.utils.data.Dataset))):
+        return False
+    return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0 and len(value) == length
+
+
+def _is_packed_list(value: Any) -> bool:
+    return isinstance(value, Stored) and isinstance(value, Sequence)
 
 
 def _has_holes(value: Any) -> bool:

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from partition._order import guards
 from partition._order.checks import row_numbers, whole_number
 from partition._order.content import content_digest
-from partition._order.sharding import Assignment, History, Sharding
+from partition._order.held import check_source
+from partition._order.sharding import Assignment, Exchange, History, Sharding
 from partition._order.shuffles import Index, index_type
 from partition._order.strata import class_codes
 from partition._order.world import World, find_world
+from partition._system.pickles import Stored
 
-_STATE = ("_plan", "_seat", "_route", "_indices")
+_SHARDING = ("total", "world_size", "seed", "shuffle", "drop_last", "pad", "rows", "classes")
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,15 @@ class Origin(NamedTuple):
     content: str | None = None
 
 
-class Fold:
+class Fold(Stored, stored_as="Fold"):
     """One rank's row numbers, in order. `partition` makes it, and nothing changes it.
 
     >>> fold = partition(5, rank=1, world_size=2, shuffle=False)
     >>> list(fold), fold.is_padding.tolist(), fold.total
     ([1, 3, 0], [False, False, True], 5)
     """
+
+    _packed = ("_spec", "_indices")
 
     def __init__(self, spec: FoldSpec | Origin, assignment: Assignment | None = None) -> None:
         self._spec = spec = FoldSpec(*spec) if isinstance(spec, Origin) else spec
@@ -93,33 +96,32 @@ class Fold:
     def is_padding(self) -> NDArray[np.bool_]:
         """True where a row is repeated only to make the folds equally long."""
         mask = np.zeros(len(self._indices), bool)
-        mask[self._origin.sharding.real(self.rank) :] = True
+        mask[self._spec.real :] = True
         mask.flags.writeable = False
         return mask
 
     @property
     def total(self) -> int:
         """The number of rows in the data."""
-        return self._origin.sharding.total
+        return self._spec.sharding.total
 
     @property
     def rank(self) -> int:
-        return self._origin.world.rank
+        return self._spec.world.rank
 
     @property
     def world_size(self) -> int:
-        return self._origin.world.size
+        return self._spec.world.size
 
     @property
     def seed(self) -> int:
-        return self._origin.sharding.seed
+        return self._spec.sharding.seed
 
     @property
     def epoch(self) -> int:
-        return self._origin.history[-1].epoch
+        return self._spec.history[-1].epoch
 
     def __len__(self) -> int:
-        guards.check_split(self._origin.world)
         return len(self._indices)
 
     def __iter__(self) -> Iterator[int]:
@@ -143,15 +145,33 @@ class Fold:
             f"world_size={self.world_size}, seed={self.seed}, epoch={self.epoch})"
         )
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Pickles and cache keys hold these names.
-        state = dict(zip(_STATE, (*self._origin[:3], self._indices), strict=True))
-        return state | {"ascending": True} if self._spec.ascending else state
+    def __deepcopy__(self, memo: dict[int, object]) -> Fold:
+        return self  # and so keeps its process group
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        *origin, self._indices = map(state.__getitem__, _STATE)
-        self._spec = replace(FoldSpec(*origin), ascending="ascending" in state)
+    def _pack(self) -> dict[str, Any]:
+        sharding, world = self._spec.sharding, self._spec.world
+        return {
+            "sharding": {name: getattr(sharding, name) for name in _SHARDING},
+            "world": (world.rank, world.size, world.source),
+            "history": [tuple(step) for step in self._spec.history],
+            "ascending": self._spec.ascending,
+            "indices": self._indices,
+        }
+
+    def _unpack(self, values: dict[str, Any]) -> None:
+        self._spec = FoldSpec(
+            Sharding(**values["sharding"]),
+            World(*values["world"]),
+            tuple(Exchange(*step) for step in values["history"]),
+            ascending=values["ascending"],
+        )
+        self._indices = values["indices"]
         self._indices.flags.writeable = False
+
+    def _upgrade(self, state: dict[str, Any]) -> None:
+        from partition._legacy.folds import fold_values
+
+        self._unpack(fold_values(state))
 
 
 def spec_of(fold: Fold) -> FoldSpec:
@@ -197,7 +217,7 @@ def partition(
     """
     total = _count(data)
     world = find_world(rank, world_size, process_group)
-    guards.check_source(data, world)
+    check_source(data, world)
     chosen = None if rows is None else row_numbers(rows, total)
     sharding = Sharding(
         total=total,

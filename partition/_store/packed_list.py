@@ -8,11 +8,9 @@ from typing import Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from partition._order import guards
-from partition._order.content import content_digest
-from partition._order.world import job_world
 from partition._store.encoding import BLOCK_BYTES, encode
 from partition._store.writer import store_of
+from partition._system.pickles import Stored
 
 T = TypeVar("T")
 
@@ -25,7 +23,7 @@ def position_in(length: int, index: SupportsIndex, hint: str = "") -> int:
     return position + length if position < 0 else position
 
 
-class PackedList(Sequence[T]):
+class PackedList(Stored, Sequence[T], stored_as="PackedList"):
     """An immutable list of `items`, packed into mapped memory with no Python object for each.
 
     An item comes back as the type it went in, as a copy that the caller may change.
@@ -35,11 +33,10 @@ class PackedList(Sequence[T]):
     (4, ('clip 3', array([0, 1, 2])))
     """
 
-    _watch: guards.LoaderWatch | None = None
+    _packed = ("_store",)
 
     def __init__(self, items: Iterable[T]) -> None:
         self._store = store_of(encode(items))
-        self._watch = guards.LoaderWatch(len(self._store)) if job_world().size > 1 else None
 
     @property
     def nbytes(self) -> int:
@@ -47,8 +44,7 @@ class PackedList(Sequence[T]):
         return self._store.nbytes
 
     def __len__(self) -> int:
-        guards.check_owner(length := len(self._store))
-        return length
+        return len(self._store)
 
     @overload
     def __getitem__(self, index: SupportsIndex) -> T: ...
@@ -56,8 +52,6 @@ class PackedList(Sequence[T]):
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
         rows = self._store.rows
-        if self._watch is not None:
-            self._watch.fetching()
         if isinstance(index, slice):
             return rows.take(np.arange(*index.indices(len(rows)))).samples()
         return rows.sample(position_in(len(rows), index))
@@ -68,17 +62,13 @@ class PackedList(Sequence[T]):
     def __repr__(self) -> str:
         return f"PackedList({len(self._store)} items, {self.nbytes} bytes)"
 
-    def _content_digest(self) -> str | None:
-        rows = self._store.rows
-        some = np.linspace(0, len(rows) - 1, min(len(rows), 256)).astype(np.int64)
-        return content_digest(
-            [len(rows), *(content_digest([rows.sample(row)]) for row in some.tolist())]
-        )
+    def _pack(self) -> dict[str, Any]:
+        return {"store": self._store}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return guards.unwatched(vars(self))
+    def _unpack(self, values: dict[str, Any]) -> None:
+        self._store = values["store"]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_store" not in state:  # pickled with records of format 1, which open as a store
-            self._store = vars(self).pop("_records")
+    def _upgrade(self, state: dict[str, Any]) -> None:
+        from partition._legacy.folds import packed_list_attributes
+
+        vars(self).update(packed_list_attributes(state))

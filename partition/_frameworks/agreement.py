@@ -1,0 +1,186 @@
+"""Ranks compare their passes through the process group's store, and none waits for another.
+
+Now and then a rank posts its tally, and reads those of its two neighbours. Whichever of two ranks
+posts later sees both tallies, and raises if they conflict.
+"""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import json
+import os
+import socket
+import sys
+import weakref
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch.distributed as dist
+
+from partition._frameworks.tallies import Passes, Tally, conflict
+from partition._order.held import are_on
+from partition._order.world import World, group_is_up
+
+_LONGEST_GAP = 1000  # batches between two comparisons
+_MOST_DATASETS = 256  # a program that makes more has been compared long enough
+
+
+class _Comparison:
+    """This rank's part in the comparisons of one process group."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = weakref.ref(group)
+        self.tally = Tally(dist.get_rank(group))
+        self.exempt: set[str] = set()  # data of which this process goes through other ranks' folds
+        self.ranks = dist.get_process_group_ranks(group)
+        self._prefix: str | None = None
+        self._process = os.getpid()
+        self._has_ended = False
+        # Any other store would stay open in the way of the next init_process_group.
+        is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self._lasting = dist.distributed_c10d._get_default_store() if is_torchruns else None
+
+    def collectives(self) -> int:
+        """Return how many calls the group has made, or 0 if its backend does not count them."""
+        try:
+            return int(self.group()._get_sequence_number_for_group())  # type: ignore[union-attr]
+        except (AttributeError, RuntimeError):
+            return 0
+
+    def compare(self) -> None:
+        is_many = len(self.tally.passes) > _MOST_DATASETS
+        if self._has_ended or is_many or os.getpid() != self._process:
+            return
+        try:
+            tallies = self._swap()
+        except (OSError, RuntimeError):  # rank 0 has left, and its store with it
+            tallies, self._has_ended = [], True
+        for theirs in tallies:
+            if message := conflict(self.tally, theirs, len(self.ranks)):
+                self._has_ended = True
+                raise RuntimeError(message)
+
+    def _swap(self) -> list[Tally]:
+        store = self._store()
+        rank, size = self.tally.rank, len(self.ranks)
+        if store is None:
+            return []
+        if self._prefix is None:  # torchrun's store outlives a restart
+            members = f"partition/passes/{_digest(self.ranks)}"
+            self._prefix = f"{members}/{store.add(f'{members}/starts/{rank}', 1)}"
+        store.set(f"{self._prefix}/{rank}", json.dumps(asdict(self.tally)))
+        neighbours = sorted({(rank - 1) % size, (rank + 1) % size})
+        # Unlike get, compare_set does not wait for a key.
+        posted = (store.compare_set(f"{self._prefix}/{each}", "", "") for each in neighbours)
+        return [_parsed(text) for text in posted if text]
+
+    def _store(self) -> Any:
+        if self._lasting is not None or not group_is_up():
+            return self._lasting
+        store = inner = dist.distributed_c10d._get_default_store()
+        while isinstance(inner, dist.PrefixStore):
+            inner = inner.underlying_store
+        if isinstance(inner, dist.TCPStore) and self.tally.step is None:
+            # Rank 0 may be done, and torch prints a C++ stack on finding its store gone.
+            socket.create_connection((inner.host, inner.port), 5).close()
+        return store
+
+    def exit(self) -> None:
+        if self._lasting is not None and not hasattr(sys, "last_value"):  # or it has failed anyway
+            self.tally.step, self.tally.has_exited = None, True
+            self.compare()
+
+
+_COMPARISONS: list[_Comparison] = []
+
+
+def join(world: World) -> _Comparison | None:
+    """Return the comparison among the world's ranks, if they are those of a process group."""
+    if world.size == 1 or not are_on():
+        return None
+    if not group_is_up():
+        return next((each for each in _COMPARISONS if _outlives(each, world)), None)
+    group = world.group or dist.group.WORLD
+    if group is None or group.size() != world.size:
+        return None
+    known = next((each for each in _COMPARISONS if each.group() is group), None)
+    if known is None:
+        _COMPARISONS[:] = [each for each in _COMPARISONS if each.group() is not None]
+        _COMPARISONS.append(known := _Comparison(group))
+    return known
+
+
+def _outlives(comparison: _Comparison, world: World) -> bool:
+    return not world.is_chosen and len(comparison.ranks) == world.size
+
+
+@atexit.register
+def _exit() -> None:
+    for comparison in _COMPARISONS:
+        comparison.exit()
+
+
+class Check:
+    """Follows one pass."""
+
+    def __init__(self, comparison: _Comparison | None, name: str) -> None:
+        self._comparison = comparison
+        self._name = name
+        self._collectives = comparison.collectives() if comparison else 0
+        self._batches = 0
+        self._due = 2 if comparison else -1
+
+    def poll(self) -> None:
+        """Call before each batch but the last is handed out."""
+        self._batches += 1
+        if self._batches == self._due:
+            self._due += min(3 * self._due, _LONGEST_GAP)
+            self._compare(is_whole=False)
+
+    def finish(self) -> None:
+        """Call before the last batch is handed out."""
+        self._compare(is_whole=True)
+        self._comparison = None
+
+    def _compare(self, is_whole: bool) -> None:
+        if (comparison := self._comparison) is None:
+            return
+        tally, collectives = comparison.tally, comparison.collectives()
+        tally.current = self._name
+        tally.step = [self._batches, collectives] if collectives > self._collectives else None
+        if is_whole:
+            passes = tally.of(self._name)
+            passes.whole += 1
+            if passes.whole == 1:
+                passes.others_before = tally.others(self._name, "begun")
+        if is_whole or tally.step:
+            comparison.compare()
+
+
+def begin(world: World, facts: Mapping[str, Any], epoch: int | None) -> Check:
+    """Count a pass. All ranks must have its `facts`, and its `epoch` unless that is None."""
+    comparison = join(world)
+    if comparison is None:
+        return Check(None, "")
+    name = _digest(facts)
+    if world.rank != comparison.tally.rank or name in comparison.exempt:
+        comparison.exempt.add(name)
+        comparison.tally.passes.pop(name, None)
+        return Check(None, "")
+    passes = comparison.tally.passes.setdefault(name, Passes(dict(facts)))
+    passes.begun += 1
+    if epoch is not None:
+        passes.epoch = epoch if passes.epoch is None else max(epoch, passes.epoch)
+    return Check(comparison, name)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _parsed(text: bytes) -> Tally:
+    fields = json.loads(text)
+    fields["passes"] = {name: Passes(**passes) for name, passes in fields["passes"].items()}
+    return Tally(**fields)

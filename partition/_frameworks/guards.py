@@ -1,0 +1,156 @@
+"""Refusals of what would train on the wrong rows. PARTITION_GUARDS=0 switches them off."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, DistributedSampler, Subset
+
+from partition._frameworks.callers import is_called_by, is_run_by
+from partition._order.fold import Fold, spec_of
+from partition._order.held import are_on, folds_in, split_among
+from partition._order.world import NO_LAUNCHER, World, job_world
+
+_WHOLE = 'make the datasets whole, with shared=True or shared="job"'
+_FIXES = {
+    "DistributedSampler": "Use FoldLoader(dataset), or sampler=FoldSampler(dataset). Lightning "
+    "and Fabric add a DistributedSampler to any other loader.",
+    "accelerator.prepare()": "Use partition.integrations.accelerate.prepare_loader(FoldLoader("
+    "dataset), accelerator), or under Hugging Face's Trainer, "
+    "partition.integrations.transformers.FoldTrainer.",
+}
+_SUBSETS: weakref.WeakValueDictionary[int, Subset[Any]] = weakref.WeakValueDictionary()
+
+
+def is_fold_sampler(sampler: object) -> bool:
+    return hasattr(type(sampler), "_pass_facts")
+
+
+def samplers_of(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Yield a loader's batch sampler, and the samplers that are nested in it."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    for _ in range(8):
+        yield sampler
+        inner = getattr(sampler, "__dict__", {})
+        sampler = inner.get("batch_sampler", inner.get("sampler"))
+        if sampler is None:
+            return
+
+
+def check_sampler(sampler: DistributedSampler[Any]) -> None:
+    """Raise if a new DistributedSampler divides one rank's fold again."""
+    _refuse_split(split_among(sampler.dataset), "DistributedSampler", sampler.num_replicas)
+
+
+def check_loader(loader: DataLoader[Any]) -> None:
+    """Raise if a stock loader is about to give each rank a part of what is one rank's already."""
+    samplers = list(samplers_of(loader))
+    who, parts = _splitter(samplers)
+    if parts > 1:
+        dealt = (each._pass_facts()[0] for each in samplers if is_fold_sampler(each))
+        _refuse_split(split_among(loader.dataset) or next(dealt, None), who, parts)
+
+
+def _splitter(samplers: list[Any]) -> tuple[str, int]:
+    """Return what divides a pass among ranks, and into how many parts."""
+    for sampler in samplers:
+        if type(sampler).__name__ == "BatchSamplerShard":
+            return "accelerator.prepare()", sampler.num_processes
+        is_stock = isinstance(sampler, DistributedSampler) and not is_fold_sampler(sampler)
+        if is_stock and hasattr(sampler, "dataset") and len(sampler) < len(sampler.dataset):
+            return "DistributedSampler", sampler.num_replicas
+    is_dispatched = is_run_by("DataLoaderDispatcher", "accelerate.data_loader")
+    return "accelerator.prepare()", job_world().size if is_dispatched else 1
+
+
+def _refuse_split(world: World | None, who: str, parts: int) -> None:
+    if world is None or world.size == 1 or parts == 1 or not are_on():
+        return
+    # One fold a machine, divided among its ranks, is a split in two levels and loses nothing.
+    if not (world.is_chosen and parts * world.size == job_world().size):
+        raise RuntimeError(
+            f"{who} is splitting a dataset that already holds only rank {world.rank}'s 1/"
+            f"{world.size} of the rows, so only 1/{parts} of them would be trained on. "
+            f"{_FIXES[who]} To draw by weight, pass FoldLoader weights=. For any other sampler, "
+            f"or a ConcatDataset, {_WHOLE}."
+        )
+
+
+def check_subset(subset: Subset[Any]) -> None:
+    """Raise unless the indices of a new Subset mean the source's rows."""
+    for world, fold in folds_in(subset.dataset) if are_on() else ():
+        if world.size > 1:
+            raise ValueError(
+                "A Subset or random_split of this dataset would choose among rank "
+                f"{world.rank}'s 1/{world.size} of the rows, and so take other rows on another "
+                "number of ranks. Choose them before the split, with partition(source, "
+                f"rows=...), or {_WHOLE}."
+            )
+        if fold is not None and not _is_ascending(fold):
+            raise ValueError(
+                "A Subset or random_split of this dataset would not hold the rows that its "
+                "indices name, since the dataset's fold is not in the order of the source. Choose "
+                "the rows with partition(source, rows=...), or make the fold with shuffle=False."
+            )
+        _SUBSETS[id(subset)] = subset
+
+
+def _is_ascending(fold: Fold) -> bool:
+    return spec_of(fold).ascending or bool(np.all(fold.indices[:-1] <= fold.indices[1:]))
+
+
+def check_exchange(fold: Fold) -> None:
+    """Raise if a Subset counts on the order in which a dataset holds this fold."""
+
+    def is_counted_on() -> bool:
+        return any(held.fold is fold for each in _SUBSETS.values() for held in folds_in(each))
+
+    if not is_counted_on():
+        return
+    gc.collect()
+    if is_counted_on():
+        raise RuntimeError(
+            "An exchange would put other rows under the indices of this dataset's Subset. Choose "
+            f"the rows with partition(source, rows=...), or leave out the exchange and {_WHOLE}."
+        )
+
+
+def check_world(world: World) -> None:
+    """Raise if a fold's rank was inferred before the launcher had set it."""
+    now = world if world.is_chosen else job_world()
+    if (now.rank, now.size) != (world.rank, world.size) and now.source != NO_LAUNCHER and are_on():
+        raise RuntimeError(
+            f"This fold was made as rank {world.rank} of {world.size} ({world.source}), "
+            f"but the process is now rank {now.rank} of {now.size}. Build the dataset once "
+            "the ranks exist: in Lightning in setup(), in Fabric after launch(). If the fold is "
+            "meant as it is, pass rank= and world_size= to partition()."
+        )
+
+
+def check_skip() -> None:
+    """Raise if batches are being skipped in a pass that has resumed already."""
+    if is_run_by("SkipBatchSampler", "accelerate.data_loader") and are_on():
+        raise RuntimeError(
+            "The loaded state has already left out the batches that were trained on, and "
+            "skip_first_batches would leave out more. Iterate the prepared loader itself."
+        )
+
+
+def extras(loader: object) -> list[str]:
+    """Return the options of a FoldLoader that a plain DataLoader in its place would lose."""
+    names = ("max_tokens", "pad", "batch_transform")
+    return [f"{name}=" for name in names if getattr(loader, name) is not None]
+
+
+def check_replacement(loader: object) -> None:
+    """Raise if Accelerate is about to make a plain DataLoader of one that does more."""
+    if extras(loader) and is_called_by("accelerate.accelerator", "prepare_data_loader"):
+        raise RuntimeError(
+            f"accelerator.prepare() would make a plain DataLoader of this FoldLoader, without "
+            f"{' and '.join(extras(loader))}. Use "
+            "partition.integrations.accelerate.prepare_loader(loader, accelerator)."
+        )
