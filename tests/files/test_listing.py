@@ -75,20 +75,6 @@ def test_the_folder_that_an_archive_was_made_of_is_no_class(write):
     assert list(Files(path / "pets")) == ROWS
 
 
-def test_doubtful_labels_are_pointed_out(tmp_path):
-    unpacked(tmp_path, {"d/train/cat/1.jpg": b"", "d/val/cat/1.jpg": b""})
-    for root, below in ((tmp_path, "/d"), (tmp_path / "d", "/train")):
-        with pytest.warns(UserWarning, match=f"pass the folder.*{below}"):
-            Files(root)
-    assert (Files(tmp_path / "d/val/cat").classes, Files(tmp_path / "d/val/cat")[0]["label"]) == (
-        [],
-        -1,
-    )
-    unpacked(tmp_path, {"d/val/notes.txt": b""})
-    with pytest.warns(UserWarning, match="1 file in no class folder.*notes.txt"):
-        assert [row["label"] for row in Files(tmp_path / "d/val")] == [0, -1]
-
-
 def test_shards_read_as_one_tree(write, tmp_path):
     items = list(TREE.items())
     shards = [write(tarred(dict(items[n::3]), "gz"), f"s/part-0{n}.tgz") for n in range(3)]
@@ -97,11 +83,12 @@ def test_shards_read_as_one_tree(write, tmp_path):
     for source in (folder, folder / "*.tgz", folder / "part-{00..02}.tgz", shards[::-1]):
         assert list(Files(source)) == ROWS
     write("{}", "s/part-00_stats.json")
-    with pytest.warns(UserWarning, match="without 'part-00_stats.json'"):
-        assert list(Files(folder)) == ROWS
+    write("{}", "s/sizes.json")
+    assert list(Files(folder)) == ROWS
     write("x", "s/photo.jpg")
-    with pytest.warns(UserWarning, match="an archive is one row"):
-        assert len(Files(folder)) == 6
+    with pytest.raises(ValueError, match=r"beside the archives 'part-00\.tgz'.*glob"):
+        Files(folder)
+    assert len(Files(folder, classes=[None])) == 7
     with pytest.raises(FileNotFoundError, match=r"part-03\.tgz"):
         Files(folder / "part-{00..03}.tgz")
 
@@ -162,6 +149,3 @@ def test_images_given_as_a_table_are_sent_to_files(tmp_path, write, taker):
     for source in (root, f"{root}/*/*.jpg", write(zipped(images), "a.zip"), write(tarred(images))):
         with pytest.raises((FileNotFoundError, ValueError), match=r"partition\.Files"):
             taker(source)
-    write("cat\ndog\n", "t/classes.txt")
-    with pytest.warns(UserWarning, match=r"classes\.txt.*partition\.Files"):
-        taker(root)

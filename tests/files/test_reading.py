@@ -11,8 +11,8 @@ import pytest
 from torch.utils.data import DataLoader, Subset
 
 from partition import Files, PreloadedDataset, partition
-from partition._sources.files import archives
-from partition._sources.scratch import Scratch
+from partition._io import archives, tars
+from partition._io.scratch import Scratch
 from support.ranks import failure, on_ranks
 from support.trees import TREE, rows_of, tarred, unpacked, zipped
 
@@ -60,8 +60,8 @@ def test_a_compressed_tar_is_inflated_a_few_times_in_any_order(write, monkeypatc
     rng = random.Random(0)
     tree = {f"{n % 3}/{rng.random()}": rng.randbytes(2000) for n in range(400)}
     files, rows = Files(write(tarred(tree, "gz"), "a.tgz")), rows_of(tree)
-    inflated, take = [], archives._Forward.take
-    monkeypatch.setattr(archives._Forward, "take", lambda s, n: inflated.append(n) or take(s, n))
+    inflated, take = [], tars._Forward.take
+    monkeypatch.setattr(tars._Forward, "take", lambda s, n: inflated.append(n) or take(s, n))
     fold = partition(files)
     for passes, read in [
         (1, lambda: list(PreloadedDataset(files, dict))),

@@ -2,115 +2,163 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, takewhile
-from typing import Any
+from itertools import chain
+from posixpath import basename, dirname
+from typing import Any, NamedTuple
 
-from partition._sources.files.archives import SUFFIX, Archive, is_archive, open_archive
-from partition._sources.files.folders import LocalFolder, RemoteFiles, RemoteFolder
-from partition._sources.files.parts import Entry, Part
-from partition._sources.files.patterns import Pattern, fixed_steps, numbered_shards
-from partition._sources.tables.files import File
-from partition._sources.tables.listing import Location, local_path, locations, steps_of
-from partition._sources.tables.names import brief
-from partition._sources.tables.remote.credentials import is_url, without_secrets
-from partition._sources.tables.remote.location import WILDCARD, Remote
-from partition._sources.tables.remote.spool import Spool
-from partition._sources.tables.selection import is_note
+from partition._io import File, Folder, brief, compression_of, find
+from partition._io.archives import Archive
+from partition._io.containers import Address, Container, Member
+from partition._io.credentials import is_url
+from partition._io.finding import disk_path
+from partition._io.folders import DiskFolder
+from partition._io.patterns import in_any_case, spells_out_case, steps_of
+from partition._io.remote_files import NamedUrl, RemoteFile
+from partition._io.tars import Tar
+from partition._io.zips import Zip
+from partition._sources.file_names import is_aside, is_metadata, splits_among
 
-Listed = tuple[Part, Iterable[tuple[str, Entry]]]
-
+_ARCHIVES = (
+    *(".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"),
+    *(".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.zstd"),
+)
+_INTO_ARCHIVE = re.compile(rf"(?i)({'|'.join(map(re.escape, _ARCHIVES))})(?=[/\\])")
+_ZIPS_IN_THE_MAKING = (".npz", ".pt", ".pth", ".xlsx", ".docx", ".pptx", ".epub")
 # What the tools that write shards put beside them.
 _SIDECAR = re.compile(r"(?i)[^.]*|.*\.(json|idx|index|txt|csv|tsv|parquet|ya?ml|sha\d*|md5|log)")
+_MOST_OWN_SIDECARS = 4  # that belong to no one shard
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_MOST_SHARDS = 1_000_000
+
+
+class Listed(NamedTuple):
+    container: Container
+    members: Iterable[Member]
+    base: str = ""  # what goes before its members' paths: the folder in which an archive lies
 
 
 class Discovery:
-    def __init__(self, storage: Mapping[str, Any] | None) -> None:
-        self._storage, self._spool = storage, Spool()
-        self.folders: set[str] = set()
+    """An iterable of all that is listed. One's members must be gone through before the next."""
+
+    def __init__(self, typed: Sequence[str], storage: Mapping[str, Any] | None) -> None:
+        named = (each for one in typed for each in ([one] if _exists(one) else _numbered(one)))
+        self._locations = list(dict.fromkeys(named))
+        self._storage = storage
+        self.folders: set[str] = set()  # also those that hold no file
         self.looks_inside = False  # whether a path goes on into an archive
 
-    def parts(self, path: Location | Sequence[Location]) -> Iterator[Listed]:
-        """Yield each part with its files, which must be gone through before the next."""
-        typed = locations(path, "Files")
-        named = [
-            each for one in typed for each in ([one] if _exists(one) else numbered_shards(one))
-        ]
-        split = list(map(_split, dict.fromkeys(named)))
-        self.looks_inside = any(inside for _, inside in split)
-        # All are made before any looks, since making one drops what fsspec has learnt.
-        places = [Remote(outer, self._storage) if is_url(outer) else outer for outer, _ in split]
-        singles: list[tuple[File, list[str]]] = []
-        for place, (_, inside) in zip(places, split, strict=True):
-            found = self._remote(place) if isinstance(place, Remote) else _local(place)
+    def __iter__(self) -> Iterator[Listed]:
+        outers, insides = zip(*map(_split, self._locations), strict=True)
+        if not spells_out_case(self._locations):
+            insides = tuple(map(in_any_case, insides))
+        self.looks_inside = any(insides)
+        named: list[tuple[File, list[str]]] = []
+        for found, inside in zip(find(outers, self._storage), insides, strict=True):
             if isinstance(found, File):
-                singles.append((found, inside))
+                named.append((found, inside))
             else:
                 yield from self._folder(found, inside)
-        yield from self._named(singles)
+        yield from self._named(named)
 
-    def _remote(self, remote: Remote) -> File | RemoteFolder:
-        found = remote.discover()
-        if remote.kind == "file":
-            return File.remote(remote, remote.path, found[remote.path], self._spool)
-        steps = remote.path.split("/")
-        fixed = steps if remote.kind == "folder" else fixed_steps(steps)
-        if found and remote.kind == "pattern":  # brackets may have been part of a name
-            pairs = zip(steps[:-1], next(iter(found)).split("/"), strict=False)
-            same = [step for step, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
-            fixed = max(fixed, same, key=len)
-        return RemoteFolder(remote, "/".join(fixed), found, Pattern(steps[len(fixed) :]))
-
-    def _folder(self, folder: LocalFolder | RemoteFolder, inside: list[str]) -> Iterator[Listed]:
+    def _folder(self, folder: Folder, inside: list[str]) -> Iterator[Listed]:
         """Yield the archives in a folder of shards, and any other folder as it is."""
-        own: set[str] = set()
-        entries, seen = iter(folder.entries(own)), list[tuple[str, Entry]]()
-        for path, entry in entries:
-            seen.append((path, entry))
-            name = path.rpartition("/")[2]
-            if not (inside or is_archive(name) or is_note(name) or _SIDECAR.fullmatch(name)):
+        walk = folder.walk()
+        seen = {}
+        shards = []
+        for path, stamp in walk:
+            seen[path] = stamp
+            if not (is_archive(path) or _is_sidecar(basename(path))):
                 break
         else:
-            shards = sorted(path for path, _ in seen if is_archive(path))
-            others = [p for p, _ in seen if not (is_archive(p) or is_note(p.rpartition("/")[2]))]
-            if shards and len(others) <= 2 * len(shards) + 2:
-                if others:
-                    _warn(
-                        f"The archives in {folder.label} are read without {brief(sorted(others))}"
-                    )
-                for path in shards:
-                    file, base = folder.file(path, self._spool), path[: path.rfind("/") + 1]
-                    archive = open_archive(file, inside, base)
-                    assert archive is not None
-                    yield archive, archive.entries(self.folders)
-                return
-        yield folder, _noting_archives(chain(seen, entries), folder.label)
-        self.folders |= own
-        if isinstance(folder, RemoteFolder):
-            folder.drop_listing()
+            shards = _shards(list(seen), folder.label)
+        for path in shards:
+            archive = _open_archive(folder.file(path, seen[path]), inside)
+            assert archive is not None
+            yield self._archive(archive, path)
+        if not shards:
+            found = chain(seen.items(), walk)
+            yield Listed(folder, ((path, folder.address(stamp)) for path, stamp in found))
+            self.folders |= folder.entered - {""}
+        folder.entered = set()
 
-    def _named(self, singles: list[tuple[File, list[str]]]) -> Iterator[Listed]:
+    def _archive(self, archive: Archive, path: str) -> Listed:
+        base = path[: path.rfind("/") + 1]
+        folders: set[str] = set()
+
+        def members() -> Iterator[Member]:
+            yield from archive.members(folders)
+            self.folders.update(base + folder for folder in folders)
+
+        return Listed(archive, members(), base)
+
+    def _named(self, named: list[tuple[File, list[str]]]) -> Iterator[Listed]:
         """Yield what was named file by file. Paths begin below the folder that all are in."""
-        paths = below_common_folder([_place(file) for file, _ in singles])
-        local, remote = {}, {}
-        for (file, inside), path in zip(singles, paths, strict=True):
-            archive: Archive | None = None
+        paths = below_common_folder([_place(file) for file, _ in named])
+        on_disk: dict[str, File] = {}
+        urls = []
+        for (file, inside), path in zip(named, paths, strict=True):
             # Looking into each of many files would read them before they are taken.
-            if is_archive(file.label) or (len(singles) == 1 and not _is_document(file.label)):
-                archive = open_archive(file, inside, path[: path.rfind("/") + 1])
-            if archive is not None:
-                yield archive, archive.entries(self.folders)
-            elif file.is_local:
-                local[path] = file
+            may_be_archive = is_archive(file.label) or (
+                len(named) == 1 and not file.label.lower().endswith(_ZIPS_IN_THE_MAKING)
+            )
+            if may_be_archive and (archive := _open_archive(file, inside)):
+                yield self._archive(archive, path)
+            elif isinstance(file, RemoteFile):
+                urls.append(Listed(NamedUrl(file), [(path, Address(file.size))]))
             else:
-                remote[path] = file
-        for path, file in list(local.items())[:1]:
-            folder = LocalFolder(_place(file).removesuffix(path), Pattern(), list(local))
-            yield folder, folder.entries(self.folders)
-        if remote:
-            part = RemoteFiles(next(iter(remote.values())).label, remote)
-            yield part, part.entries(self.folders)
+                on_disk[path] = file
+        if on_disk:
+            path, file = next(iter(on_disk.items()))
+            folder = DiskFolder.at(_place(file).removesuffix(path))
+            yield Listed(folder, ((path, Address()) for path in on_disk))
+        yield from urls
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(_ARCHIVES)
+
+
+def _is_sidecar(name: str) -> bool:
+    return bool(_SIDECAR.fullmatch(name)) or is_aside(name)
+
+
+def _shards(paths: list[str], label: str) -> list[str]:
+    """Return the archives, if the other files only describe them."""
+    shards = sorted(filter(is_archive, paths))
+    stems = {_INTO_ARCHIVE.split(path + "/")[0] for path in shards}
+    folders = {"", *map(dirname, shards)}
+    others = [
+        path
+        for path in paths
+        if not is_aside(basename(path))
+        and stems.isdisjoint(path[: mark.start()] for mark in re.finditer(r"[._-]", path))
+    ]
+    may_be_samples = len(others) > _MOST_OWN_SIDECARS or any(
+        not is_metadata(path)
+        and (dirname(path) not in folders or os.path.splitext(path)[1].lower() in ("", ".txt"))
+        for path in others
+    )
+    if may_be_samples:
+        return []
+    if splits := splits_among(shards):
+        raise ValueError(
+            f"{label} holds several splits, such as {brief(splits)}, and a model would be trained "
+            "on them all. To choose, pass a narrower glob or a list of archives."
+        )
+    return shards
+
+
+def _open_archive(file: File, inside: list[str]) -> Archive | None:
+    """Return the archive, or None for another file."""
+    with file.unchanged():
+        head = file.read(0, 512)
+        if head.startswith(b"version https://git-lfs"):
+            raise ValueError(f"{file.label} is a Git LFS pointer. Run `git lfs pull`.")
+        if head.startswith((b"PK\3\4", b"PK\5\6")) or file.label.lower().endswith(".zip"):
+            return Zip(file, inside)
+        tar = Tar(file, inside, compression=compression_of(head))
+        return tar if is_archive(file.label) or tar.has_mark() else None
 
 
 def below_common_folder(places: list[str]) -> list[str]:
@@ -119,9 +167,8 @@ def below_common_folder(places: list[str]) -> list[str]:
     >>> below_common_folder(["/data/cat/1.jpg", "/data/cow/1.jpg"])
     ['cat/1.jpg', 'cow/1.jpg']
     """
-    low, high = min(places, default=""), max(places, default="")
-    same = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(low, high, strict=False))))
-    return [place[low[:same].rfind("/") + 1 :] for place in places]
+    start = os.path.commonprefix(places).rfind("/") + 1  # noqa: RUF071
+    return [place[start:] for place in places]
 
 
 def _place(file: File) -> str:
@@ -130,13 +177,26 @@ def _place(file: File) -> str:
     return file.label.partition("::")[0] if file.label.startswith(("zip:", "tar:")) else file.label
 
 
-def _is_document(name: str) -> bool:
-    """Whether it is a zip only in its making."""
-    return name.lower().endswith((".npz", ".pt", ".pth", ".xlsx", ".docx", ".pptx", ".epub"))
-
-
 def _exists(location: str) -> bool:
-    return not is_url(location) and os.path.lexists(local_path(location))
+    return not is_url(location) and os.path.lexists(disk_path(location))
+
+
+def _numbered(location: str) -> list[str]:
+    """Return the locations that a range in WebDataset's notation stands for.
+
+    >>> _numbered("train-{08..10}.tar")
+    ['train-08.tar', 'train-09.tar', 'train-10.tar']
+    """
+    if not (found := _RANGE.search(location)):
+        return [location]
+    numbers = range(int(found[1]), int(found[2]) + 1)
+    tails = _numbered(location[found.end() :])
+    if not 0 < len(numbers) * len(tails) <= _MOST_SHARDS:
+        raise ValueError(
+            f"The range {found[0]} must rise, and name at most {_MOST_SHARDS:,} files."
+        )
+    head = location[: found.start()]
+    return [f"{head}{number:0{len(found[1])}}{tail}" for number in numbers for tail in tails]
 
 
 def _split(location: str) -> tuple[str, list[str]]:
@@ -150,43 +210,8 @@ def _split(location: str) -> tuple[str, list[str]]:
     is_web = location.startswith(("http://", "https://"))
     path, mark, query = location.partition("?") if is_web else (location, "", "")
     start = path.find("/", path.index("://") + 3) if is_url(location) else 0  # past the host
-    for found in re.compile(SUFFIX + r"(?=[/\\])").finditer(path, max(start, 0)):
+    for found in _INTO_ARCHIVE.finditer(path, max(start, 0)):
         outer = path[: found.end()]
-        if is_url(outer) or not os.path.isdir(local_path(outer)):
+        if is_url(outer) or not os.path.isdir(disk_path(outer)):
             return outer + mark + query, steps_of(path[found.end() :])
     return location, []
-
-
-def _local(location: str) -> File | LocalFolder:
-    path = local_path(location)
-    if os.path.isdir(path):
-        return LocalFolder(path, Pattern())
-    if os.path.lexists(path) or not WILDCARD.search(path):
-        return File.local(path)
-    steps = path.replace(os.sep, "/").split("/")
-    fixed = len(fixed_steps(steps))
-    for end in range(fixed + 1, len(steps)):  # a name that exists is no pattern
-        fixed = end if os.path.isdir("/".join(steps[:end])) else fixed
-    root = "/".join([*steps[:fixed], ""]) if fixed else ""
-    if not os.path.isdir(root or "."):
-        raise FileNotFoundError(f"{root} does not exist, so {location} matches nothing.")
-    return LocalFolder(root, Pattern(steps_of("/".join(steps[fixed:]))))
-
-
-def _noting_archives(
-    entries: Iterable[tuple[str, Entry]], label: str
-) -> Iterator[tuple[str, Entry]]:
-    archives = []
-    for path, entry in entries:
-        if is_archive(path):
-            archives.append(path)
-        yield path, entry
-    if archives:
-        _warn(
-            f"{without_secrets(label)} holds other files beside {brief(sorted(archives))}, so an "
-            "archive is one row, and is not opened"
-        )
-
-
-def _warn(finding: str) -> None:
-    warnings.warn(f"{finding}. To choose, pass a glob such as '*.tar' or '*/*.jpg'.", stacklevel=2)

@@ -3,20 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
+import numpy as np
+
+from partition._io import Location
 from partition._sources.files.catalog import Catalog
+from partition._sources.files.listing import list_files
 from partition._sources.files.reader import Reader, in_order
-from partition._sources.tables.listing import Location
 from partition._store.packed_list import position_in
+from partition._system.pickles import Stored
 
 Row = dict[str, Any]
 
 
-class Files(Sequence[Row]):
+class Files(Stored, Sequence[Row], stored_as="Files"):
     """The files of a folder tree, a glob, or zip and tar archives, read only when taken.
 
     A row is a dict of `path`, `label` and `bytes`. Rows are sorted by path, and hidden files
     are left out. `label` numbers the first folder level as torchvision's `ImageFolder` does,
-    and is -1 for a file in no folder.
+    and is -1 if there are no folders.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as root:
@@ -30,17 +34,32 @@ class Files(Sequence[Row]):
     Args:
         path: A folder, glob, archive or URL, or a list of them. It may go on into an archive,
             as in `"data.zip/train"`, and number shards, as in `"train-{000..127}.tar"`.
+        classes: The folder that each label stands for, such as another split's `classes`.
+            `[]` gives no labels. A last None takes every file, and -1 is the label of those
+            in no class.
         storage_options: Passed to fsspec for a URL.
     """
+
+    _packed = ("_catalog", "_reader")
 
     def __init__(
         self,
         path: Location | Sequence[Location],
         *,
+        classes: Sequence[str | None] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._catalog = Catalog(path, storage_options)
+        self._unpack({"catalog": list_files(path, storage_options, classes)})
+
+    def _pack(self) -> dict[str, Any]:
+        return {"catalog": self._catalog}
+
+    def _unpack(self, values: dict[str, Any]) -> None:
+        self._catalog: Catalog = values["catalog"]
         self._reader = Reader(self._catalog)
+
+    def _upgrade(self, state: Any) -> None:
+        vars(self).update(state)  # its catalog and its reader have upgraded themselves
 
     @property
     def classes(self) -> list[str]:
@@ -58,8 +77,14 @@ class Files(Sequence[Row]):
 
     def __getitem__(self, index: int | slice) -> Row | list[Row]:
         if isinstance(index, slice):
-            return [self._reader.row(row) for row in range(len(self))[index]]
-        return self._reader.row(position_in(len(self), index))
+            numbers = range(len(self))[index]
+            rows = list(map(self._reader.row, numbers))
+            self._catalog.verify(np.asarray(numbers))
+            return rows
+        number = position_in(len(self), index)
+        row = self._reader.row(number)
+        self._catalog.container(number).verify(map(self._catalog.member, [number]))
+        return row
 
     def __iter__(self) -> Iterator[Row]:
         return in_order(self._catalog)

@@ -1,0 +1,110 @@
+"""Classes: the folders at the first level, sorted and numbered as `ImageFolder` does it."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from posixpath import basename, splitext
+from typing import Any
+
+from partition._io import brief
+from partition._sources.file_names import is_media, splits_among
+
+NO_CLASS = -1
+MOST_STRAYS = 16
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """What the user has said of one source's classes."""
+
+    source: str  # for messages
+    given: list[str] | None
+    takes_all: bool  # whether None was among the classes: no file is then skipped or doubted
+    is_list: bool
+
+    @classmethod
+    def parse(cls, classes: Any, source: str, is_list: bool) -> "Labelling":
+        if classes is None:
+            return cls(source, None, False, is_list)
+        if isinstance(classes, str | Mapping | Set) or not isinstance(classes, Iterable):
+            raise TypeError(
+                "classes= takes the folders' names in the order of their labels, such as "
+                f"train.classes, not a {type(classes).__name__}."
+            )
+        listed = list(classes)
+        names = [name for name in listed if name is not None]
+        if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+            raise ValueError(f"classes= takes distinct names of folders, not {names[:20]!r}.")
+        return cls(source, list(map(str, names)), len(names) < len(listed), is_list)
+
+    def classify(
+        self, filled: Collection[str], others: Collection[str], may_be_wrapped: bool
+    ) -> tuple[list[str], list[int]]:
+        """Return the classes, and the label of each `filled` folder.
+
+        `others` may hold no file. An archive is often made of a folder, which is then no class.
+
+        >>> Labelling("a.zip", None, False, False).classify(["pets/dog"], ["pets/cat"], True)
+        (['cat', 'dog'], [1])
+        """
+        own = [folder.split("/") if folder else [] for folder in filled]
+        every = own + [folder.split("/") for folder in others]
+        if self.given == [] or not any(own):
+            self._refuse_splits([] if self.is_list else filled, "")
+            return self.given or [], [NO_CLASS] * len(own)
+        depth = 0
+        while True:
+            found = _names_at(own, depth)
+            classes = self.given or _names_at(every, depth)
+            is_wrapper = len(found) == 1 and any(len(steps) > depth + 1 for steps in own)
+            is_passed = found[0] not in classes or (not self.given and len(classes) == 1)
+            if not (is_wrapper and is_passed and (self.given or may_be_wrapped)):
+                break
+            depth += 1
+        first = next(steps for steps in sorted(own) if len(steps) > depth)
+        if self.given is None:
+            self._refuse_splits(found, f", or if these are the classes, pass classes={classes!r}")
+            if is_wrapper:
+                raise ValueError(
+                    f"All files of {self.source} would have the class {found[0]!r}. If the folders "
+                    f"in it are the classes, end the path in {'/'.join(first[: depth + 1])!r}. "
+                    f"Otherwise pass classes={classes!r}, or classes=[] for no labels."
+                )
+        elif unknown := sorted(set(found) - set(classes)):
+            raise ValueError(
+                f"{self.source} has files in {brief(unknown)}, which classes= lacks. Add them to "
+                "it, or leave them out with a glob or a list."
+            )
+        if not self.is_list:
+            below = {"/".join(steps[depth + 1 :]) for steps in own if len(steps) > depth}
+            self._refuse_splits(below, ", or a list of globs to have several")
+        numbers = {name: number for number, name in enumerate(classes)}
+        labels = [numbers[steps[depth]] if len(steps) > depth else NO_CLASS for steps in own]
+        return classes, labels
+
+    def _refuse_splits(self, folders: Iterable[str], other_way: str) -> None:
+        if not self.takes_all and (splits := splits_among(folders)):
+            raise ValueError(
+                f"{self.source} holds several splits, such as {brief(list(filter(None, splits)))}, "
+                f"and a model would be trained on them all. Pass the folder or glob of one"
+                f"{other_way}."
+            )
+
+    def require_skippable(self, strays: Sequence[str], count: int, samples: Sequence[str]) -> None:
+        """Raise unless the `count` files beside the class folders are few, and of another kind."""
+        kinds = set(map(_extension, samples))
+        doubted = [path for path in strays if is_media(path) or _extension(path) in kinds]
+        if doubted or not samples or count > MOST_STRAYS:
+            raise ValueError(
+                f"{self.source} has {count:,} file{'s' * (count > 1)} in no class folder, such as "
+                f"{brief((doubted or strays)[:3])}. To leave such files out, end the path in a "
+                f"glob such as '*/*'. To have them with the label {NO_CLASS}, end classes= in "
+                "None, or pass classes=[] for no labels at all."
+            )
+
+
+def _names_at(folders: list[list[str]], depth: int) -> list[str]:
+    return sorted({steps[depth] for steps in folders if len(steps) > depth})
+
+
+def _extension(path: str) -> str:
+    return splitext(basename(path))[1].lower()
