@@ -3,270 +3,184 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 import zlib
 from array import array
-from collections.abc import Iterator, Mapping, Sized
-from itertools import islice
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 import torch
 
+from partition._order import sampler_state
 from partition._order.checks import whole_number
-from partition._order.sampler_state import (
-    as_json,
-    global_states,
-    own_state,
-    parts_of,
-    restore,
-    set_globals,
-)
+from partition._order.cursors import CUT_SHORT, Batching, Pass, Run, SeedSource
+from partition._order.read_ahead import ReadAhead
+from partition._order.row_map import RowMap
 from partition._order.shuffles import Index
 from partition._order.state import VERSION, read_state
 from partition._order.world import World
-from partition.integrations import _lightning
+from partition._system.generators import GeneratorStates, generators_kept
+from partition._system.pickles import Stored
 
-
-class SamplerPass(Iterator[Index]):
-    """One run through a sampler's batches, each checked. An error waits for its turn."""
-
-    def __init__(self, cursor: SamplerCursor, saved: Mapping[str, Any] | None = None) -> None:
-        self._cursor, self._saved = cursor, saved
-        self.own = own_state(cursor.sampler)
-        self.drawn: list[dict[str, Any]] = []  # global states, before iter() and the first next()
-        self.error: Exception | None = None
-        self.read = self.received = 0
-        self.is_over = self.draws_late = self.is_watched = False
-        self.is_ordered, self.digests = True, [0]
-        self.epoch = cursor.epoch
-        with self._noting():
-            self._batches = iter(cursor.sampler)
-        self.epoch_left = cursor.epoch  # a sampler may move its epoch on by itself
-
-    @contextlib.contextmanager
-    def _noting(self) -> Iterator[None]:
-        if self._saved is not None and len(self.drawn) < len(self._saved["drawn"]):
-            set_globals(self._saved["drawn"][len(self.drawn)])
-        before = global_states()
-        yield
-        changed = {
-            name: before[name] for name, state in global_states().items() if state != before[name]
-        }
-        if len(self.drawn) < 2:
-            self.drawn.append(changed)
-        else:
-            self.draws_late |= bool(changed)
-
-    def __next__(self) -> Index:
-        if self.error is not None:
-            raise StopIteration
-        if not self.read and self._cursor.epoch != self.epoch_left:
-            self.epoch = self._cursor.epoch  # frameworks may call iter() before set_epoch()
-        try:
-            if self.read < (3 if self.is_watched else 1):
-                with self._noting():
-                    batch = next(self._batches, _END)
-            else:
-                batch = next(self._batches, _END)
-            indices = None if batch is _END else self._cursor.checked(batch)
-        except Exception as error:
-            self.error, indices = error, None
-        if indices is None or not self.read:
-            self.epoch_left = self._cursor.epoch
-        if indices is None:
-            raise StopIteration
-        self.read += 1
-        if self.read <= 16:  # enough to know the order again
-            self.digests.append(
-                zlib.crc32(indices.astype("<i8", copy=False).data, self.digests[-1])
-            )
-        return indices
-
-
+_DIGESTED = 16  # batches: enough to know an order again
+_MOST_HIDDEN = 64  # batches that are read ahead at a time
 _END = object()
 
 
-class SamplerCursor:
-    def __init__(
-        self, sampler: Any, is_batched: bool, length: int, world: World, source: str | None
-    ):
-        self.sampler, self.world, self._length, self._is_batched = (
-            sampler,
-            world,
-            length,
-            is_batched,
-        )
-        self._identity = {"row count": length, "source": source, "sampler": "the user's own"}
-        self._epoch, self._offset, self._is_set = 0, 0, False
-        self._first = own_state(sampler)
-        self.resume: Mapping[str, Any] | None = None
-        self.current: SamplerPass | None = None
+class SamplerPass(Pass):
+    """One run through a sampler. If that raises, the error waits for its turn."""
+
+    def __init__(self, cursor: SamplerCursor, saved: Mapping[str, Any] | None = None) -> None:
+        super().__init__(cursor.epoch)
+        self._sampler = cursor.sampler
+        self._is_batched = cursor.is_batched
+        self._length = cursor.length
+        self._to_replay = [] if saved is None else saved["drawn"]
+        self.own = sampler_state.own_state(cursor.sampler)
+        self.drawn: list[dict[str, Any]] = []  # global states, before iter() and the first next()
+        self.digests = [0]
+        self.read = 0
+        self.is_read = self.is_over = False
+        self.ahead: ReadAhead | None = None
+        self.earlier = cursor.last and cursor.last.ahead  # that of the pass before
+        self._waiting: deque[Run] = deque()
+        self._indices = array("q")
+        self._sizes = array("q")
+        with self._noting_draws():
+            self._batches = iter(cursor.sampler)
+        self.epoch_left = _epoch_of(self._sampler)  # a sampler may move its epoch on by itself
 
     @property
-    def epoch(self) -> int:
-        """Frameworks call the sampler's own set_epoch, so that knows best."""
-        epochs = (getattr(part, "epoch", None) for part in self._with_epochs())
-        return next((epoch for epoch in epochs if type(epoch) is int), self._epoch)
+    def is_finished(self) -> bool:
+        return self.is_over or self.received == _length(self._sampler)
 
-    @property
-    def resumes_inside(self) -> bool:
-        return (
-            self.resume is not None
-            and self.resume["pass"]["batches"] > 0
-            and self.resume["pass"]["epoch"] == self.epoch
-        )
+    def expected_steps(self) -> int | None:
+        return _length(self._sampler)
 
-    def _with_epochs(self) -> list[Any]:
-        inner = getattr(self.sampler, "sampler", None)
-        return [
-            part for part in (self.sampler, inner) if callable(getattr(part, "set_epoch", None))
-        ]
+    @contextlib.contextmanager
+    def _noting_draws(self) -> Iterator[None]:
+        if len(self.drawn) < len(self._to_replay):
+            sampler_state.set_globals(self._to_replay[len(self.drawn)])
+        before = sampler_state.global_states()
+        yield
+        after = sampler_state.global_states()
+        self.drawn.append({name: state for name, state in before.items() if state != after[name]})
 
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch, self._is_set, self.current = whole_number("epoch", epoch), True, None
-        for part in self._with_epochs():
-            part.set_epoch(epoch)
+    def _read_first(self) -> None:
+        if (told := _epoch_of(self._sampler)) not in (None, self.epoch_left):
+            self.epoch = told or 0  # frameworks may call iter() before set_epoch()
+        with self._noting_draws():
+            self._read()
+        self.epoch_left = _epoch_of(self._sampler)
+        if self.earlier is not None:
+            self.earlier.require_nothing_lost()
+        self.earlier = None
 
-    def checked(self, batch: Any) -> Index:
-        batch = batch if self._is_batched else [batch]
+    def _read(self) -> bool:
+        """Take a batch from the sampler, and return whether it had one."""
         try:
-            if type(batch) is not list and isinstance(batch, np.ndarray | torch.Tensor):
-                batch = batch.tolist()
-            indices = np.frombuffer(array("q", batch), np.int64)
-        except (TypeError, OverflowError):
-            indices = np.empty(0, np.int64)
-        if not len(indices):
-            raise TypeError(
-                f"A sampler must yield integers, and a batch at least one, not {batch!r:.80}."
+            batch = next(self._batches, _END)
+        except Exception as error:
+            self.error, batch = error, _END
+        if batch is _END:
+            self.is_read = True
+            return False
+        run = _checked(batch if self._is_batched else [batch], self._length)
+        self._waiting.append(run)
+        self.read += 1
+        if self.read <= _DIGESTED:
+            data = run.indices.astype("<i8", copy=False).data
+            self.digests.append(zlib.crc32(data, self.digests[-1]))
+        # A sampler may never end.
+        if len(self._indices) < 2 * self._length + (1 << 20) or self.read <= 1024:
+            self._indices.frombytes(run.indices.tobytes())
+            self._sizes.append(len(run.indices))
+        return True
+
+    def _read_more(self) -> None:
+        if len(self.drawn) < 2:
+            self._read_first()
+        elif not self.is_hidden:
+            self._read()
+        else:
+            self.ahead = self.ahead or ReadAhead(self._sampler, self.read)
+            before = self.read
+            if error := self.ahead.read(self._read, min(self.read, _MOST_HIDDEN)):
+                for _ in range(self.read - before):
+                    self._waiting.pop()
+                self.read, self.error, self.is_read = before, error, True
+
+    def keep_up(self, batches: int) -> None:
+        while self.read < batches and not self.is_read:
+            self._read_more()
+        if self.ahead is not None:
+            self.ahead.reveal(batches)
+        if self.is_read and self.read < batches and not self.is_over:
+            self.epoch_left = _epoch_of(self._sampler)
+
+    def runs(self, rows: int) -> Iterator[Run]:
+        while self._waiting or not self.is_read:
+            if self._waiting:
+                yield self._waiting.popleft()
+            else:
+                self._read_more()
+
+    def pass_over(self, batches: int | None) -> None:
+        """Count that many more batches as received, or all, without handing them out."""
+        first = self.received
+        while self.received - first != batches and next(self.runs(1), None) is not None:
+            self.failed.append(self.received)
+            self.received += 1
+
+    def end(self) -> None:
+        if self.received < self.read or not self.is_read:
+            raise RuntimeError(CUT_SHORT)
+        self.keep_up(self.read + 1)
+        if self.error is not None:
+            raise self.error
+        self.is_over = True
+
+    def _first(self, steps: int) -> tuple[Index, Index]:
+        if steps > len(self._sizes):
+            raise RuntimeError(
+                "The pass has gone over the dataset several times, and the loader no longer knows "
+                "its rows. Use a sampler that visits each row once."
             )
-        if indices.view(np.uint64).max() >= self._length:
-            outside = indices[(indices < -self._length) | (indices >= self._length)]
-            if len(outside):
-                raise IndexError(
-                    f"The sampler gave index {outside[0]}, which is out of range for "
-                    f"{self._length} "
-                    "samples. Make the sampler for the dataset that the loader has."
-                )
-            indices %= self._length
-        return indices
+        sizes = np.array(self._sizes[:steps], np.int64)
+        return np.array(self._indices[: sizes.sum()], np.int64), sizes
 
-    def begin(self) -> SamplerPass:
-        if _lightning.is_fabric_counting() and self._with_epochs():
-            self._offset = (
-                self._offset if self.resume is None else self.resume["epoch"] - self.epoch
+
+def _checked(batch: Any, length: int) -> Run:
+    """Return a sampler's batch, or what is wrong with it."""
+    indices: Index = np.empty(0, np.int64)
+    with contextlib.suppress(TypeError, OverflowError):
+        if type(batch) is not list and isinstance(batch, np.ndarray | torch.Tensor):
+            batch = batch.tolist()
+        indices = np.frombuffer(array("q", batch), np.int64)
+    cuts = (slice(0, len(indices)),)
+    if not len(indices):
+        problem = f"A sampler must yield integers, and a batch at least one, not {batch!r:.80}."
+        return Run(indices, cuts, error=TypeError(problem))
+    if indices.view(np.uint64).max() >= length:
+        for index in indices[(indices < -length) | (indices >= length)]:
+            problem = (
+                f"The sampler gave index {index}, which is out of range for {length} samples. "
+                "Make the sampler for the dataset that the loader has."
             )
-            self.set_epoch(self.epoch + self._offset)
-        elif self.current is not None and self.current.is_over and not self._is_set:
-            self._epoch += 1
-        resume, self.resume, epoch = self.resume, None, self.epoch
-        self.current = None
-        if resume is not None and epoch >= resume["pass"]["epoch"]:
-            self.current = self._replayed(resume["pass"], epoch == resume["pass"]["epoch"])
-            self._move_to(epoch)
-        if self.current is None or (resume is not None and epoch != resume["pass"]["epoch"]):
-            self.current = SamplerPass(self)
-        self._is_set = False
-        return self.current
+            return Run(indices[:0], cuts, error=IndexError(problem))
+        indices %= length
+    return Run(indices, cuts)
 
-    def _move_to(self, epoch: int) -> None:
-        current = self.current
-        if epoch != self.epoch:
-            self.set_epoch(epoch)
-        self.current = current
-        if current is not None:
-            current.epoch_left = epoch
 
-    def _replayed(self, saved: Mapping[str, Any], goes_on: bool) -> SamplerPass | None:
-        """Run the saved pass again, as far as it came or, for a later epoch, to its end."""
-        is_ours = saved["rank"] == self.world.rank
-        if not goes_on and not saved["own"]:
-            return None
-        if not is_ours and any(
-            seed != self._seeds().get(name) for name, seed in saved["seeds"].items()
-        ):
-            raise ValueError(
-                f"The state was saved by rank {saved['rank']}, whose sampler has another seed than "
-                f"that of rank {self.world.rank}. Save a state on each rank, or seed all alike."
-            )
-        self._move_to(saved["epoch"])
-        restore(self.sampler, saved["own"])
-        before = global_states()
-        try:
-            again = SamplerPass(self, saved)
-            again.is_watched, is_endless = True, not isinstance(self.sampler, Sized)
-            for _ in islice(again, saved["batches"] if goes_on or is_endless else None):
-                pass
-            if saved["is_over"] and again.read == saved["batches"]:
-                next(again, None)  # what a sampler does as it ends
-        finally:
-            set_globals(before)
-        again.received, again.is_watched = again.read, False
-        if (
-            is_ours
-            and goes_on
-            and again.error is None
-            and again.digests[: saved["batches"] + 1][-1] != saved["digest"]
-        ):
-            differs = (
-                "The sampler does not repeat the batches that it gave before the state was saved"
-            )
-            if not again.draws_late:
-                raise ValueError(f"{differs}. Build it as before, or give it a state_dict.")
-            warnings.warn(f"{differs}: it draws from a global generator as it goes.", stacklevel=2)
-        return again
+def _with_epochs(sampler: Any) -> list[Any]:
+    parts = sampler, getattr(sampler, "sampler", None)
+    return [part for part in parts if callable(getattr(part, "set_epoch", None))]
 
-    def _seeds(self) -> dict[str, int]:
-        own = (
-            (f"{path}.{name}", held)
-            for path, part in parts_of(self.sampler)
-            for name, held in getattr(part, "__dict__", {}).items()
-        )
-        generators = [("torch", torch.default_generator), *own]
-        return {
-            name: held.initial_seed()
-            for name, held in generators
-            if isinstance(held, torch.Generator)
-        }
 
-    def state_dict(self, pending: int = 0) -> dict[str, Any]:
-        """Return where the caller is, as if the last `pending` batches had not been received."""
-        if self.resume is not None:
-            return dict(self.resume)
-        # A framework that has set the sampler's epoch has left the pass.
-        current = self.current if self.current and self.current.epoch_left == self.epoch else None
-        epoch = current.epoch if current else self.epoch
-        own, now = current.own if current else own_state(self.sampler), own_state(self.sampler)
-        # Only what moves: the rest, such as a rank, is each process's own.
-        own = {k: v for k, v in own.items() if self._first.get(k) != v or now.get(k) != v}
-        own = {k: v for k, v in own.items() if not (k.endswith(".epoch") and self._with_epochs())}
-        own = as_json(own, self._first)
-        count, drawn = (current.received, current.drawn) if current else (0, [])
-        is_over = current is not None and (current.is_over or count == _length(self.sampler))
-        if pending and current is not None:
-            count, is_over = (count - pending) % (_length(self.sampler) or count + 1), False
-        if current is not None and not (is_over or current.is_ordered):
-            raise RuntimeError("With in_order=False a state can be saved only between epochs.")
-        used = {*own, *(name for states in drawn for name in states)}
-        saved = {"epoch": epoch, "batches": count, "is_over": is_over, "own": own, "drawn": drawn}
-        saved |= {"rank": self.world.rank, "world_size": self.world.size}
-        saved["seeds"] = {name: seed for name, seed in self._seeds().items() if name in used}
-        saved["digest"] = current.digests[: count + 1][-1] if current else 0
-        return {"version": VERSION, "epoch": epoch + is_over, "pass": saved, "data": self._identity}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        with read_state(state, self._identity):
-            saved = state["pass"]
-            if saved["world_size"] != self.world.size and not saved["is_over"] and saved["batches"]:
-                raise ValueError(
-                    f"The state was saved inside an epoch on {saved['world_size']} ranks, and "
-                    "there "
-                    f"are now {self.world.size}. Your own sampler resumes only on as many; change "
-                    "their number between epochs, or use weights= or max_tokens=, which resume "
-                    "on any."
-                )
-            self.set_epoch(state["epoch"])
-        self.resume = state if saved["world_size"] == self.world.size else None
+def _epoch_of(sampler: Any) -> int | None:
+    epochs = (getattr(part, "epoch", None) for part in _with_epochs(sampler))
+    return next((epoch for epoch in epochs if type(epoch) is int), None)
 
 
 def _length(sampler: Any) -> int | None:
@@ -274,3 +188,187 @@ def _length(sampler: Any) -> int | None:
         return len(sampler)
     except TypeError:
         return None
+
+
+class SamplerCursor(Stored, stored_as="SamplerCursor"):
+    is_own_order = False
+    _SETTINGS = ("is_batched", "length", "counted_epoch", "is_told", "offset", "first", "resume")
+    _packed = (*_SETTINGS, "current", "last", "counts_from_zero")
+    current: SamplerPass | None = None
+    last: SamplerPass | None = None
+    counts_from_zero = False
+
+    def __init__(self, sampler: Iterable[Any], is_batched: bool, length: int, rows: RowMap) -> None:
+        self.sampler = sampler
+        self.rows = rows
+        self.is_batched = is_batched
+        self.length = length
+        self.counted_epoch = 0  # for a sampler that has none
+        self.is_told = False  # whether set_epoch has been called since the last pass
+        self.offset = 0
+        self.first = sampler_state.own_state(sampler)
+        self.resume: Mapping[str, Any] | None = None
+
+    @property
+    def world(self) -> World:
+        return self.rows.world
+
+    @property
+    def epoch(self) -> int:
+        """Frameworks call the sampler's own set_epoch, so that knows best."""
+        epoch = _epoch_of(self.sampler)
+        return self.counted_epoch if epoch is None else epoch
+
+    @property
+    def has_loaded_state(self) -> bool:
+        return self.resume is not None
+
+    @property
+    def resumes_inside(self) -> bool:
+        if self.resume is None:
+            return False
+        saved = self.resume["pass"]
+        return bool(saved["batches"] and saved["epoch"] == self.epoch)
+
+    def suggest_seed(self, source: SeedSource) -> None:
+        """The sampler has its own."""
+
+    def steps(self, batching: Batching) -> int:
+        return len(self.sampler)  # type: ignore[arg-type]
+
+    def batches_left(self) -> None:
+        return None
+
+    def set_epoch(self, epoch: int) -> None:
+        self.counted_epoch = whole_number("epoch", epoch)
+        self.is_told = True
+        self.current = None
+        for part in _with_epochs(self.sampler):
+            part.set_epoch(epoch)
+
+    def open(self, batching: Batching) -> SamplerPass | None:
+        return self._start() if self.resume is None else None
+
+    def begin(self, batching: Batching, opened: Pass | None = None) -> SamplerPass:
+        if self.resume is not None or not isinstance(opened, SamplerPass):
+            return self._start()
+        if _epoch_of(self.sampler) is None:
+            opened.epoch = self.counted_epoch
+        self.current = self.last = opened
+        self.is_told = False
+        return opened
+
+    def _start(self) -> SamplerPass:
+        resume, self.resume = self.resume, None
+        if self.counts_from_zero and _with_epochs(self.sampler):
+            if resume is not None:
+                self.offset = resume["epoch"] - self.epoch
+            self.set_epoch(self.epoch + self.offset)
+        elif self.current is not None and self.current.is_over and not self.is_told:
+            self.counted_epoch += 1
+        epoch, started = self.epoch, None
+        if resume is not None and epoch == resume["pass"]["epoch"]:
+            started = self._replay(resume["pass"], goes_on=True)
+        elif resume is not None and epoch > resume["pass"]["epoch"] and resume["pass"]["own"]:
+            self._replay(resume["pass"], goes_on=False)
+        self._move_to(epoch)
+        started = started or SamplerPass(self)
+        started.epoch_left = _epoch_of(self.sampler)
+        self.current = self.last = started
+        self.is_told = False
+        return started
+
+    def _move_to(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.set_epoch(epoch)
+
+    def _replay(self, saved: Mapping[str, Any], goes_on: bool) -> SamplerPass:
+        """Run the saved pass again, as far as it came or, for a later epoch, to its end."""
+        is_ours, seeds = saved["rank"] == self.world.rank, sampler_state.seeds(self.sampler)
+        if not is_ours and any(seed != seeds.get(name) for name, seed in saved["seeds"].items()):
+            raise ValueError(
+                f"The state was saved by rank {saved['rank']}, whose sampler has another seed than "
+                f"that of rank {self.world.rank}. Save a state on each rank, or seed all alike."
+            )
+        self._move_to(saved["epoch"])
+        sampler_state.restore(self.sampler, saved["own"])
+        count = saved["batches"] if goes_on or not isinstance(self.sampler, Sized) else None
+        with generators_kept():
+            again = SamplerPass(self, saved)
+            again.keep_up(1 if count != 0 else 0)
+            started = GeneratorStates.now()
+            again.pass_over(count)
+            draws_late = GeneratorStates.now() != started
+            if saved["is_over"]:
+                again.keep_up(again.received + 1)  # what a sampler does as it ends
+        if not goes_on or again.error is not None or (draws_late and saved["is_over"]):
+            return again
+        repeats = again.digests[: saved["batches"] + 1][-1] == saved["digest"]
+        if draws_late and not (repeats and is_ours and saved["batches"] <= _DIGESTED):
+            raise ValueError(
+                "The sampler draws from a global generator as it goes, so it cannot repeat the "
+                "batches that it gave before the state was saved. Give it a generator of its own, "
+                "or resume between epochs."
+            )
+        if is_ours and not repeats:
+            raise ValueError(
+                "The sampler does not repeat the batches that it gave before the state was saved. "
+                "Build it as before, or give it a state_dict."
+            )
+        return again
+
+    def skip(self, batches: int) -> None:
+        self._start().pass_over(batches)
+        self.load_state_dict(self.state_dict())
+
+    def identity(self) -> dict[str, Any]:
+        return {"row count": self.length, "source": self.rows.source, "sampler": "the user's own"}
+
+    def state_dict(self, pending: int = 0) -> dict[str, Any]:
+        if self.resume is not None:
+            return dict(self.resume)
+        now = sampler_state.own_state(self.sampler)
+        saved: dict[str, Any] = {"epoch": self.epoch, "batches": 0, "is_over": False}
+        saved |= {"own": now, "drawn": [], "digest": 0}
+        current = self.current
+        # A framework that has set the sampler's epoch has left the pass.
+        if current is not None and current.epoch_left == _epoch_of(self.sampler):
+            count, is_over = current.received, current.is_finished
+            if pending:
+                count, is_over = (count - pending) % (_length(self.sampler) or count + 1), False
+            if not is_over:
+                current.require_countable()
+            saved = {"epoch": current.epoch, "batches": count, "is_over": is_over}
+            saved |= {"own": current.own, "drawn": current.drawn}
+            saved["digest"] = current.digests[: count + 1][-1]
+        has_epochs = bool(_with_epochs(self.sampler))
+        saved["own"] = sampler_state.what_moves(self.first, saved["own"], now, has_epochs)
+        used = {*saved["own"], *(name for states in saved["drawn"] for name in states)}
+        seeds = sampler_state.seeds(self.sampler)
+        saved["seeds"] = {name: seed for name, seed in seeds.items() if name in used}
+        saved |= {"rank": self.world.rank, "world_size": self.world.size}
+        epoch = saved["epoch"] + saved["is_over"]
+        return {"version": VERSION, "epoch": epoch, "pass": saved, "data": self.identity()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        with read_state(state, self.identity()):
+            saved = state["pass"]
+            is_same_world = saved["world_size"] == self.world.size
+            if not is_same_world and not saved["is_over"] and saved["batches"]:
+                raise ValueError(
+                    f"The state was saved inside an epoch on {saved['world_size']} ranks, and "
+                    f"there are now {self.world.size}. Your own sampler resumes only on as many; "
+                    "change their number between epochs, or use weights= or max_tokens=, which "
+                    "resume on any."
+                )
+            self.set_epoch(state["epoch"])
+        self.resume = state if is_same_world else None
+
+    def _pack(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._SETTINGS}
+
+    def _unpack(self, values: dict[str, Any]) -> None:
+        vars(self).update(values)
+
+    def _upgrade(self, state: Any) -> None:
+        vars(self).update(state)  # for its loader to read

@@ -12,8 +12,9 @@ import io
 import random
 import zlib
 from array import array
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,14 @@ import torch
 _GLOBAL = {"torch": torch.default_generator, "numpy": np.random, "random": random}
 _DATA = ("data_source", "dataset")
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+class Variable(NamedTuple):
+    """Something in a sampler that a pass may change."""
+
+    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
 
 
 def parts_of(sampler: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -31,9 +40,81 @@ def parts_of(sampler: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from parts_of(held, f"{path}.{name}")
 
 
+def _attributes(sampler: Any) -> Iterator[tuple[Any, str, Any]]:
+    for _, part in parts_of(sampler):
+        for name, held in getattr(part, "__dict__", {}).items():
+            yield part, name, held
+
+
+def _is_own_generator(held: Any) -> bool:
+    return isinstance(held, _GENERATORS) and held is not torch.default_generator
+
+
+def variables(sampler: Any) -> list[Variable]:
+    """Return its numbers and generators, each once."""
+    found: dict[Any, Variable] = {}
+    for part, name, held in _attributes(sampler):
+        label = f"{type(part).__name__}.{name}"
+        if type(held) in (int, float, bool) and held == held:
+            ways = partial(vars(part).get, name), partial(vars(part).__setitem__, name)
+            found[id(part), name] = Variable(label, *ways)
+        elif isinstance(held, torch.Generator) and _is_own_generator(held):
+            found[id(held)] = Variable(label, partial(_bytes_of, held), partial(_set_bytes, held))
+        elif _is_own_generator(held):
+            found[id(held)] = Variable(label, partial(_get, held), partial(_set, held))
+    return list(found.values())
+
+
+def orderings(sampler: Any) -> list[Variable]:
+    """Return the indices that it may shuffle in place."""
+    return [
+        Variable(name, partial(_as_indices, held), partial(_set_indices, held))
+        for _, name, held in _attributes(sampler)
+        if name not in _DATA and _as_indices(held) is not None
+    ]
+
+
+def iterators(sampler: Any) -> list[Iterator[Any]]:
+    """Return the iterators in it that cannot start again."""
+    return [
+        held
+        for held in (sampler, *(held for _, _, held in _attributes(sampler)))
+        if isinstance(held, Iterator) and type(held).__module__ in ("builtins", "itertools")
+    ]
+
+
+def seeds(sampler: Any) -> dict[str, int]:
+    found = {"torch": torch.initial_seed()}
+    for path, part in parts_of(sampler):
+        for name, held in getattr(part, "__dict__", {}).items():
+            if isinstance(held, torch.Generator):
+                found[f"{path}.{name}"] = held.initial_seed()
+    return found
+
+
+def _bytes_of(generator: torch.Generator) -> bytes:
+    return generator.get_state().numpy().tobytes()
+
+
+def _set_bytes(generator: torch.Generator, state: bytes) -> None:
+    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def _set_indices(held: Any, indices: bytes | None) -> None:
+    held[:] = np.frombuffer(indices or b"", np.int64).tolist()
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data, 1)).decode()
+
+
+def _data(text: str) -> bytes:
+    return zlib.decompress(base64.b64decode(text))
+
+
 def _get(holder: Any) -> Any:
     if isinstance(holder, torch.Generator):
-        return base64.b64encode(zlib.compress(holder.get_state().numpy().tobytes(), 1)).decode()
+        return _text(_bytes_of(holder))
     if isinstance(holder, np.random.Generator):
         return _plain(holder.bit_generator.state)
     return _plain(
@@ -43,8 +124,7 @@ def _get(holder: Any) -> Any:
 
 def _set(holder: Any, state: Any) -> None:
     if isinstance(holder, torch.Generator):
-        data = bytearray(zlib.decompress(base64.b64decode(state)))
-        holder.set_state(torch.frombuffer(data, dtype=torch.uint8))
+        _set_bytes(holder, _data(state))
     elif isinstance(holder, np.random.Generator):
         holder.bit_generator.state = state
     elif hasattr(holder, "setstate"):
@@ -86,25 +166,29 @@ def _are_same_indices(one: Any, other: Any) -> bool:
     return np.array_equal(ours, theirs)
 
 
-def as_json(state: dict[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:
-    """Of the indices, keep those that are a shuffle of what they were at `first`."""
-    return {
-        key: {"indices": base64.b64encode(zlib.compress(held, 1)).decode()}
-        if isinstance(held, bytes)
-        else held
-        for key, held in state.items()
-        if not isinstance(held, bytes) or _are_same_indices(held, first.get(key))
-    }
+def what_moves(
+    first: Mapping[str, Any], then: Mapping[str, Any], now: Mapping[str, Any], has_epochs: bool
+) -> dict[str, Any]:
+    """Return what changes of the state `then`. The rest, such as a rank, is each process's own."""
+    found = {}
+    for key, held in then.items():
+        if first.get(key) == held == now.get(key) or (has_epochs and key.endswith(".epoch")):
+            continue
+        if not isinstance(held, bytes):
+            found[key] = held
+        elif _are_same_indices(held, first.get(key)):
+            found[key] = {"indices": _text(held)}
+    return found
 
 
 def _reorder(held: Any, text: str) -> None:
-    saved = zlib.decompress(base64.b64decode(text))
+    saved = _data(text)
     if not _are_same_indices(saved, _as_indices(held)):
         raise ValueError(
             "The state was saved by a sampler that holds other indices than this one. Save a "
             "state on each rank, and build the sampler as before."
         )
-    held[:] = np.frombuffer(saved, np.int64).tolist()
+    _set_indices(held, saved)
 
 
 def own_state(sampler: Any) -> dict[str, Any]:
@@ -114,7 +198,7 @@ def own_state(sampler: Any) -> dict[str, Any]:
             torch.save(part.state_dict(), stream := io.BytesIO())
             found[f"{path}()"] = base64.b64encode(stream.getvalue()).decode()
         for name, held in getattr(part, "__dict__", {}).items():
-            if isinstance(held, _GENERATORS) and held is not torch.default_generator:
+            if _is_own_generator(held):
                 found[f"{path}.{name}"] = _get(held)
             elif type(held) is int:
                 found[f"{path}.{name}"] = held

@@ -1,22 +1,22 @@
-"""Schedule: which indices a rank visits in an epoch, from its start or from part-way.
+"""Schedule: what a rank visits in an epoch, from its start or from part-way.
 
-A schedule is pure, and every rank can work out every other's.
+A schedule is pure, and every rank can work out every other's. It speaks of *places*: in a fold,
+counted in the sampler's order, or among all items of a whole dataset. A RowMap turns those into
+the dataset's indices.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from partition._order.sharding import Assignment, History, Sharding
+from partition._order.sharding import Assignment, Sharding
 from partition._order.shuffles import Index, index_type, keyed_permutation
 from partition._order.state import LoaderState
-
-Known = tuple[History, Assignment] | None  # saves replaying the trades
 
 
 class Order(NamedTuple):
@@ -24,71 +24,89 @@ class Order(NamedTuple):
 
     indices: Index
     longest: int  # the most that any rank has
-    padding: int = -1  # which of the indices only repeats a row
+    padding: Index = np.empty(0, np.int64)  # where in the indices a row is only repeated
     edges: Index | None = None  # of the batches, if it makes them; `longest` then counts those
+
+    def without_padding(self) -> Order:
+        indices = np.delete(self.indices, self.padding)
+        if self.edges is None:
+            return Order(indices, len(indices))
+        edges = np.unique(self.edges - np.searchsorted(self.padding, self.edges))
+        return Order(indices, len(edges) - 1, edges=edges)
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Each rank visits its fold. An index is a position in that, or a row of a whole dataset."""
+    """Each rank visits its fold once."""
 
     sharding: Sharding
     rank: int
     is_whole: bool
 
-    def identity(self) -> dict[str, Any]:
-        return self.sharding.identity
+    def at(self, state: LoaderState) -> Order:
+        if not self.is_whole:
+            return self._in_fold(state)
+        # All rows are at hand, so they are dealt anew in place of reordering the fold.
+        sharding = self.sharding
+        if state.mixed or state.ascending:
+            sharding = replace(sharding, shuffle=state.mixed)
+        plain = replace(state, mixed=False, ascending=False)
+        order = Schedule(sharding, self.rank, False).at(plain)
+        items = sharding.own_items(state.history, self.rank)
+        return order._replace(indices=items[order.indices].astype(index_type(sharding.count)))
 
-    def at(self, state: LoaderState, known: Known = None, items: Index | None = None) -> Order:
-        """`items` are this rank's after the state's history, if the caller has them at hand."""
-        if self.is_whole and state.mixed:  # its fold is in order, but all rows are at hand
-            shuffled = replace(self, sharding=replace(self.sharding, shuffle=True))
-            return shuffled.at(replace(state, mixed=False))
-        sharding, (earlier, done) = self.sharding, state.split(self.sharding.world_size)
+    def _in_fold(self, state: LoaderState) -> Order:
+        sharding = self.sharding
+        earlier, done = state.split(sharding.world_size)
         if earlier:
-            positions, longest = self._redealt(replace(state, consumed=earlier))
+            places, real, longest = self._redealt(replace(state, consumed=earlier))
         else:
-            positions, longest = _positions(sharding, state, self.rank), sharding.length(0)
-        indices = positions = positions[done:]
-        if self.is_whole:
-            if items is None:
-                items = sharding.items(sharding.assign(state.history, known), self.rank)
-            indices = np.asarray(items[positions], index_type(sharding.count))
-        padding = np.flatnonzero(positions >= sharding.real(self.rank)).tolist()
-        return Order(indices, max(0, longest - done), padding[0] if padding else -1)
+            places = _visits(sharding, state, self.rank)
+            real, longest = len(places), sharding.length(0)
+        is_padding = places >= sharding.real(self.rank)
+        is_padding[real:] = True
+        return Order(places[done:], max(0, longest - done), np.flatnonzero(is_padding[done:]))
 
-    def _redealt(self, state: LoaderState) -> tuple[Index, int]:
-        """Return the positions that other worlds left unseen, and the most that any rank has."""
-        sharding, seen = self.sharding, np.zeros(self.sharding.count, bool)
+    def _redealt(self, state: LoaderState) -> tuple[Index, int, int]:
+        """Return the places to visit, how many other worlds left unseen, and any rank's most."""
+        sharding = self.sharding
+        seen = np.zeros(sharding.count, bool)
         for world_size, samples in state.consumed:
-            then, history = replace(sharding, world_size=world_size), state.history
-            # With no trades to replay, every world dealt its own folds, as a new process would.
-            assignment = then.assign(then.start(history[0].epoch) if len(history) == 1 else history)
-            for rank, positions in enumerate(list(_unseen(then, state, assignment, seen))):
-                seen[then.items(assignment, rank)[positions[:samples]]] = True
-        unseen = list(_unseen(sharding, state, sharding.assign(state.history), seen))
+            then = replace(sharding, world_size=world_size)
+            assignment = then.assign(state.dealt_by(then).history)
+            for rank, places in enumerate(list(_unseen(then, state, assignment, seen))):
+                seen[then.items(assignment, rank)[places[:samples]]] = True
+        assignment = sharding.assign(state.history)
+        unseen = list(_unseen(sharding, state, assignment, seen))
         own, longest = unseen[self.rank], max(map(len, unseen))
         missing = longest - len(own) if sharding.dealt % sharding.world_size == 0 else 0
-        fillers = _positions(sharding, state, self.rank)
-        return np.concatenate([own, fillers[~np.isin(fillers, own)][:missing]]), longest
+        fillers = _visits(sharding, state, self.rank, assignment)
+        return np.concatenate([own, fillers[~np.isin(fillers, own)][:missing]]), len(own), longest
 
 
-def _positions(sharding: Sharding, state: LoaderState, rank: int) -> Index:
-    """Return a fold's positions in visiting order."""
-    length, seed = sharding.length(rank), state.seed_over(sharding)
+def _visits(
+    sharding: Sharding, state: LoaderState, rank: int, assignment: Assignment | None = None
+) -> Index:
+    """Return a fold's places in visiting order."""
+    length = sharding.length(rank)
     if state.mixed:
-        return keyed_permutation(length, "epoch", seed, state.epoch, rank)
-    return np.arange(length, dtype=index_type(length))
+        return keyed_permutation(length, "epoch", state.seed_over(sharding), state.epoch, rank)
+    places = np.arange(length, dtype=index_type(length))
+    if state.ascending:
+        items = sharding.items(assignment or sharding.assign(state.history), rank)
+        real = sharding.real(rank)
+        places[:real] = np.argsort(items[:real])
+    return places
 
 
 def _unseen(
     sharding: Sharding, state: LoaderState, assignment: Assignment, seen: NDArray[np.bool_]
 ) -> Iterator[Index]:
-    """Yield each rank's positions that hold unseen rows, in visiting order."""
+    """Yield each rank's places that hold unseen rows, in visiting order."""
     untouched = not seen.any()
     for rank in range(sharding.world_size):
-        positions = _positions(sharding, state, rank)
+        places = _visits(sharding, state, rank, assignment)
         if not untouched:  # a first stretch visits the padding too
-            is_real = positions < sharding.real(rank)
-            positions = positions[is_real & ~seen[sharding.items(assignment, rank)[positions]]]
-        yield positions
+            is_real = places < sharding.real(rank)
+            places = places[is_real & ~seen[sharding.items(assignment, rank)[places]]]
+        yield places

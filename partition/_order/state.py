@@ -24,12 +24,19 @@ class LoaderState:
     epoch: int  # the one to run next
     history: History
     consumed: tuple[Consumed, ...] = ()
-    mixed: bool = False
+    mixed: bool = False  # whether each rank shuffles its fold
     follows_end: bool = False  # saved after the last batch of the epoch before
     seed: int | None = None  # of the order, if it is not the fold's
+    ascending: bool = False  # whether each rank goes by the source's order, and not the sampler's
 
     def seed_over(self, sharding: Sharding) -> int:
         return sharding.seed if self.seed is None else self.seed
+
+    def dealt_by(self, sharding: Sharding) -> LoaderState:
+        """Return it for a world that deals its own folds, unless trades must be replayed."""
+        if len(self.history) > 1:
+            return self
+        return replace(self, history=sharding.start(self.history[0].epoch))
 
     def after(self, world_size: int, samples: int) -> LoaderState:
         """Return the state once each rank has consumed that many more."""
@@ -51,7 +58,7 @@ class LoaderState:
                 runs[-1][1] = epoch
             else:
                 runs.append([epoch, epoch, fraction, world_size])
-        return {
+        state = {
             "version": VERSION,
             "epoch": self.epoch,
             "follows_end": self.follows_end,
@@ -59,7 +66,12 @@ class LoaderState:
             "mixed": self.mixed,
             "route": runs,
             "data": dict(identity),
-        } | ({} if self.seed is None else {"seed": self.seed})
+        }
+        if self.seed is not None:
+            state["seed"] = self.seed
+        if self.ascending:
+            state["ascending"] = True
+        return state
 
     @classmethod
     def from_json(cls, state: Mapping[str, Any], identity: Mapping[str, Any]) -> LoaderState:
@@ -78,6 +90,7 @@ class LoaderState:
                 state["mixed"],
                 state["follows_end"],
                 state.get("seed"),
+                state.get("ascending", False),
             )
             if not history or any(leg.world_size < 1 or leg.samples < 0 for leg in legs):
                 raise TypeError("impossible counts")

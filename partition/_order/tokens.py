@@ -8,21 +8,39 @@ halved, until every rank has as many.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from partition._order.draws import Floats, draw
-from partition._order.schedule import Known, Order, Schedule
+from partition._order.schedule import Order, Schedule
 from partition._order.sharding import Sharding
 from partition._order.shuffles import Index, chunks, keyed_permutation
 from partition._order.state import LoaderState
 
 _WIDTH = 1.04
-Pool = tuple[Index, Index, Index]  # rows to batch: the names that mark them seen, indices, items
+
+
+class _Pool(NamedTuple):
+    """The rows to batch, in the job or on one rank."""
+
+    names: Index  # by which each is marked as seen
+    places: Index
+    items: Index
+    is_padding: bool = False  # a rank with nothing left must still take its steps
+
+
+class _Batches(NamedTuple):
+    """Shuffled batches, as stretches of a sorted pool."""
+
+    members: Index
+    starts: Index
+    stops: Index
+    is_repeat: NDArray[np.bool_]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +52,9 @@ class TokenBudget:
     max_rows: int | None
     weights: Floats | None
     rows_change: bool  # from epoch to epoch, on a rank
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        return self.lengths, self.max_tokens, self.max_rows, self.weights, self.rows_change
 
     @cached_property
     def _tops(self) -> Index:
@@ -65,22 +86,18 @@ class TokenBudget:
                 at = int(starts[-1][-1]) + size
         return np.concatenate([*starts, [len(items)]])
 
-    def batches(self, items: Index, steps: int, *key: int) -> tuple[Index, Index, Index]:
-        """Return `steps` shuffled batches: places in `items`, and their starts and stops."""
-        places = keyed_permutation(len(items), "rows", *key)
-        places, edges = (
-            places[np.argsort(self.buckets[items[places]], kind="stable")],
-            self.edges(items),
-        )
+    def batches(self, items: Index, steps: int, *key: int) -> _Batches:
+        members = keyed_permutation(len(items), "rows", *key)
+        members = members[np.argsort(self.buckets[items[members]], kind="stable")]
+        edges = self.edges(items)
         while len(edges) - 1 < min(steps, len(items)):
             sizes = np.diff(edges)
             largest = np.argsort(-sizes, kind="stable")[: steps + 1 - len(edges)]
             edges = np.union1d(edges, edges[largest] + sizes[largest] // 2)
         # With fewer rows than steps, some are visited twice.
-        order = keyed_permutation(steps if len(items) else 0, "batches", *key) % max(
-            1, len(edges) - 1
-        )
-        return places, edges[order], edges[order + 1]
+        turns = keyed_permutation(steps if len(items) else 0, "batches", *key)
+        order = turns % max(1, len(edges) - 1)
+        return _Batches(members, edges[order], edges[order + 1], order != turns)
 
 
 @dataclass(frozen=True)
@@ -89,84 +106,71 @@ class TokenSchedule(Schedule):
 
     budget: TokenBudget
 
-    def at(self, state: LoaderState, known: Known = None, items: Index | None = None) -> Order:
-        sharding, (earlier, done) = self.sharding, state.split(self.sharding.world_size)
-        seen = np.zeros(sharding.count if earlier else 0, bool)
+    def at(self, state: LoaderState) -> Order:
+        earlier, done = state.split(self.sharding.world_size)
+        seen = np.zeros(self.sharding.count if earlier else 0, bool)
         for turn, (world_size, steps) in enumerate(earlier):
-            then = replace(sharding, world_size=world_size)
-            history = (
-                then.start(state.history[0].epoch) if len(state.history) == 1 else state.history
-            )
-            for names, _, _ in list(
-                self._plans(then, replace(state, history=history), seen, turn, slice(0, steps))
-            ):
-                seen[names] = True
-        _, indices, edges = next(
-            self._plans(sharding, state, seen, len(earlier), slice(done, None), self.rank)
-        )
-        return Order(indices, len(edges) - 1, edges=edges)
+            then = replace(self.sharding, world_size=world_size)
+            dealt = self._deal(then, state.dealt_by(then), seen, turn, range(world_size))
+            for pool, batches in list(dealt):
+                seen[pool.names[_joined(batches, slice(steps))[0]]] = True
+        [(pool, batches)] = self._deal(self.sharding, state, seen, len(earlier), [self.rank])
+        members, edges = _joined(batches, slice(done, None))
+        is_padding = np.repeat(batches.is_repeat[done:] | pool.is_padding, np.diff(edges))
+        return Order(pool.places[members], len(edges) - 1, np.flatnonzero(is_padding), edges)
 
-    def _plans(
+    def _deal(
         self,
         sharding: Sharding,
         state: LoaderState,
         seen: NDArray[np.bool_],
         turn: int,
-        part: slice,
-        only: int | None = None,
-    ) -> Iterator[tuple[Index, Index, Index]]:
-        """Yield each rank's names, indices and edges, for a `part` of its steps."""
-        world, key = sharding.world_size, (state.seed_over(sharding), state.epoch, turn)
+        ranks: Sequence[int],
+    ) -> Iterator[tuple[_Pool, _Batches]]:
+        """Yield the batches of these ranks, in the `turn`-th world to work on the epoch."""
+        world = sharding.world_size
+        key = state.seed_over(sharding), state.epoch, turn
         pools = self._pools(sharding, state, seen)
         steps = self._steps(sharding, pools)
         if not turn:
             steps = max(steps, self._promised(sharding))
-        for rank in range(world) if only is None else [only]:
-            names, indices, items = pools[0 if self.is_whole else rank]
-            if not self.is_whole:
-                places, starts, stops = self.budget.batches(items, steps, *key, rank)
-            elif rank == (only or 0):
-                places, all_starts, all_stops = self.budget.batches(items, steps * world, *key)
-            if self.is_whole:
-                starts, stops = all_starts[rank::world], all_stops[rank::world]
-            sizes = (stops - starts)[part]
-            edges = np.concatenate([[0], np.cumsum(sizes)])
-            own = places[np.repeat(starts[part] - edges[:-1], sizes) + np.arange(edges[-1])]
-            yield names[own], indices[own], edges
+        if not self.is_whole:
+            for rank in ranks:
+                yield pools[rank], self.budget.batches(pools[rank].items, steps, *key, rank)
+            return
+        members, starts, stops, is_repeat = self.budget.batches(pools[0].items, steps * world, *key)
+        for rank in ranks:
+            own = slice(rank, None, world)
+            yield pools[0], _Batches(members, starts[own], stops[own], is_repeat[own])
 
-    def _pools(self, sharding: Sharding, state: LoaderState, seen: NDArray[np.bool_]) -> list[Pool]:
+    def _pools(
+        self, sharding: Sharding, state: LoaderState, seen: NDArray[np.bool_]
+    ) -> list[_Pool]:
         """Return what is left to batch, in the job or on each rank."""
-        weights, key = self.budget.weights, (state.seed_over(sharding), state.epoch)
+        weights = self.budget.weights
+        key = state.seed_over(sharding), state.epoch
         if self.is_whole:
-            names: Index = (
-                np.flatnonzero(~seen)
-                if len(seen)
-                else np.arange(sharding.count, dtype=np.min_scalar_type(-sharding.count - 1))
-            )
+            names: Index = np.arange(sharding.count, dtype=np.min_scalar_type(-sharding.count - 1))
+            names = names[~seen] if len(seen) else names
             items = names if weights is None else draw(weights, range(sharding.count), *key)[names]
-            return [(names, items, items)]
-        pools, assignment = list[Pool](), sharding.assign(state.history)
+            return [_Pool(names, items, items)]
+        pools, assignment = [], sharding.assign(state.history)
         for rank in range(sharding.world_size):
             held = sharding.items(assignment, rank)
-            positions: Index = np.arange(min(len(held), sharding.real(rank)))
-            positions = positions[~seen[held[positions]]] if len(seen) else positions
-            if not len(positions) and (not len(seen) or not seen.all()):
-                positions = np.arange(len(held))[:1]  # it must still take its steps
-            names = held[positions]
-            if weights is not None and len(positions):
-                positions = draw(
-                    weights[held],
-                    range(len(positions)),
-                    *key,
-                    sharding.world_size,
-                    rank,
-                    int(seen.sum()),
-                )
-            pools.append((names, positions, held[positions]))
+            places: Index = np.arange(min(len(held), sharding.real(rank)))
+            places = places[~seen[held[places]]] if len(seen) else places
+            is_padding = not len(places) and not (len(seen) and seen.all())
+            if is_padding:
+                places = np.arange(len(held))[:1]
+            names = held[places]
+            if weights is not None and len(places):
+                own_key = *key, sharding.world_size, rank, int(seen.sum())
+                places = draw(weights[held], range(len(places)), *own_key)
+            pools.append(_Pool(names, places, held[places], is_padding))
         return pools
 
-    def _steps(self, sharding: Sharding, pools: list[Pool]) -> int:
-        most = max(len(self.budget.edges(items)) - 1 for _, _, items in pools)
+    def _steps(self, sharding: Sharding, pools: list[_Pool]) -> int:
+        most = max(len(self.budget.edges(pool.items)) - 1 for pool in pools)
         return -(-most // sharding.world_size) if self.is_whole else most
 
     def _promised(self, sharding: Sharding) -> int:
@@ -176,7 +180,8 @@ class TokenSchedule(Schedule):
             return 0
         first = LoaderState(0, sharding.start(0))
         pools = self._pools(replace(sharding, seed=0), first, np.zeros(0, bool))
-        rows, some = len(pools[0][2]), budget.lengths[pools[0][2][:100_000]]
+        rows = len(pools[0].items)
+        some = budget.lengths[pools[0].items[:100_000]]
         spread = 6 * some.std() / max(some.mean(), 1) / math.sqrt(rows)
         steps = self._steps(sharding, pools)
         return min(
@@ -188,3 +193,11 @@ class TokenSchedule(Schedule):
         """Return the length of a whole epoch."""
         pools = self._pools(self.sharding, state, np.zeros(0, bool))
         return max(self._steps(self.sharding, pools), self._promised(self.sharding))
+
+
+def _joined(batches: _Batches, steps: slice) -> tuple[Index, Index]:
+    """Return the members of these steps' batches, and the edges between them."""
+    starts = batches.starts[steps]
+    sizes = batches.stops[steps] - starts
+    edges = np.concatenate([[0], np.cumsum(sizes)])
+    return batches.members[np.repeat(starts - edges[:-1], sizes) + np.arange(edges[-1])], edges

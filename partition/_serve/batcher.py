@@ -2,57 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from functools import lru_cache, partial
-from itertools import islice, pairwise
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import islice
+from typing import Any, NoReturn
 
-from torch.utils.data import Dataset, default_collate
+import numpy as np
+from torch._utils import ExceptionWrapper
+from torch.utils.data import Dataset, default_collate, get_worker_info
 
-from partition._order.schedule import Order
-from partition._order.shuffles import Index
+from partition._order.cursors import Run
 from partition._serve.parts import Parts
 from partition._store.batches import batches
 from partition._store.block import Block
-from partition._store.collate import Place, collate
+from partition._store.collate import Place, collate, collates_as_usual
 from partition._store.schema import interleave
 
 _MOST_AT_ONCE = 2048
 _AT_ONCE_BYTES = 576 << 10  # what stays in the processor's cache
 
 
-class Run(NamedTuple):
-    """The indices of a few batches, and each batch's part of them."""
+class Failure:
+    """Travels in the place of a batch that could not be made, so that the pass can go on."""
 
-    indices: Index
-    cuts: Sequence[slice]
-    fetched: Mapping[int, Block] = {}  # by dataset, the rows that came from other machines
+    def __init__(self, error: BaseException) -> None:
+        self._errors: list[Any] = [error]
+        if (worker := get_worker_info()) is not None:
+            where = f"in DataLoader worker process {worker.id}"
+            caught = type(error), error, error.__traceback__
+            self._errors = [ExceptionWrapper(caught, where)]  # type: ignore[no-untyped-call]
 
-
-@lru_cache(maxsize=8)
-def _cuts(count: int, size: int) -> list[slice]:
-    return [slice(at, at + size) for at in range(0, count, size)]
-
-
-def single(indices: Index) -> Run:
-    return Run(indices, (slice(0, len(indices)),))
-
-
-def runs(order: Order, size: int, rows: int) -> Iterator[Run]:
-    """Cut an order into runs of whole batches, of about `rows` in all."""
-    indices, edges = order.indices, order.edges
-    if edges is None:
-        step = size * max(1, rows // size)
-        for at in range(0, len(indices), step):
-            yield Run(part := indices[at : at + step], _cuts(len(part), size))
-        return
-    step = max(1, rows * (len(edges) - 1) // max(1, len(indices)))
-    for at in range(0, len(edges) - 1, step):
-        own = edges[at : at + step + 1]
-        yield Run(
-            indices[own[0] : own[-1]], [slice(*pair) for pair in pairwise((own - own[0]).tolist())]
-        )
+    def reraise(self) -> NoReturn:
+        if isinstance(self._errors[0], ExceptionWrapper):
+            self._errors.pop().reraise()
+        raise self._errors.pop()  # no frame keeps it, or its traceback would keep the workers
 
 
 class Batcher(Dataset[Any]):
@@ -66,7 +50,10 @@ class Batcher(Dataset[Any]):
         pad: Any,
         batch_transform: Callable[[Any], Any] | None,
     ) -> None:
-        self.dataset, self.parts, self._pad = dataset, Parts(dataset), pad
+        self.dataset = dataset
+        self.parts = Parts(dataset)
+        self._pad = pad
+        self._is_pad_checked = not isinstance(pad, Mapping)
         self.is_padded = pad is not None
         self._is_batched, self._batch_transform = is_batched, batch_transform
         is_default = collate_fn is default_collate
@@ -74,9 +61,10 @@ class Batcher(Dataset[Any]):
         is_plain = self.parts.is_stored and all(
             leaf.transform is None for leaf in self.parts.datasets
         )
-        self.is_gathered = is_plain and is_default and is_batched
+        self.is_gathered = is_plain and is_default and is_batched and collates_as_usual()
         self.is_pure = self.is_gathered and batch_transform is None  # so it draws no random number
         self.placements = [placement for placement in self.parts.placements if placement]
+        self.remote: list[Any] = [each for each in self.placements if each.is_remote]
         if self.is_gathered and any(each.store.holds_only_none for each in self.placements):
             raise TypeError("Every sample is None, which makes no batch. Does load lack a return?")
         is_local = self.is_gathered and self.parts.is_chain and not self.placements[0].is_remote
@@ -97,11 +85,38 @@ class Batcher(Dataset[Any]):
         return self.rows_in(_AT_ONCE_BYTES)
 
     def __getitem__(self, run: Run) -> list[Any]:
-        return list(self.batches(run))
+        return list(self.outcomes(run))
 
-    def batches(self, run: Run) -> Iterator[Any]:
-        if not run.cuts:
-            return iter(())
+    def outcomes(
+        self, run: Run, caught: tuple[type[BaseException], ...] = (Exception,)
+    ) -> Iterator[Any]:
+        """Yield each batch of a run, or its Failure."""
+        together = None
+        if len(run.cuts) > 1:
+            with suppress(Exception):  # each batch alone will show whose fault it is
+                together = self._batches(run)
+        for cut in run.cuts:
+            try:
+                yield next(together or self._batches(self._one_of(run, cut)))
+            except caught as error:
+                together = None
+                yield Failure(error)
+
+    def _one_of(self, run: Run, cut: slice) -> Run:
+        if len(run.cuts) == 1:
+            return run
+        fetched = {}
+        for number, which, _ in self.parts.locate(run.indices) if run.fetched else ():
+            if number in run.fetched:
+                places = np.arange(len(run.indices))[which]
+                is_inside = (cut.start <= places) & (places < cut.stop)
+                fetched[number] = run.fetched[number].take(np.flatnonzero(is_inside))
+        indices = run.indices[cut]
+        return Run(indices, [slice(0, len(indices))], fetched)
+
+    def _batches(self, run: Run) -> Iterator[Any]:
+        if run.error is not None:
+            raise run.error
         made: Iterator[Any]
         if len(run.cuts) == 1 and self._local and (gather := self._local.store.gather):
             made = iter([gather(self.parts.in_dataset(run.indices))])
@@ -110,8 +125,25 @@ class Batcher(Dataset[Any]):
         else:
             parts = self._stored(run) if self.parts.is_stored else self._own(run)
             made = (self._collate(part if self._is_batched else part[0]) for part in parts)
+        if not self._is_pad_checked:
+            made = map(self._with_padded_fields, made)
         # Not map(), which would take a StopIteration of the user's for the end of the run.
         return made if self._batch_transform is None else (self._batch_transform(b) for b in made)
+
+    def _with_padded_fields(self, batch: Any) -> Any:
+        """Raise if `pad=` names a field that the first batch lacks."""
+        if not self._is_pad_checked:
+            if isinstance(batch, list):
+                fields = list(range(len(batch)))
+            else:
+                names = getattr(batch, "_fields", getattr(batch, "__dataclass_fields__", ()))
+                fields = list(batch if isinstance(batch, Mapping) else names)
+            for name in (name for name in self._pad if name not in fields):
+                raise ValueError(
+                    f"pad= names the field {name!r}, but a sample has {fields or 'none'}."
+                )
+            self._is_pad_checked = True
+        return batch
 
     def _blocks(self, run: Run) -> list[tuple[int, Any, Block]]:
         placements: Any = self.parts.placements

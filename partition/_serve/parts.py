@@ -9,6 +9,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from partition._load.placements import Placement
+from partition._order.fold import Fold
 from partition._order.shuffles import Index
 from partition._serve.dataset import PreloadedDataset, placement_of
 
@@ -17,6 +18,12 @@ def _is_stock(dataset: Any, base: type) -> bool:
     """Whether its samples are those that the base class would give."""
     names = ("__getitem__", "__getitems__")
     return all(getattr(type(dataset), name, None) is getattr(base, name, None) for name in names)
+
+
+def fold_of(dataset: Any) -> Fold | None:
+    """Return a dataset's `.fold`, if that is ours. Classes for k-fold keep a number there."""
+    fold = getattr(dataset, "fold", None)
+    return fold if isinstance(fold, Fold) else None
 
 
 def leaves(dataset: Any) -> Iterator[Any]:

@@ -1,55 +1,75 @@
-"""Pin batches that were gathered in the training process, on a thread of their own."""
+"""Pin batches as DataLoader would, and the dataclasses that our collation makes too."""
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-
-def _devices() -> Any:
-    """Return torch's module for this machine's accelerator, if it has one."""
-    return next(
-        (
-            each
-            for each in (torch.cuda, getattr(torch, "xpu", None))
-            if each and each.is_available()
-        ),
-        None,
-    )
+from partition._serve.batcher import Failure
+from partition._store.collate import field_names
 
 
 def can_pin() -> bool:
-    if _devices() is None:
-        warnings.warn(
-            "pin_memory=True, but there is no accelerator to pin memory for.", stacklevel=2
-        )
-    return _devices() is not None
+    if hasattr(torch, "accelerator"):
+        device = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+        is_able = isinstance(device, torch.device) and device.type != "mps"
+    else:  # before torch 2.6
+        is_able = torch.cuda.is_available()
+    if not is_able:
+        message = "pin_memory=True, but there is no accelerator to pin memory for."
+        warnings.warn(message, stacklevel=2)
+    return is_able
 
 
-def pinned_ahead(batches: Iterator[Any], count: int) -> Iterator[Any]:
-    """Yield the batches pinned, keeping `count` more under way."""
-    if not count:
-        yield from map(pin_memory, batches)
-        return
+def pinned(outcome: Any) -> Any:
+    """Return a batch in pinned memory, or its Failure."""
+    try:
+        return _pinned(outcome)
+    except Exception as error:
+        return Failure(error)
+
+
+def _pinned(value: Any) -> Any:
+    kind = type(value)
+    if kind is dict:
+        return {key: _pinned(held) for key, held in value.items()}
+    if kind in (list, tuple):
+        return kind(map(_pinned, value))
+    if not dataclasses.is_dataclass(kind) or hasattr(value, "pin_memory"):
+        return pin_memory(value)  # type: ignore[no-untyped-call]
+    record = copy.copy(value)
+    for name in field_names(value):
+        object.__setattr__(record, name, _pinned(getattr(value, name)))
+    return record
+
+
+def pinned_ahead(outcomes: Iterator[Any], count: int) -> Iterator[Any]:
+    """Yield the batches pinned by a thread, which keeps `count` more under way."""
     # A new thread starts on device 0, where every rank would then open a context.
-    start = _devices().set_device, (_devices().current_device(),)
-    with ThreadPoolExecutor(1, "partition-pin", *start) as pool:
-        waiting: deque[Future[Any]] = deque()
-        while True:
-            try:
-                for batch in islice(batches, count + 1 - len(waiting)):
-                    waiting.append(pool.submit(pin_memory, batch))
-            except Exception as error:  # it belongs to a later step
-                waiting.append(Future())
-                waiting[-1].set_exception(error)
-                batches = iter(())
-            if not waiting:
-                return
+    if hasattr(torch, "accelerator"):
+        go_to = partial(
+            torch.accelerator.set_device_index, torch.accelerator.current_device_index()
+        )
+    else:
+        go_to = partial(torch.cuda.set_device, torch.cuda.current_device())
+
+    def start() -> None:
+        torch.set_num_threads(1)
+        go_to()
+
+    with ThreadPoolExecutor(1, "partition-pin", start) as pool:
+        futures = map(partial(pool.submit, pinned), outcomes)
+        waiting = deque(islice(futures, count))
+        while waiting:
+            waiting.extend(islice(futures, 1))
             yield waiting.popleft().result()

@@ -2,103 +2,165 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from partition._order import guards
-from partition._order.cursor import Cursor, Pass
+from partition._frameworks import guards, lightning
+from partition._frameworks.ranks import first_ranks_seed
+from partition._order.checks import whole_number
+from partition._order.cursors import Batching, Cursor, Pass
+from partition._order.fold import spec_of
+from partition._order.schedule_cursor import ScheduleCursor, SchedulePass
 from partition._order.state import LoaderState
+from partition._order.world import ARGUMENTS, World
 from partition._serve.dataset import Position
-from partition._serve.ordering import holder_of
+from partition._serve.row_maps import row_map_of
+from partition._system.pickles import Stored
+
+_ALONE = World(0, 1, ARGUMENTS)  # fits any mesh: a user's sampler is split by the framework
 
 
-class FoldSampler(DistributedSampler[int]):
-    """Yields the positions of a dataset that has a `.fold`, without splitting it again.
+class FoldSampler(Stored, DistributedSampler[int], stored_as="FoldSampler"):
+    """Yields this rank's indices of a dataset that has a `.fold`, without splitting it again.
 
-    At the fold's own epoch that is fold order, which is `DistributedSampler`'s. At other epochs
-    it is a permutation drawn from the seed, the epoch and the rank. Over a whole dataset, or
-    Subsets and ConcatDatasets of such, it is `DistributedSampler`'s order in every epoch.
+    The fold's own epoch has `DistributedSampler`'s order, and other epochs reshuffle the fold.
+    Over a whole dataset, or Subsets and ConcatDatasets of such, every epoch has
+    `DistributedSampler`'s order.
 
     >>> from partition import PreloadedDataset
-    >>> list(FoldSampler(PreloadedDataset(["a", "b", "c"])))
+    >>> list(FoldSampler(PreloadedDataset(["a", "b", "c"]), shuffle=False))
     [0, 1, 2]
     """
 
+    _packed = ("rank", "num_replicas", "num_samples", "total_size", "drop_last")
+
     def __init__(self, dataset: Any, *, shuffle: bool = True) -> None:
         # DistributedSampler.__init__ is not called: it would compute the split again.
-        self.dataset, self._cursor = dataset, Cursor(holder_of(dataset, shuffle), shuffle)
-        sharding, world = self._cursor.sharding, self._cursor.world
-        self.rank, self.num_replicas, self.seed = world.rank, world.size, sharding.seed
-        self.num_samples, self.total_size = sharding.length(world.rank), sharding.dealt
+        rows = row_map_of(dataset, shuffle)
+        sharding = spec_of(rows.fold).sharding
+        self.dataset = dataset
+        self.rank = rows.world.rank
+        self.num_replicas = rows.world.size
+        self.num_samples = sharding.length(self.rank)
+        self.total_size = sharding.dealt
         self.drop_last = sharding.drop_last
+        self._cursor = ScheduleCursor(rows, shuffle, rows.fold.epoch)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("epoch", "shuffle"):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._cursor, name)
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self._cursor if name in ("epoch", "shuffle") else self, name, value)
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._cursor.epoch = whole_number("epoch", epoch)
+        self._cursor.is_told_epochs = True
+
+    @property
+    def shuffle(self) -> bool:
+        return self._cursor.shuffle
+
+    @shuffle.setter
+    def shuffle(self, shuffle: bool) -> None:
+        self._cursor.shuffle = shuffle
+
+    @property
+    def seed(self) -> int:
+        return self._cursor.rows.seed if self._cursor.seed is None else self._cursor.seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._cursor.seed = whole_number("seed", seed)
 
     def __len__(self) -> int:
         return self.num_samples
 
     def __iter__(self) -> Iterator[int]:
-        guards.check_split(self._cursor.world)
         return _Indices(self._cursor)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. Under `FoldLoader(exchange=...)` this is collective."""
+        consult_framework(self._cursor)
+        if self._cursor.exchange:
+            guards.check_world(self._cursor.world)
         self._cursor.set_epoch(epoch)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_cursor" not in state:  # pickled by the first release
-            cursor = self._cursor = Cursor(holder_of(self.dataset, True), vars(self).pop("shuffle"))
-            cursor.epoch, cursor.exchange = map(vars(self).pop, ("epoch", "_exchange"))
+    def _pass_facts(self) -> tuple[World, dict[str, Any], int | None]:
+        return self._cursor.common_facts()
+
+    def _pack(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._packed}
+
+    def _unpack(self, values: dict[str, Any]) -> None:
+        vars(self).update(values)
+
+    def _upgrade(self, state: Any) -> None:
+        from partition._legacy.loaders import sampler_attributes
+
+        vars(self).update(sampler_attributes(state))
 
 
-def cursor_of(sampler: FoldSampler) -> Cursor:
+def cursor_of(sampler: FoldSampler) -> ScheduleCursor:
     return sampler._cursor
+
+
+def consult_framework(cursor: Cursor) -> None:
+    """Hand the cursor what Lightning or Fabric asks for, if one of them is calling."""
+    framework = lightning.detect(cursor.world if cursor.is_own_order else _ALONE)
+    cursor.counts_from_zero = framework is not None and framework.counts_from_zero
+    if framework is not None:
+        cursor.suggest_seed(partial(first_ranks_seed, framework.seed, world=cursor.world))
+
+
+def begin_pass(cursor: Cursor, batching: Batching, opened: Pass | None = None) -> Pass:
+    if cursor.is_own_order:
+        guards.check_world(cursor.world)
+        if cursor.resumes_inside:
+            guards.check_skip()
+    consult_framework(cursor)
+    return cursor.begin(batching, opened)
 
 
 class _Indices(Iterator[int]):
     """A sampler's iterator. torchdata's StatefulDataLoader looks here for a state."""
 
-    def __init__(self, cursor: Cursor) -> None:
+    def __init__(self, cursor: ScheduleCursor) -> None:
         self._cursor = cursor
-        self._pass: Pass | None = None
+        self._pass: SchedulePass | None = None
+
+    def _begin(self) -> SchedulePass:
+        current = begin_pass(self._cursor, Batching())
+        assert isinstance(current, SchedulePass)
+        current.is_counted = False
+        self._pass = current
+        self._generation = self._cursor.rows.generation
+        self._guard = self._cursor.rows.guard()
+        return current
 
     def __next__(self) -> int:
         # Loaders make iterators that they never use, and some do so before set_epoch.
-        current = self._pass = self._pass or self._cursor.begin()
-        if current.received >= len(current.order.indices):
-            current.received = current.order.longest
+        current = self._pass or self._begin()
+        if current.received >= current.steps:
+            current.end()
             raise StopIteration
-        holder, index = self._cursor.holder, current.order.indices.item(current.received)
-        holder.expect(current.generation)
+        self._guard()
+        index: int = current.order.indices.item(current.received)
         current.received += 1
-        if current.generation is not None:
+        if self._generation is not None:
             index = Position(index)
-            index.generation = current.generation
+            index.generation = self._generation
         return index
 
     def state_dict(self) -> dict[str, Any]:
-        cursor = self._cursor
-        state = cursor.reached(self._pass) if self._pass else cursor.resume or cursor.fresh()
-        return state.to_json(cursor.identity())
+        cursor, current = self._cursor, self._pass
+        if current is not None and current.has_ended and not cursor.is_told_epochs:
+            return current.following.to_json(cursor.identity())
+        return cursor.position(current).to_json(cursor.identity())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        cursor, self._pass = self._cursor, None
-        state = LoaderState.from_json(saved, cursor.identity())
-        if state.epoch >= cursor.epoch:
-            cursor.load(state)
-        elif state.consumed and cursor.schedule.at(state).longest:
-            warnings.warn(
-                f"The state was saved inside epoch {state.epoch}, and "
-                f"set_epoch({cursor.epoch}) leaves the rest of that epoch out.",
-                stacklevel=2,
-            )
+        self._pass = None
+        state = LoaderState.from_json(saved, self._cursor.identity())
+        if state.epoch >= self._cursor.epoch or not self._cursor.is_told_epochs:
+            self._cursor.load(state)

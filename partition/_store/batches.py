@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
-from partition._store.collate import Place, collate, has_own_collate
+from partition._store.collate import Place, collate, collates_as_usual, has_own_collate
 from partition._store.forms import NUMBERS, rebuild, to_tensor
 from partition._store.padding import padded
 from partition._store.spans import Index, joined
@@ -21,6 +21,8 @@ def batches(block: Block, cuts: Sequence[slice], pad: Any = None) -> Iterator[An
 
     No Python runs for each batch of plain columns, which would cost as much as its gather.
     """
+    if not collates_as_usual():
+        return (collate(block.take(cut).samples(), Place(pad)) for cut in cuts)
     return _batches(block, cuts, Place(pad))
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
+from collections import OrderedDict
 from collections.abc import Mapping, MutableMapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -17,9 +18,23 @@ import numpy as np
 import pandas as pd
 import torch
 from torch.utils.data import default_collate
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils import collate as stock
 
 from partition._store.numbers import as_floats, would_round
+
+_USUAL = {
+    torch.Tensor: stock.collate_tensor_fn,
+    np.ndarray: stock.collate_numpy_array_fn,
+    (np.bool_, np.number, np.object_): stock.collate_numpy_scalar_fn,
+    float: stock.collate_float_fn,
+    int: stock.collate_int_fn,
+    str: stock.collate_str_fn,
+    bytes: stock.collate_str_fn,
+}
+_IN_COLUMNS = (
+    *(torch.Tensor, np.ndarray, *np.sctypeDict.values()),
+    *(bool, int, float, str, bytes, type(None), list, tuple, dict, OrderedDict),
+)
 
 
 class Place(NamedTuple):
@@ -66,7 +81,18 @@ def collate(values: Sequence[Any], place: Place = Place()) -> Any:  # noqa: B008
 
 
 def has_own_collate(kind: type | None) -> bool:
-    return kind is not None and any(issubclass(kind, other) for other in default_collate_fn_map)
+    table = stock.default_collate_fn_map
+    return kind is not None and any(issubclass(kind, other) for other in table)
+
+
+def collates_as_usual() -> bool:
+    """Whether `default_collate` is as torch made it, for all that is stored in columns."""
+    table = stock.default_collate_fn_map
+    if table != _USUAL:
+        changed = [key for key in table.keys() | _USUAL.keys() if table.get(key) != _USUAL.get(key)]
+        if any(issubclass(kind, key) for key in changed for kind in _IN_COLUMNS):
+            return False
+    return torch.empty(0).device.type == "cpu"
 
 
 def _by_member(values: Sequence[Any], place: Place) -> Any:
