@@ -54,7 +54,7 @@ class Meter:
 
     def begin(self) -> None:
         self._calls += 1
-        self._unknown, self._culprit, self._is_certain = 0, "compiled code", False
+        self.unexplained, self._culprit, self._is_certain = 0, "compiled code", False
         self._count, self._opens, self._was_open = self._bytes_read(), self.opens, False
         # A file that Python opens excuses a whole call, so a few calls are followed step by step.
         is_chosen = self._calls <= _FIRST_CALLS or self._calls.bit_count() == 1
@@ -67,7 +67,7 @@ class Meter:
         if self._events:
             self.stop_following()
         self._account()
-        is_strike = self._unknown >= _FEW_BYTES and self._calls > 1
+        is_strike = self.unexplained >= _FEW_BYTES and self._calls > 1
         self._strikes += is_strike
         self._streak = self._streak + 1 if is_strike else 0
         is_habit = self._streak >= 2 or self._strikes >= 4
@@ -85,7 +85,7 @@ class Meter:
         is_explained = self.excuses or self._was_open or self.opens != self._opens
         if not read or is_explained or self._has_known_file_open():
             return 0
-        self._unknown += read
+        self.unexplained += read
         self._is_certain |= read >= _MANY_BYTES and "torch" not in self._culprit
         return read
 

@@ -73,6 +73,7 @@ class Reads:
     observed: dict[tuple[str, str], Any] = field(default_factory=dict)
     written: set[str] = field(default_factory=set)  # the calls' own files and folders
     unnamed: str | None = None  # through what something else was read
+    unexplained: int = 0  # bytes that no known file accounts for, which need not mean anything
 
     @property
     def files(self) -> list[str]:
@@ -156,6 +157,7 @@ class Recorder:
             _current.reset(token)
             self._local.meter = meter
             reads.unnamed = reads.unnamed or culprit
+            reads.unexplained += meter.unexplained
 
 
 def _calls() -> list[_Call]:

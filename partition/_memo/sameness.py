@@ -7,7 +7,7 @@ import gc
 import itertools
 import pickle
 import random
-import sys
+import sysconfig
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -30,6 +30,7 @@ _DEEPEST, _MOST_FIELDS, _MOST_OBJECTS = 32, 100_000, 20_000
 # Shares of an array's largest value, and of a field's spread, that count as rounding.
 _ROUNDING, _ROUNDING_OF_HALVES, _ROUNDING_OF_SPREAD = 1e-5, 1e-2, 0.03
 _SECONDS_OF_REPEATS = 1.0
+_STANDARD = sysconfig.get_path("stdlib")
 
 
 @dataclass
@@ -131,7 +132,7 @@ def difference(
     """Return the path of the first field that differs, or None.
 
     With `rounding`, the last digits of floats do not count. With `spreads`, nor does a difference
-    that is small beside those between samples.
+    that is small beside those between samples, or one in a number's type.
 
     >>> nan = float("nan")
     >>> difference(snapshot({"x": nan, "y": [1, "a"]}), snapshot({"x": nan, "y": [2, "a"]}))
@@ -140,7 +141,10 @@ def difference(
     for path in first.kinds | second.kinds:
         kind = first.kinds.get(path)
         one, other = first.fields.get(path), second.fields.get(path)
-        if kind is None or kind != second.kinds.get(path):
+        if spreads is not None:  # pandas turns a column of integers into floats, for one gap
+            one, other = _as_number(one), _as_number(other)
+        is_other_kind = spreads is None and kind != second.kinds.get(path)
+        if kind is None or path not in second.kinds or is_other_kind:
             is_same = False
         elif isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
             is_same = _is_equal(one, other)
@@ -154,12 +158,16 @@ def difference(
     return None
 
 
+def _as_number(value: object) -> object:
+    return np.array(np.nan if value is None else value) if isinstance(value, int | None) else value
+
+
 def _is_equal(one: NDArray[Any], other: NDArray[Any]) -> bool:
-    return np.array_equal(one, other, equal_nan=one.dtype.kind in "fcmM")
+    return np.array_equal(one, other, equal_nan={one.dtype.kind, other.dtype.kind} <= set("fcmM"))
 
 
 def _is_close(one: NDArray[Any], other: NDArray[Any], share: float, spread: float) -> bool:
-    if one.shape != other.shape or one.dtype.kind not in "fc":
+    if one.shape != other.shape or not {one.dtype.kind, other.dtype.kind} <= set("fc"):
         return False
     is_finite = np.isfinite(one) & np.isfinite(other)
     if not _is_equal(one[~is_finite], other[~is_finite]):
@@ -206,18 +214,18 @@ class Repeater:
     def __init__(self, *functions: object) -> None:
         self._own = [each for each in reachable(functions) if isinstance(each, _GENERATORS)]
         self._seeds = itertools.count()
-        self._moved: dict[int, object] = {}  # where the last call left the generators that it used
+        self.moved: dict[int, object] = {}  # where the last call left the generators that it used
 
     def states(self) -> list[object]:
         """Return the states of the global generators, and of those that the functions hold."""
         return [*GeneratorStates.now(), *map(_state_of, self._own)]
 
-    def run(self, call: Callable[[], Any], take: Callable[[Any], Any] = snapshot) -> Any:
+    def run(self, call: Callable[[], Any]) -> Snapshot:
         with generators_kept(next(self._seeds)):
             before = self.states()
-            result = take(call())
+            result = snapshot(call())
             pairs = enumerate(zip(before, self.states(), strict=True))
-            self._moved = {number: end for number, (start, end) in pairs if start != end}
+            self.moved = {number: end for number, (start, end) in pairs if start != end}
         return result
 
     def difference(
@@ -231,9 +239,9 @@ class Repeater:
         first = self.run(call) if first is None else first
         deadline = time.monotonic() + _SECONDS_OF_REPEATS
         for _ in range(tries):
-            earlier = self._moved
+            earlier = self.moved
             again = self.run(call)
-            draws = bool(self._moved) and self._moved != earlier
+            draws = bool(self.moved) and self.moved != earlier
             if path := difference(first, again, rounding=not draws):
                 return path
             if not draws or time.monotonic() > deadline:
@@ -259,12 +267,17 @@ def reachable(roots: Iterable[object]) -> Iterator[object]:
             waiting.extend(_held_by(value))
 
 
+def is_installed(function: FunctionType) -> bool:
+    place = function.__code__.co_filename
+    is_ours = str(function.__globals__.get("__name__")).startswith("partition.")
+    return is_ours or "-packages" in place or place.startswith((_STANDARD, "<frozen"))
+
+
 def _held_by(value: Any) -> Iterable[object]:
     kind = type(value)
     if kind is FunctionType:
         held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-        place = value.__code__.co_filename
-        if "-packages" in place or place.startswith((sys.base_prefix + "/lib", "<frozen")):
+        if is_installed(value):
             return held
         names = [name for code in codes_in(value.__code__) for name in code.co_names]
         named = [value.__globals__.get(name) for name in names]
