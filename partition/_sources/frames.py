@@ -12,32 +12,22 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from partition._disk.released import released_fingerprint
-from partition._order.content import content_digest
-from partition._order.shuffles import Index
 from partition._sources.columns import column_block, to_block, vectors_of
-from partition._sources.sampling import sampled_digest
-from partition._sources.source import (
-    Blocks,
-    Fields,
-    Frames,
-    Source,
-    Unread,
-    columns_of,
-    renamed,
-    select,
-)
+from partition._sources.source import Blocks, Fields, Frames, columns_of, renamed, select
 from partition._sources.tables.names import match
 from partition._store.block import Block
 from partition._store.encoding import encode
 from partition._store.schema import concatenate
+from partition._store.spans import Index
 
 _TEXT = {str, np.str_, type(None), float, type(pd.NA)}
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
 
 
-class FrameSource(Source):
-    is_table = True
+class FrameSource:
+    """It is scanned where all its columns are plain, and else indexed."""
+
+    is_thread_safe = True
 
     def __init__(self, frame: pd.DataFrame, fields: Fields | None) -> None:
         if not frame.columns.is_unique:
@@ -50,36 +40,41 @@ class FrameSource(Source):
             found = dict(zip(loose, match(loose, list(texts), "The DataFrame"), strict=True))
             return [name if name in places else texts[found[str(name)]] for name in asked]
 
-        self._frame, self._is_all = frame, fields is None
         self.data = frame
-        self.fields = (
-            {name: name for name in places} if fields is None else renamed(fields, resolve)
-        )
+        self.has_all_columns = fields is None
+        self.fields: Any = {name: name for name in places}
+        if fields is not None:
+            self.fields = renamed(fields, resolve)
         self._series = {name: frame.iloc[:, places[name]] for name in columns_of(self.fields)}
         self._types = {name: _arrow_type(series) for name, series in self._series.items()}
+        self.is_plain = bool(self._types) and all(each is not None for each in self._types.values())
 
     def __len__(self) -> int:
-        return len(self._frame)
+        return len(self.data)
 
-    def read(self, rows: Index) -> Blocks:
+    def __getitem__(self, row: int) -> Any:
+        return select(self.cells(row), self.fields)
+
+    def cells(self, row: int) -> dict[Any, Any]:
+        return {name: _plain(series.array[row]) for name, series in self._series.items()}
+
+    def fetching(self, rows: Index) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def scan(self, rows: Index) -> Blocks:
         step = max(1024, (1 << 19) // max(32, len(self._series)))
-        for part in (rows[first : first + step] for first in range(0, len(rows), step)):
-            yield self.block(part) if self._is_plain else Unread(self.fetch, part)
-
-    @property
-    def _is_plain(self) -> bool:
-        return bool(self._types) and all(kind is not None for kind in self._types.values())
+        for first in range(0, len(rows), step):
+            yield self.block(rows[first : first + step])
 
     def block(self, rows: Index) -> Block:
-        if not self._is_plain:
-            return Unread(self.fetch, rows).pack()
-        try:
-            columns = {
-                n: _arrow(s.array.take(rows), self._types[n]) for n, s in self._series.items()
-            }
-        except UnicodeError:  # a lone surrogate, which Arrow refuses
-            return Unread(self.fetch, rows).pack()
-        return to_block(columns, self.fields, self._vectors)
+        if self.is_plain:
+            with contextlib.suppress(UnicodeError):  # a lone surrogate, which Arrow refuses
+                columns = {
+                    name: _arrow(series.array.take(rows), self._types[name])
+                    for name, series in self._series.items()
+                }
+                return to_block(columns, self.fields, self._vectors)
+        return concatenate(list(encode(map(self.__getitem__, rows.tolist()))))
 
     @cached_property
     def _vectors(self) -> dict[Any, Any]:
@@ -89,40 +84,13 @@ class FrameSource(Source):
         schema = {n: pa.field(str(n), self._types[n], self._series[n].hasnans) for n in names}
         return vectors_of(self.fields, schema)
 
-    def fetch(self, row: int) -> Any:
-        values = {name: _plain(series.array[row]) for name, series in self._series.items()}
-        return select(values, self.fields)
-
-    def rows_digest(self) -> str | None:
-        return content_digest(self._frame if self._is_all else self._frame[list(self._series)])
-
-    def content(self) -> Any:
-        return self.rows_digest(), self.fields
-
     def frames(self, rows: Index, next_size: Callable[[], int]) -> Frames:
         while len(rows):
             part, rows = np.split(rows, [next_size()])
-            if self._is_all:
-                yield self._frame.take(part)
+            if self.has_all_columns:
+                yield self.data.take(part)
             else:
                 yield with_fields({n: s.take(part) for n, s in self._series.items()}, self.fields)
-
-    def sampled_identity(self) -> str:
-        def row(number: int) -> Any:
-            values = {name: _plain(series.array[number]) for name, series in self._series.items()}
-            return {
-                key: np.array([values[n] for n in held]) if isinstance(held, list) else values[held]
-                for key, held in self.fields.items()
-            }
-
-        return sampled_digest(len(self), row)
-
-    def identity(self) -> Any:
-        held = self._series.items()
-        return [(str(n), str(s.dtype), released_fingerprint(s.to_numpy())) for n, s in held]
-
-    def cache_identity(self) -> Any:
-        return self.fields, [series.array for series in self._series.values()]
 
 
 def with_fields(columns: Any, fields: Fields) -> pd.DataFrame:

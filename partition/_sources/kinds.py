@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import pandas as pd
 from torch.utils.data import IterableDataset
 
 from partition._order.fold import Fold
-from partition._sources.files import Files, FilesSource, catalog_of
+from partition._sources.files import Files, FilesSource
 from partition._sources.frames import FrameSource
 from partition._sources.objects import Array, HuggingFace, Indexed
-from partition._sources.source import Fields, Source, columns_of
+from partition._sources.source import Fields, ScannedSource, Source, columns_of
 from partition._sources.tables import Table
 from partition._sources.tabular import TableSource
 from partition._store.encoding import is_raw
@@ -47,13 +47,13 @@ def _names(held: Any) -> Any:
 def parse_source(source: Any, fields: Fields | None, *, is_stored: bool) -> Source:
     """Return the source of the right kind. `is_stored` says that no `load` will see its rows."""
     if is_stored and fields is None and is_raw(source) and source.ndim:
-        return Array(source, None)
+        return Array(source)
     if isinstance(source, str | os.PathLike):
         source = Table(source, columns=None if fields is None else columns_of(fields))
     if isinstance(source, Table):
         return TableSource(source, fields)
     if type(source) is Files:  # a subclass may give other rows
-        return FilesSource(catalog_of(source), fields)
+        return FilesSource(source, fields)
     if isinstance(source, pd.DataFrame):
         return FrameSource(source, fields)
     if isinstance(source, pd.Series | pd.Index):
@@ -69,3 +69,7 @@ def parse_source(source: Any, fields: Fields | None, *, is_stored: bool) -> Sour
         )
     is_hugging_face = hasattr(source, "_fingerprint") and hasattr(source, "select_columns")
     return (HuggingFace if is_hugging_face else Indexed)(source, fields)
+
+
+def is_scanned(source: Source) -> TypeGuard[ScannedSource]:
+    return source.is_plain if isinstance(source, FrameSource) else hasattr(source, "scan")

@@ -1,20 +1,21 @@
-"""Source: whatever a dataset's rows come from. It knows no store and no ranks."""
+"""What a dataset's rows come from: a length and an index, or a length and a scan.
+
+A source knows no store and no ranks. Its `data` is the user's object, and its `fields` are what
+`columns=` asked for.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 
-from partition._order.shuffles import Index
 from partition._store.block import Block
-from partition._store.encoding import encode
 from partition._store.numbers import as_floats, rounded, would_round
-from partition._store.schema import concatenate
+from partition._store.spans import Index
 
 # A sample's field is one column, or a list of columns that becomes a vector.
 Fields = dict[Any, Any]
@@ -22,101 +23,35 @@ Blocks = Generator[Block, None, None]
 Frames = Generator[pd.DataFrame, None, None]
 
 
-class Stripe(NamedTuple):
-    """Some of a table's columns, which can be read without the others."""
+class IndexedSource(Protocol):
+    """Gives one row at a time, as a Python object."""
 
-    read: Callable[[Index], Blocks]
-    members: dict[Any, slice]  # which of each vector's, unless all
-
-
-class Source(ABC):
-    # Whether `read` runs through a file, and so takes only sorted, distinct rows.
-    is_sequential = False
-    is_table = False
-    is_parsed = False  # whether its values are spelled out in text, and so slow to read
+    data: Any
+    fields: Fields | None
     # Whether several threads may fetch at once, and no fetch changes what an earlier one gave.
-    is_safe = True
+    is_thread_safe: bool
 
-    @abstractmethod
     def __len__(self) -> int: ...
 
-    @abstractmethod
-    def read(self, rows: Index) -> Blocks:
-        """Yield these rows in turn, a few at a time."""
+    def __getitem__(self, row: int) -> Any: ...
 
-    def expect(self, rows: Index) -> None:
-        """Prepare for these rows to be fetched, in any order."""
-        return
-
-    def fetch(self, row: int) -> Any:
-        """Return a row that `read` has left Unread."""
-        raise NotImplementedError
-
-    def frames(self, rows: Index, next_size: Callable[[], int]) -> Frames:
-        """Yield a table's rows as pandas has them, for a batched load."""
-        raise NotImplementedError
-
-    def rows_digest(self) -> str | None:
-        """Return what ranks compare to know that they have the same rows in the same order."""
-        return self.sampled_identity()
-
-    def content(self) -> Any:
-        """Return that, with whatever else decides the values."""
-        return self.rows_digest()
-
-    @abstractmethod
-    def identity(self) -> Any:
-        """Return what changes whenever the content does, or raise Opaque.
-
-        For a kind that the first release had, this is what that release's cache keys held.
-        """
-
-    def cache_identity(self) -> Any:
-        """Return any value that stands for the content exactly. The cache digests it."""
-        return self.identity()
-
-    def named_files(self) -> list[Any]:
-        """Return the size and time of each local file that a row is the path of."""
-        return []
-
-    def sampled_identity(self) -> str | None:
-        """Return a digest of some of the content: cheap, and the same on every machine."""
-        return None
-
-    def plain_sample(self) -> Block | None:
-        """Return a sample of zeros, if all are sure to be dicts of such numbers and vectors."""
-        return None
-
-    def stripes(self, part: int, parts: int) -> list[Stripe]:
-        """Return a part of such samples' columns, if parts of the rows would cost more."""
-        return []
-
-    def share_passes(self, part: int, parts: int, all_gather: Callable[[Any], list[Any]]) -> None:
-        """Prepare for a load, and do a part of any passes over the whole source that it needs."""
-        return
+    def fetching(self, rows: Index) -> AbstractContextManager[None]:
+        """Return the context in which these rows are fetched."""
 
 
-@dataclass
-class Unread(Block):
-    """Rows that are Python objects. Each is fetched when it is asked for, and given as it is."""
+class ScannedSource(Protocol):
+    """Gives many rows at a time, as columns."""
 
-    fetch: Callable[[int], Any]
-    rows: Index
+    data: Any
+    fields: Fields | None
 
-    def __len__(self) -> int:
-        return len(self.rows)
+    def __len__(self) -> int: ...
 
-    def take(self, rows: Index | slice) -> Unread:
-        return Unread(self.fetch, self.rows[rows])
+    def scan(self, rows: Index) -> Blocks:
+        """Yield these rows, which ascend, a few at a time."""
 
-    def pack(self) -> Block:
-        return concatenate(list(encode(map(self.fetch, self.rows.tolist()))))
 
-    def sizes(self) -> Index:
-        return self.pack().sizes()
-
-    def sample(self, row: int) -> Any:
-        return self.fetch(self.rows.item(row))
+Source = IndexedSource | ScannedSource
 
 
 def select(row: Any, fields: Fields | None) -> Any:

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from partition._order.shuffles import Index, inverse
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
 from partition._store.forms import NONE, Form
 from partition._store.numbers import narrowest
-from partition._store.spans import as_cells
+from partition._store.spans import Index, as_cells
 
 
 class Variant(NamedTuple):
@@ -197,4 +196,6 @@ def interleave(blocks: Sequence[Any], rows: Sequence[Index]) -> Block:
             for block, own in zip(blocks, rows, strict=True):
                 as_cells(values)[own] = as_cells(block.values)
             return Dense(first.form, values)
-    return concatenate(blocks).take(inverse(np.concatenate(rows)))
+    order = np.empty(length, np.intp)
+    order[np.concatenate(rows)] = np.arange(length)
+    return concatenate(blocks).take(order)

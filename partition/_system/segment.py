@@ -50,7 +50,6 @@ class Segment:
 
     def __init__(self, descriptor: int, folder: str | None) -> None:
         self.folder = folder
-        self._wants_huge = folder is None and pages.has_huge_pages()
         self._file = io.FileIO(descriptor, "r+")
         self.close = weakref.finalize(self, self._file.close)
         self.close.atexit = False
@@ -90,27 +89,13 @@ class Segment:
             return self._file.write(data)
         return os.pwrite(self.fileno(), data, offset)
 
-    def allocate(self, start: int, stop: int) -> None:
-        with writing_to(self.folder):
-            if stop > start:
-                os.posix_fallocate(self.fileno(), start, stop - start)
-
-    def prefer_huge(self, start: int, stop: int) -> None:
-        """Ask for the huge pages that begin from `start` to `stop`."""
-        for offset in range(start + -start % pages.HUGE, stop, pages.HUGE):
-            # After one refusal, asking again would only wait for the kernel to search again.
-            self._wants_huge = self._wants_huge and pages.make_huge(self.fileno(), offset)
-
-    def map(self, size: int, *, writable: bool = False) -> memoryview:
+    def map(self, size: int) -> memoryview:
         """Map the first `size` bytes. Those that were never written are zeros."""
         if os.fstat(self.fileno()).st_size < size:
             self.write(size - 1, b"\0")
-        if size > pages.SMALL and self.folder is None and pages.has_huge_pages():
-            return pages.map_aligned(self.fileno(), size, writable)
-        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        return memoryview(mmap.mmap(self.fileno(), size, access=access))
+        return memoryview(mmap.mmap(self.fileno(), size, access=mmap.ACCESS_READ))
 
-    def release(self, start: int, stop: int) -> None:
+    def release(self, start: int, stop: int = sys.maxsize) -> None:
         """Give back the whole pages from `start` to `stop`, where the system can."""
         stop = min(stop, os.fstat(self.fileno()).st_size)
         start, stop = start + -start % PAGE, stop - stop % PAGE
