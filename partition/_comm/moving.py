@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -54,8 +53,7 @@ def _swap(ranks: Collective, parcels: list[Any]) -> list[tuple[Block, Index]]:
     if len(received) > 1 and max(int(part.sizes().sum()) for part, _ in received) < _PEER_BYTES:
         parts, positions = zip(*received, strict=True)
         return [(concatenate(parts), np.concatenate(positions))]
-    # The part that stays here may be a view of memory which is about to be reused.
-    return [copy.deepcopy(p) if p is parcels[ranks.rank] else p for p in received]
+    return received
 
 
 def _parcels(

@@ -18,8 +18,8 @@ import psutil
 from partition._comm.collective import Collective
 from partition._comm.network import kernel
 from partition._store.schema import Schema, merged
-from partition._store.store import HEADER, Store
-from partition._store.writer import Writer
+from partition._store.store import Store
+from partition._store.writer import Spool
 from partition._system.segment import MEMORY_PREFIX, OPEN_FLAGS, Segment, writing_to
 
 # The ways to a segment, best first. A memory file has no size limit, but its only path is in
@@ -64,6 +64,11 @@ def neighbours(ranks: Collective, folder: str | None = None) -> list[int]:
     return next(clique for clique in best if ranks.rank in clique)
 
 
+def machines(ranks: Collective, folder: str | None) -> list[tuple[int, ...]]:
+    """Return every group of neighbours. Collective."""
+    return sorted(set(ranks.all_gather(tuple(neighbours(ranks, folder)))))
+
+
 def cliques(members: list[int], reached: Sequence[set[int]]) -> list[list[int]]:
     """Divide ranks into groups in which each reaches every other.
 
@@ -81,7 +86,7 @@ def cliques(members: list[int], reached: Sequence[set[int]]) -> list[list[int]]:
     return found
 
 
-def warn_of_copies(ranks: Collective, mates: list[int]) -> None:
+def warn_of_copies(ranks: Collective, mates: Sequence[int]) -> None:
     """Say so if this machine will hold more than one whole copy. Collective."""
     ours = kernel()
     leaders = sorted({lead for its, lead in ranks.all_gather((ours, mates[0])) if its == ours})
@@ -172,11 +177,11 @@ def _is_open_to_us(offer: _Offer | None) -> bool:
     return segment is not None
 
 
-def merge(ranks: Collective, mates: list[int], part: Writer, target: Segment) -> Store:
+def merge(ranks: Collective, mates: Sequence[int], part: Spool, target: Segment) -> Store:
     """Lay the neighbours' parts end to end in `target`, freeing each as it is copied."""
     schemas: list[Schema] = ranks.all_gather(part.schema)
     whole: Schema = reduce(merged, (schemas[rank] for rank in mates), {})
     earlier: Schema = reduce(merged, (schemas[rank] for rank in mates if rank < ranks.rank), {})
-    part.copy_to(target, HEADER, whole, earlier)
+    part.copy_to(target, whole, earlier)
     ranks.all_gather(None)  # every part is in place
-    return Store(target, HEADER, whole)
+    return Store(target, whole)

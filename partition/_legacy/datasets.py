@@ -8,18 +8,45 @@ from typing import Any
 from partition._legacy.format1 import migrate
 from partition._legacy.stand_in import StandIn
 from partition._load.fold_placement import FoldPlacement
-from partition._load.job_placement import JobPlacement, Share
-from partition._load.machine_placement import MachinePlacement
-from partition._load.placements import Placement
+from partition._load.job_placement import JobPlacement
+from partition._load.placement import Placement
 from partition._serve.dataset import PreloadedDataset
 from partition._store.store import Store
+from partition._system.pickles import _restore
+
+_JOB_LAYOUT = ("_edges", "_servers", "_bases", "_row_bytes", "_decodes")
+
+
+def dataset_attributes(state: dict[str, Any]) -> dict[str, Any]:
+    if "_placement" not in state:  # the first release's
+        state["_placement"] = state.pop("_shelf")(state)
+    return state
 
 
 def _placement(store: Store, attributes: dict[str, Any]) -> Placement:
-    kind = MachinePlacement if attributes.pop("_is_shared") else FoldPlacement
+    kind = Placement if attributes.pop("_is_shared") else FoldPlacement
     for name in ("_length", "_generation", "_known", "_packer"):
         del attributes[name]
     return kind(attributes.pop("_fold"), store, attributes.pop("_signature"))
+
+
+def placement_values(state: dict[str, Any]) -> dict[str, Any]:
+    """Return what a placement is stored as today, for its attributes in release f174433."""
+    split = state.get("split_among")
+    return {
+        "fold": state["_fold"],
+        "store": state["_versions" if "_versions" in state else "_store"],
+        "source": state["source"],
+        "seed": state["seed"],
+        "errors": state.get("errors", ()),
+        "split_among": split and (split.rank, split.size, split.source),
+        "is_default": state.get("is_default", False),
+        "layout": tuple(map(state.get, _JOB_LAYOUT)),
+    }
+
+
+def _store(content: bytes, schema: list[Any]) -> Any:
+    return _restore("Store", {"content": content, "schema": schema})
 
 
 NAMES: dict[str, Any] = {
@@ -35,6 +62,8 @@ NAMES: dict[str, Any] = {
     "_store.shelf._copy": lambda store, note: partial(_placement, store),
     "_preload.fold_placement.FoldPlacement": FoldPlacement,
     "_preload.job_placement.JobPlacement": JobPlacement,
-    "_preload.job_placement.Share": Share,
-    "_preload.machine_placement.MachinePlacement": MachinePlacement,
+    "_preload.job_placement.Share": StandIn,
+    "_preload.machine_placement.MachinePlacement": Placement,
+    "_store.store.from_bytes": _store,
+    "_store.versioned.VersionedStore": lambda store: store,
 }

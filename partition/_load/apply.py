@@ -1,4 +1,4 @@
-"""Call `load` on a chunk of rows, as a plain loop would, and pack what it returns."""
+"""Apply: call `load` on a chunk of rows, as a plain loop would, and pack what it returns."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from partition._order.shuffles import Index
+from partition._store.spans import Index
 from partition._sources.returned import returned_block
 from partition._store.block import Block
 from partition._store.encoding import Encoder
@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
 
 class Loaded(NamedTuple):
     first: int  # its chunk's
-    rows: int  # how many have been finished since the last
+    done: int  # how many rows have been finished since the last
     block: Block
     errors: list[RowError]
 
@@ -39,13 +39,13 @@ class Misuse(TypeError):
 
 
 @dataclass(frozen=True)
-class Loader:
-    fetch: Callable[[int], Any]
+class Apply:
     load: Callable[[Any], Any] | None
     rank: int
     batched: bool = False
     flatten: bool = False
     skips_errors: bool = False
+    fetch: Callable[[int], Any] = int  # gives the rows of a chunk that has no items
 
     def run(self, chunk: Chunk, encoder: Encoder, tick: Callable[[], None]) -> Iterator[Loaded]:
         """`tick` is called before each row, and may raise to stop the work."""

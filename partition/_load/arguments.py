@@ -1,4 +1,4 @@
-"""PreloadedDataset's options, checked once."""
+"""PreloadedDataset's arguments, checked once."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from partition._order.checks import whole_number
-from partition._order.fold import Fold, origin_of, partition
+from partition._order.fold import Fold, partition, spec_of
 
 
 @dataclass(frozen=True)
-class Options:
+class Arguments:
     load: Callable[[Any], Any] | None
     columns: Any
     fold: Fold | None
@@ -27,12 +27,18 @@ class Options:
     batched: bool
     flatten: bool
     max_errors: int
+    freeze: bool
 
     def __post_init__(self) -> None:
         if self.fold is not None and not isinstance(self.fold, Fold):
             raise TypeError(
                 f"fold= takes what partition() returns, not a {type(self.fold).__name__}. "
                 "To choose rows, pass partition(source, rows=...)."
+            )
+        if isinstance(self.shared, str) and self.shared != "job":
+            raise ValueError(
+                f"shared={self.shared!r} is no mode. "
+                'Pass False, True (a copy a machine) or "job".'
             )
         if self.cache_key is not None and self.cache is None:
             raise ValueError("cache_key= names an entry of a cache. Pass cache=DIR as well.")
@@ -45,16 +51,14 @@ class Options:
             )
         if self.batched and self.load is None:
             raise ValueError("batched=True says how load is called. Pass load= as well.")
-        if (
-            self.flatten
-            and self.fold is not None
-            and origin_of(self.fold).sharding.classes is not None
-        ):
+        is_stratified = self.fold is not None and spec_of(self.fold).sharding.classes is not None
+        if self.flatten and is_stratified:
             raise ValueError(
                 "stratify= has a label for each row, but flatten=True deals samples. Leave it out."
             )
 
     def fold_of(self, total: int) -> Fold:
+        """Return the fold that was given, or the dataset's own."""
         if self.fold is not None and self.fold.total != total:
             raise ValueError(
                 f"The fold was made for {self.fold.total} rows, but the source has {total}. "

@@ -61,7 +61,6 @@ class Limits:
     max_memory: int | None
     tag: str
     row_peak: int  # the bytes that a row takes for a moment however small it is, in indices
-    applies: bool = True
 
     def check_rows(self, rows: int, total: int) -> None:
         """Raise if the indices of a fold alone would not fit, before any is made."""
@@ -83,11 +82,6 @@ class Limits:
             "tokens in the rows of a matrix."
         )
 
-    def spare(self) -> int:
-        """Return the bytes that a rank may hold beside its samples for a while."""
-        share = min(room.available for room in limits.rooms()) // (4 * self.ranks)
-        return max(1 << 20, min(share, self.max_memory or share))
-
 
 class Budget:
     """Watches one rank write `count` samples.
@@ -96,10 +90,8 @@ class Budget:
     the sizes of n random ones. It is called once at most, before a refusal.
     """
 
-    def __init__(
-        self, count: int, limits: Limits, sample: Callable[[int], Any] | None, is_uneven: bool
-    ) -> None:
-        self._is_uneven, self._row_peak = is_uneven, limits.row_peak  # if so, no mean is sure
+    def __init__(self, count: int, limits: Limits, sample: Callable[[int], Any] | None) -> None:
+        self._is_uneven, self._row_peak = sample is None, limits.row_peak  # if so, no mean is sure
         self._count, self._ranks, self._tag = count, limits.ranks, limits.tag
         self._max_memory = max_memory = limits.max_memory
         self._sample, self._done, self._held = sample, 0, 0

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Generator
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
@@ -15,217 +15,159 @@ from numpy.typing import NDArray
 
 from partition._comm import moving
 from partition._comm.channel import require_connection
-from partition._comm.collective import Collective, alone, together
-from partition._load.placements import Load, Placement, stretch
-from partition._load.plain_tables import empty_store, fill_rows, load_alone, plain_sample
-from partition._load.twins import Twin
-from partition._order.cursor import Holder
-from partition._order.fold import Fold, Origin, origin_of
+from partition._comm.collective import Collective, together
+from partition._load.digests import DatasetName
+from partition._load.pipeline import Pipeline
+from partition._load.placement import Placement
+from partition._order.fold import Fold, FoldSpec, spec_of
 from partition._order.sharding import Assignment, digest
-from partition._order.shuffles import Index, pick
-from partition._order.world import World
+from partition._order.shuffles import Index, index_type
 from partition._store.block import Block
 from partition._store.fields import field
-from partition._store.in_place import InPlace, row_type
-from partition._store.store import HEADER, Store, size_of
-from partition._store.stripes import schema_like
-from partition._store.versioned import VersionedStore
-from partition._store.writer import Home, Writer
+from partition._store.generations import Generations
+from partition._store.store import Store
 from partition._system.pages import trim_heap
 from partition._system.segment import Segment
 
+_PADDING = -1  # in place of an item that is not sent
 
-class FoldPlacement(Placement):
+
+class FoldPlacement(Placement, stored_as="FoldPlacement"):
+    is_whole = False
     index_hint = " An index is a position in the fold, not a row number."
-    twin: Twin | None = None
+    name: DatasetName | None = None
+    # Kept only if an exchange would need the row that drop_last cut from this fold.
+    pipeline: Pipeline | None = None
 
-    def __init__(self, fold: Fold, store: Store, source: str | None, load: Load | None = None):
-        Holder.__init__(self, fold)
-        folder = load.entry.folder if load and load.entry else None
-        self._versions = VersionedStore(
-            store, folder if folder and os.access(folder, os.W_OK) else None
-        )
-        self._seen, self.source, self._spare = 0, source, None
-        store.is_lent = folder is not None  # to other jobs
-        # Kept only if an exchange would need the row that drop_last cut from this fold.
-        if load and len(store) < origin_of(fold).sharding.real(fold.rank):
-            self._spare = replace(load.pipeline, ranks=alone(), progress=False)
+    def __init__(self, fold: Fold, store: Store, source: str | None, folder: str | None = None):
+        """`folder` holds the store, if that is a cache entry."""
+        super().__init__(fold, store, source)
+        self._hold(folder)
 
-    @classmethod
-    def rows_held(
-        cls, fold: Fold | None, world: World, ranks: Collective, folder: str
-    ) -> list[Any]:
-        if fold is None:
-            return ["default", world.rank, world.size]
-        return ["fold", fold.total, digest(fold.indices)]
-
-    @classmethod
-    def fill(cls, load: Load) -> Store:
-        memory, entry = Segment.create(tag=load.pipeline.limits.tag), load.entry
-        load.on_failure.callback(memory.close)
-        # On its way to an entry, a fold that easily fits is put in order in memory, unless reading
-        # takes far longer than sorting on disk would.
-        pipeline, room = load.pipeline, math.inf
-        if entry is not None:
-            room = 0 if pipeline.source.is_parsed else pipeline.limits.spare()
-
-        def home(nbytes: int) -> tuple[Segment, int] | None:
-            return (memory, HEADER) if memory.folder is None and nbytes <= room else None
-
-        if entry is None:
-            return _in_place(load, home) or _own_rows(load, home).finish(memory)
-        with closing(memory):
-            made = _in_place(load, home) or load.on_failure.enter_context(_own_rows(load, home))
-            segment, path = entry.draft(load.on_failure)
-            store = made.finish(segment) if isinstance(made, Writer) else made
-            return entry.commit(store.move_to(segment), path, load.note)
+    def _hold(self, folder: str | None) -> None:
+        self._folder = folder if folder and os.access(folder, os.W_OK) else None
+        self._generations = Generations(vars(self).pop("_store"), self._folder)
+        self._seen = 0  # the generation of `_fold`
+        self._is_lent = folder is not None  # whether others may read the store after an exchange
+        self._arrays: dict[tuple[int, Any], NDArray[Any]] = {}
 
     @property
     def store(self) -> Store:
-        return self._versions.current()
+        return self._generations.current()
 
     @property
     def generation(self) -> int:
-        return self._versions.generation
+        return self._generations.number
 
-    def expect(self, generation: int) -> None:
-        self._versions.expect(generation)
+    def expect(self, generation: Any) -> None:
+        self._generations.expect(generation)
 
     @property
     def fold(self) -> Fold:
         if (generation := self.generation) != self._seen:  # in a worker, after its rank's exchange
-            (history, seed), old = self._versions.note(), origin_of(self._fold)
-            self._fold = Fold(
-                old._replace(sharding=replace(old.sharding, seed=seed), history=history)
-            )
+            history, seed = self._generations.note()
+            old = spec_of(self._fold)
+            sharding = replace(old.sharding, seed=seed)
+            self._fold = Fold(replace(old, sharding=sharding, history=history, ascending=False))
             self._seen = generation
         return self._fold
 
     def array(self, name: Any) -> NDArray[Any]:
+        store = self.store
+        if store.slots is not None:
+            key = self.generation, name
+            if key in self._arrays:
+                return self._arrays[key].view()
+            first = field(store.rows, name, slice(0, 1))
+            if first.flags.owndata or 2 * first.nbytes * len(store) < store.nbytes:
+                values = super().array(name)
+                if not values.dtype.hasobject:
+                    self._arrays[key] = values
+                return values.view()
+            # A copy of most of the data would stay beside it, so all of it is put in order.
+            self._generations.store = store.in_order(Segment.create(self._folder))
         values = super().array(name)
-        self.store.is_lent |= not values.flags.owndata  # so an exchange leaves these bytes alone
+        self._is_lent |= not values.flags.owndata
         return values
-
-    def column(self, name: Any) -> NDArray[Any]:
-        return field(self.store.rows, name, np.arange(self.length))
 
     def connect(self) -> None:
         require_connection(self.world, "exchange=")
 
-    def _reassign(self, old: Origin, new: Origin) -> Assignment:
-        sharding, world, current, _ = old
-        with ExitStack() as stack, together(world, "exchange()") as ranks:
-            store, before = self.store, sharding.assign(current, self.known)
-            known = (current, before) if new.sharding is sharding else None
-            after, held = (
-                new.sharding.assign(new.history, known),
-                sharding.held(before, world.rank).copy(),
-            )
+    def _move(self, old: FoldSpec, new: FoldSpec, assignment: Assignment) -> None:
+        rank = self.world.rank
+        with together(self.world, "exchange()") as ranks:
+            store = self.store
+            before = self._assignment(old)
             ranks.require_equal(
                 {
                     "source": self.source,
                     **new.sharding.identity,
-                    "current fold": current[-1],
+                    "current fold": (*old.history[-1], old.ascending),
                     "epoch and fraction": new.history[-1][:2],
-                    "order of rows": (digest(before.order[:4096]), digest(after.order[:4096])),
+                    "order of rows": (digest(before.order[:4096]), digest(assignment.order[:4096])),
                 }
             )
-            Twin.require_same(self.twin, ranks)
-            del before, known
-            spare = self._load_cut(sharding.row_numbers(held[len(store) :]))
-            length = sharding.real(world.rank) if sharding.drop_last else self.length
-            # Until every rank has come this far, a failure leaves all whole.
-            kinds = ranks.all_gather(row_type(store.rows) if not spare else None)
-            is_even = kinds[0] is not None and kinds.count(kinds[0]) == len(kinds)
-            is_own = not store.is_lent and store.segment.folder is None
-            self._versions.withdraw()
-            where, writer = sharding.destinations(after), None
-            if is_even and is_own and 0 < length == len(store):
-                places = InPlace(store)
-                blocks = places.leaving(store.scan(moving.round_bytes(ranks)))
-                for parcel in moving.move(ranks, blocks, held, where):
-                    places.append(*parcel)
-                places.finish()
-            else:
-                writer = stack.enter_context(self._versions.writer(length))
-                if (arrival := store.arrival(len(held))) is not None:  # padding is not sent
-                    held[: len(arrival)] = held[arrival]
-                leave = store.scan if store.is_lent else store.drain
-                blocks = chain(leave(moving.round_bytes(ranks), arrival), spare)
-                for parcel in moving.move(ranks, blocks, held, where):
-                    writer.append(*parcel)
-            self._versions.publish(writer, (new.history, new.sharding.seed))
-        self._spare, self._seen = None, self.generation
+            DatasetName.require_same(self.name, ranks)
+            held = old.sharding.held(before, rank)
+            cut = self._load_cut(old.sharding.row_numbers(held[len(store) :]))
+            items = np.full(max(len(store), len(held)), _PADDING, held.dtype)
+            items[store.where(slice(0, len(held) - len(cut)))] = held[: len(store)]
+            items[len(store) :] = held[len(store) :]
+            del before, held
+            ranks.all_gather(None)  # until every rank has come this far, a failure leaves all whole
+            leave = store.with_slots(None).scan if self._is_lent else store.drain
+            self._trade(ranks, chain(leave(moving.round_bytes(ranks)), cut), items, new, assignment)
+        self.pipeline = None
+        self._seen = self.generation
+        self._is_lent = False
+        self._arrays.clear()
+        del store, leave
         trim_heap()
-        return after
+
+    def _trade(
+        self,
+        ranks: Collective,
+        blocks: Iterator[Block],
+        items: Index,
+        new: FoldSpec,
+        assignment: Assignment,
+    ) -> None:
+        """Send the blocks of `items` away, and keep what comes in the order of its arrival."""
+        where = new.sharding.destinations(assignment)
+
+        def where_real(some: Index) -> tuple[Index, Index, Index]:
+            which, owners, positions = where(some)
+            is_real = some[which] != _PADDING
+            return which[is_real], owners[is_real], positions[is_real]
+
+        length = new.sharding.real(self.world.rank) if new.sharding.drop_last else self.length
+        slots = np.full(length, -1, index_type(length))
+        done = 0
+        with closing(self._generations.withdraw(length)) as writer:
+            route = where_real if _PADDING in items else where
+            for block, positions in moving.move(ranks, blocks, items, route):
+                slots[positions] = np.arange(done, done + len(block))
+                done += len(block)
+                writer.append(block)
+            if done != length or -1 in slots:
+                raise RuntimeError(f"The {done} samples that came do not fill {length} positions.")
+            self._generations.publish(writer.finish(), slots, (new.history, new.sharding.seed))
 
     def _load_cut(self, rows: Index) -> list[Block]:
         if not len(rows):
             return []
-        if self._spare is None:
+        if self.pipeline is None:
             raise RuntimeError("A pickled dataset cannot load the row that drop_last left out.")
-        with self._spare.run(rows) as writer:
-            return list(writer.blocks())
+        return [block.pack() for block, _ in self.pipeline.samples(rows)]
 
-    def __getstate__(self) -> dict[str, Any]:
-        # `load` may be a lambda, and workers have no use for it.
-        changed = {"_spare": None, "twin": None, "_seen": self._versions.pickled_generation}
-        return super().__getstate__() | changed
+    def _pack(self) -> dict[str, Any]:
+        values = super()._pack()
+        if get_spawning_popen() is not None:  # a worker follows its rank's exchanges
+            values["generations"] = self._generations, self._seen
+        return values
 
-
-def _is_dealt(load: Load) -> bool:
-    """Whether each rank reads a stretch of the source for all."""
-    # Other sources than files are read by row, so nothing would be read twice. A batched load
-    # takes its frames straight from the file.
-    is_cooperative = load.is_cooperative and load.ranks.size > 1
-    return (
-        is_cooperative and load.pipeline.source.is_sequential and not load.pipeline.loader.batched
-    )
-
-
-def _in_place(load: Load, home: Home) -> Store | None:
-    """Return the fold, if it is plain numbers that are best written straight to their places."""
-    pipeline, rows = load.pipeline, load.fold.indices
-    if load.made is not None or not len(rows) or not (sample := plain_sample(pipeline)):
-        return None
-    if (place := home(size_of(schema_like(sample, len(rows))))) is None:
-        return None
-    if not _is_dealt(load):
-        return load_alone(pipeline, sample, rows, place[0])
-    with closing(_dealt(load)) as parcels:
-        return fill_rows(empty_store(pipeline, sample, len(rows), place[0]), parcels)
-
-
-def _dealt(load: Load) -> Generator[tuple[Block, Index], None, None]:
-    """Read one stretch of the source for all ranks, and yield what comes for this one."""
-    ranks, length = load.ranks, len(load.fold.indices)
-    sharding, _, history, _ = origin_of(load.fold)
-    anywhere = sharding.destinations(sharding.assign(history))
-
-    def where(items: Index) -> Any:
-        found = anywhere(items)
-        return [part[found[2] < length] for part in found] if sharding.drop_last else found
-
-    items = stretch(sharding.count, ranks.rank, ranks.size)
-    if sharding.rows is not None:
-        items = np.argsort(pick(sharding.rows, np.arange(sharding.count)), kind="stable")[items]
-    with closing(load.pipeline.read(sharding.row_numbers(items))) as blocks:
-        yield from moving.move(ranks, moving.in_rounds(ranks, blocks), items, where)
-
-
-def _own_rows(load: Load, home: Home) -> Writer:
-    pipeline, rows = load.pipeline, load.fold.indices
-    if load.made is not None:  # a sample that drop_last cuts is kept: it cannot be loaded again
-        sharding, world, history, _ = origin_of(load.fold)
-        length = sharding.real(world.rank) if sharding.drop_last else len(rows)
-        where = sharding.destinations(sharding.assign(history))
-        return load.receive(load.made, where, length, home)
-    if not _is_dealt(load):
-        return pipeline.run(rows, None, home)
-    has_load = pipeline.loader.load is not None
-    with closing(_dealt(load)) as parcels:
-        received = load.collect(parcels, len(rows), None if has_load else home)
-    if not has_load:
-        return received
-    with received:
-        return pipeline.run(rows, received.blocks(), home)
+    def _unpack(self, values: dict[str, Any]) -> None:
+        super()._unpack(values)
+        self._hold(None)
+        if "generations" in values:
+            self._generations, self._seen = values["generations"]

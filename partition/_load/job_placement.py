@@ -17,15 +17,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from partition._comm import sharing
 from partition._comm.channel import channel_for
 from partition._comm.collective import Collective
 from partition._comm.service import RowService, service_for
-from partition._load.machine_placement import MachinePlacement, fill_machine, machines_of, owners
-from partition._load.placements import Load, stretch
-from partition._order.fold import Fold, origin_of
+from partition._load.placement import Placement
+from partition._order.fold import Fold
 from partition._order.shuffles import Index, inverse
-from partition._order.world import World
 from partition._store.block import Block
 from partition._store.fields import field, joined_fields
 from partition._store.lengths import Lengths, lengths_of, scattered
@@ -59,16 +56,22 @@ class Share:
         self.failures.append((step, message))
 
 
-class JobPlacement(MachinePlacement):
-    purpose = 'shared="job"'
+class JobPlacement(Placement, stored_as="JobPlacement"):
+    """For several `machines`. The store has the stretches of this one's ranks, end to end."""
+
+    is_remote = True
     _service: RowService | None = None
 
-    def __init__(self, fold: Fold, store: Store, source: str | None, load: Load | None = None):
-        assert load is not None
+    def __init__(
+        self,
+        fold: Fold,
+        store: Store,
+        source: str | None,
+        ranks: Collective,
+        machines: list[tuple[int, ...]],
+    ) -> None:
         super().__init__(fold, store, source)
-        ranks = load.ranks
-        machines = machines_of(ranks, sharing.neighbours(ranks, load.pipeline.folder))
-        self.is_remote, self._share = len(machines) > 1, Share(store)
+        self._share = Share(store)
         self._edges = np.array([self.length * rank // ranks.size for rank in range(ranks.size + 1)])
         # For each rank's stretch: whom this rank asks for it, and where it begins in that store.
         self._servers, self._bases = np.zeros((2, ranks.size), np.int64)
@@ -84,36 +87,9 @@ class JobPlacement(MachinePlacement):
         self._at_hand: dict[int, tuple[Block, int]] = {}
         self._heard: dict[int, int] = {}
         self._has_failed = False
-        if self.is_remote:
-            self._service = service_for(channel_for(self.world, self.purpose))
-            self._number = max(ranks.all_gather(self._service.count))
-            self._service.offer(self._number, self._share, self)
-
-    @classmethod
-    def rows_held(
-        cls, fold: Fold | None, world: World, ranks: Collective, folder: str
-    ) -> list[Any]:
-        with contextlib.suppress(OSError):  # the entry will say what is wrong with it
-            os.makedirs(folder, mode=0o700, exist_ok=True)
-        whole, mates = (
-            super().rows_held(fold, world, ranks, folder),
-            sharing.neighbours(ranks, folder),
-        )
-        return whole if len(mates) == ranks.size else ["job", whole[1], ranks.size, mates]
-
-    @classmethod
-    def fill(cls, load: Load) -> Store:
-        ranks, count = load.ranks, origin_of(load.fold).sharding.count
-
-        def where(items: Index) -> Any:
-            return np.arange(len(items)), *owners(items, count, ranks.size)
-
-        return fill_machine(
-            load,
-            sharing.neighbours(ranks, load.pipeline.folder),
-            stretch(count, ranks.rank, ranks.size),
-            where,
-        )
+        self._service = service_for(channel_for(self.world, 'shared="job"'))
+        self._number = max(ranks.all_gather(self._service.count))
+        self._service.offer(self._number, self._share, self)
 
     @property
     def row_bytes(self) -> float:
@@ -158,8 +134,6 @@ class JobPlacement(MachinePlacement):
         return service.joiner.submit(join).result
 
     def take(self, indices: Index) -> Block:
-        if not self.is_remote:
-            return super().take(indices)
         servers, which, positions = zip(*self._locate(indices), strict=True)
         return interleave(list(map(self._ask, servers, ["take"] * len(servers), positions)), which)
 
@@ -167,7 +141,7 @@ class JobPlacement(MachinePlacement):
         if index in self._at_hand:
             block, place = self._at_hand[index]
             return block.sample(place)
-        return self.take(np.array([index])).sample(0) if self.is_remote else super().sample(index)
+        return self.take(np.array([index])).sample(0)
 
     @contextlib.contextmanager
     def at_hand(self, indices: Index, block: Block) -> Iterator[None]:
@@ -189,15 +163,12 @@ class JobPlacement(MachinePlacement):
             )
 
     def array(self, name: Any) -> NDArray[Any]:
-        if not self.is_remote or not self.length:
+        if not self.length:
             return super().array(name)
         return joined_fields([values for _, values in self._from_all("field", name)])
 
     def column(self, name: Any) -> NDArray[Any]:
-        if not self.is_remote:
-            return super().column(name)
-        sharding, world, history, _ = origin_of(self.fold)
-        items = sharding.items(sharding.assign(history, self.known), world.rank)
+        items = self.own_indices()
         requests = self._locate(items)
         parts = [self._ask(server, "field", name, rows) for server, _, rows in requests]
         return joined_fields(parts)[inverse(np.concatenate([items[:0], *(r[1] for r in requests)]))]
@@ -233,5 +204,15 @@ class JobPlacement(MachinePlacement):
             self._has_failed = True
             raise RuntimeError(first[1])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_service": None}
+    def _pack(self) -> dict[str, Any]:
+        layout = self._edges, self._servers, self._bases, self._row_bytes, self._decodes
+        return super()._pack() | {"layout": layout}
+
+    def _unpack(self, values: dict[str, Any]) -> None:
+        super()._unpack(values)
+        self._edges, self._servers, self._bases, self._row_bytes, self._decodes = values["layout"]
+        self.is_remote = bool((self._servers != self.world.rank).any())
+        self._share = Share(self.store)
+        self._at_hand = {}
+        self._heard = {}
+        self._has_failed = False

@@ -1,25 +1,15 @@
-"""Placement: where a dataset's rows live, how they come there, and how a rank gets at them."""
+"""Placement: where a dataset's samples lie, and how a rank gets at them by index."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from partition._comm import moving
-from partition._comm.collective import Collective
-from partition._disk.entry import Entry
-from partition._load.loading import RowError
-from partition._load.pipeline import Pipeline
-from partition._load.uneven import Made
-from partition._order.cursor import Holder
-from partition._order.fold import Fold, Origin, origin_of
+from partition._load.apply import RowError
+from partition._order.fold import Fold, FoldSpec, spec_of
 from partition._order.sharding import Assignment, History
 from partition._order.shuffles import Index
 from partition._order.world import World
@@ -27,64 +17,32 @@ from partition._store.block import Block
 from partition._store.fields import field
 from partition._store.lengths import Lengths, lengths_of
 from partition._store.store import Store
-from partition._store.writer import Home, Writer
+from partition._system.pickles import Stored
 
 
-@dataclass
-class Load:
-    """One rank's load. All that it opens is closed with `on_failure`, to free the memory."""
+class Placement(Stored, stored_as="Placement"):
+    """As it is, this has every sample in one store on this machine."""
 
-    ranks: Collective
-    pipeline: Pipeline
-    fold: Fold
-    entry: Entry | None
-    note: Any  # what the entry remembers
-    is_cooperative: bool
-    made: Made | None  # the samples, if they have been loaded already on whichever rank
-    on_failure: ExitStack
-
-    def receive(
-        self, made: Made, where: moving.Destinations, length: int, home: Home | None = None
-    ) -> Writer:
-        """Send samples to where they belong, and return the `length` that belong here."""
-        with made.writer:
-            rounds = moving.in_rounds(self.ranks, made.writer.blocks())
-            return self.collect(moving.move(self.ranks, rounds, made.items, where), length, home)
-
-    def collect(
-        self, parcels: Iterable[tuple[Block, Index]], length: int, home: Home | None
-    ) -> Writer:
-        """Return the `length` samples that come, each with its position."""
-        received = self.on_failure.enter_context(self.pipeline.writer(length, home))
-        budget = self.pipeline.budget(length, None, is_uneven=True)
-        for block, positions in parcels:
-            if budget is not None and len(block):
-                budget.check(block.sizes())
-            received.append(block, positions)
-        return received
-
-
-class Placement(Holder, ABC):
-    purpose = ""  # what messages call its load, if that is collective
+    is_whole = True  # whether an index is an item of the data, and not a position in the fold
+    is_remote = False  # whether some samples lie on other machines
     index_hint = ""
-    is_remote = False  # whether some rows must be prepared before they can be taken
     errors: tuple[RowError, ...] = ()
     split_among: World | None = None  # set if the source was one rank's fold already
+    is_default = False  # whether the dataset made its own fold
+    known: tuple[History, Assignment] | None = None  # saves replaying the trades
 
-    def __init__(self, fold: Fold, store: Store, source: str | None, load: Load | None = None):
-        super().__init__(fold)
-        self._store, self.source = store, source
+    def __init__(self, fold: Fold, store: Store, source: str | None) -> None:
+        spec = spec_of(fold)
+        self.world = spec.world
+        self.length = spec.sharding.count if self.is_whole else len(fold.indices)
+        self.seed = fold.seed  # its first, whatever an exchange makes of it
+        self.source = source  # a digest of the data, for loader states
+        self._fold = fold
+        self._store = store
 
-    @classmethod
-    @abstractmethod
-    def rows_held(
-        cls, fold: Fold | None, world: World, ranks: Collective, folder: str
-    ) -> list[Any]:
-        """Return what names this rank's rows in a cache key, without counting the source."""
-
-    @classmethod
-    @abstractmethod
-    def fill(cls, load: Load) -> Store: ...
+    @property
+    def fold(self) -> Fold:
+        return self._fold
 
     @property
     def store(self) -> Store:
@@ -98,51 +56,94 @@ class Placement(Holder, ABC):
     def needs_decoding(self) -> bool:
         return self.store.needs_decoding
 
-    def prepare(self, indices: Index) -> Callable[[], Block]:
-        """Start to bring rows here, and return the function that gives them."""
-        return partial(self.take, indices)
+    @property
+    def generation(self) -> int | None:
+        """What changes with the samples, if they can change."""
+        return None
+
+    def expect(self, generation: int | None) -> None:
+        """Raise unless the samples are still those of `generation`."""
 
     def take(self, indices: Index) -> Block:
         return self.store.take(indices)
 
     def sample(self, index: int) -> Any:
-        return self.store.rows.sample(index)
+        return self.store.sample(index)
 
     def array(self, name: Any) -> NDArray[Any]:
         """Return one field for every index."""
-        return field(self.store.rows, name, slice(0, self.length))
+        return self._field(name, slice(0, self.length))
 
     def column(self, name: Any) -> NDArray[Any]:
         """Return one field of the fold's samples."""
-        sharding, world, history, _ = origin_of(self.fold)
-        items = sharding.items(sharding.assign(history, self.known), world.rank)
-        return field(self.store.rows, name, items)
+        return self._field(name, self.own_indices())
+
+    def _field(self, name: Any, indices: Index | slice) -> NDArray[Any]:
+        store = self.store
+        return field(store.rows, name, store.where(indices))
+
+    def own_indices(self) -> Index:
+        """Return the indices of the fold's samples."""
+        if not self.is_whole:
+            return np.arange(self.length)
+        spec = spec_of(self.fold)
+        return spec.sharding.items(self._assignment(spec), self.world.rank)
 
     def lengths(self) -> Lengths:
-        return lengths_of(self.store.rows.take(slice(0, self.length)))
+        store = self.store
+        indices = store.where(slice(0, self.length))
+        return {key: held[indices] for key, held in lengths_of(store.rows).items()}
 
-    def cache_identity(self) -> Any:
+    def cache_identity(self) -> tuple[Fold, Store]:
         return self.fold, self.store
 
+    def connect(self) -> None:
+        """Raise now if `follow` could not reach the other ranks later. Collective."""
+
     def follow(self, history: History, seed: int) -> None:
-        old = origin_of(self.fold)
-        if (history, seed) != (old.history, old.sharding.seed):
-            sharding = (
-                old.sharding if seed == old.sharding.seed else replace(old.sharding, seed=seed)
-            )
-            new = old._replace(sharding=sharding, history=history)
-            assignment = self._reassign(old, new)
-            self._fold = Fold(new, assignment)
-            self.known = (history, assignment) if len(history) > 1 else None
+        """Become the fold at the end of `history`, in the sampler's order."""
+        old = spec_of(self.fold)
+        if (history, seed) == (old.history, old.sharding.seed):
+            return
+        sharding = old.sharding
+        shuffle = sharding.shuffle or self.is_default
+        if (seed, shuffle) != (sharding.seed, sharding.shuffle):
+            sharding = replace(sharding, seed=seed, shuffle=shuffle)
+        new = replace(old, sharding=sharding, history=history, ascending=False)
+        assignment = sharding.assign(history, self.known if sharding is old.sharding else None)
+        self._move(old, new, assignment)
+        self._fold = Fold(new, assignment)
+        self.known = (history, assignment) if len(history) > 1 else None
 
-    def _reassign(self, old: Origin, new: Origin) -> Assignment:
-        return new.sharding.assign(
-            new.history, self.known if new.sharding is old.sharding else None
-        )
+    def _assignment(self, spec: FoldSpec) -> Assignment:
+        return spec.assignment() if self.known is None else self.known[1]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fold": self.fold, "known": None}
+    def _move(self, old: FoldSpec, new: FoldSpec, assignment: Assignment) -> None:
+        """Bring the samples of the new fold here."""
 
+    def __getstate__(self) -> None:
+        return None
 
-def stretch(count: int, part: int, parts: int) -> Index:
-    return np.arange(count * part // parts, count * (part + 1) // parts)
+    def _pack(self) -> dict[str, Any]:
+        split = self.split_among
+        return {
+            "fold": self.fold,
+            "store": self.store,
+            "source": self.source,
+            "seed": self.seed,
+            "errors": self.errors,
+            "split_among": split and (split.rank, split.size, split.source),
+            "is_default": self.is_default,
+        }
+
+    def _unpack(self, values: dict[str, Any]) -> None:
+        Placement.__init__(self, values["fold"], values["store"], values["source"])
+        self.seed = values["seed"]
+        self.errors = values["errors"]
+        self.split_among = values["split_among"] and World(*values["split_among"])
+        self.is_default = values["is_default"]
+
+    def _upgrade(self, state: dict[str, Any]) -> None:
+        from partition._legacy.datasets import placement_values
+
+        self._unpack(placement_values(state))

@@ -1,247 +1,357 @@
-"""The steps from PreloadedDataset's arguments to its Placement."""
+"""From PreloadedDataset's arguments to its Placement:
+
+    plan -> read -> load -> route -> write
+
+`cooperative=True` routes the rows before `load`. `flatten`, `max_errors` and `build_once` route
+the samples after it, since only then is their number known. A cache entry stands for all of it.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import hashlib
+import logging
 import os
-import warnings
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from partition._comm import sharing
 from partition._comm.collective import Collective, alone, together
 from partition._disk.entry import Entry
 from partition._disk.entry_file import Found
 from partition._disk.key import entry_for
-from partition._load import uneven
-from partition._load.budget import Limits, parse_size
+from partition._load import digests, filling, uneven
+from partition._load.apply import Apply
+from partition._load.arguments import Arguments
+from partition._load.budget import Limits
 from partition._load.fold_placement import FoldPlacement
 from partition._load.job_placement import JobPlacement
-from partition._load.loading import Loader
-from partition._load.machine_placement import MachinePlacement
-from partition._load.options import Options
 from partition._load.pipeline import Pipeline
-from partition._load.placements import Load, Placement
-from partition._load.twins import Twin, load_name
+from partition._load.placement import Placement
+from partition._load.plan import FoldPlan, Plan, StretchPlan, slots_of
+from partition._load.uneven import Unrouted
 from partition._order import guards
-from partition._order.fold import Fold, note_content, origin_of
+from partition._order.fold import Fold, note_content, spec_of
 from partition._order.sharding import digest
 from partition._order.world import ARGUMENTS, World, find_world, local_size
 from partition._sources.kinds import parse_columns, parse_source
-from partition._sources.mistakes import warn_of_slips
-from partition._sources.objects import Unmade
+from partition._sources.mistakes import refuse_slips
+from partition._sources.objects import Deferred
 from partition._sources.source import Source
+from partition._sources.tabular import TableSource
+from partition._store.store import Store
+from partition._store.writer import Spool
 from partition._system.limits import share_of_cores
 from partition._system.pages import trim_heap
+from partition._system.sizes import parse_size
+
+Note = dict[str, Any]  # what a cache entry remembers of its load
 
 
-def _kind(shared: Any) -> type[Placement]:
-    if isinstance(shared, str) and shared != "job":
-        raise ValueError(
-            f'shared={shared!r} is no mode. Pass False, True (a copy a machine) or "job".'
-        )
-    return JobPlacement if shared == "job" else MachinePlacement if shared else FoldPlacement
-
-
-def preload(data: Any, options: Options) -> Placement:
-    kind, fold = _kind(options.shared), options.fold
-    world = find_world() if fold is None else origin_of(fold).world
+def preload(data: Any, arguments: Arguments) -> Placement:
+    world = find_world() if arguments.fold is None else spec_of(arguments.fold).world
     purposes = {
-        "build_once()": isinstance(data, Unmade),
-        kind.purpose: kind.purpose,
-        "flatten=True": options.flatten,
-        "max_errors=": options.max_errors,
-        "cooperative=True": options.cooperative,
+        "build_once()": isinstance(data, Deferred),
+        'shared="job"': arguments.shared == "job",
+        "shared=True": arguments.shared,
+        "flatten=True": arguments.flatten,
+        "max_errors=": arguments.max_errors,
+        "cooperative=True": arguments.cooperative,
     }
     purpose = next((name for name, is_asked in purposes.items() if is_asked), "")
     with ExitStack() as on_failure:
         with together(world, purpose) if purpose else nullcontext(alone()) as ranks:
-            placement = _Preload(data, options, kind, world, ranks, on_failure).run()
+            placement = _Preload(data, arguments, world, ranks, on_failure).run()
         on_failure.pop_all()
     trim_heap()
-    if options.flatten and not placement.fold.total:
-        warnings.warn("The source has no row, or load gave no sample for any.", stacklevel=3)
     if placement.errors:
-        (row, cause), count = placement.errors[0], len(placement.errors)
-        warnings.warn(
-            f"{count} row{'s' * (count > 1)} could not be loaded and "
-            f"{'are' if count > 1 else 'is'} "
-            f"left out, first row {row} ({cause[:200]}). dataset.errors lists them.",
-            stacklevel=3,
+        row, cause = placement.errors[0]
+        logging.getLogger("partition").warning(
+            "max_errors= has left out %d of the rows, first row %d (%s). dataset.errors lists them.",
+            len(placement.errors),
+            row,
+            cause[:200],
         )
     return placement
 
 
 class _Preload:
     def __init__(
-        self,
-        data: Any,
-        options: Options,
-        kind: type[Placement],
-        world: World,
-        ranks: Collective,
-        on_failure: ExitStack,
+        self, data: Any, arguments: Arguments, world: World, ranks: Collective, on_failure: ExitStack
     ) -> None:
-        self.options, self.kind, self.world = options, kind, world
-        self.ranks, self.on_failure = ranks, on_failure
+        self.arguments = arguments
+        self.world = world
+        self.ranks = ranks
+        self.on_failure = on_failure
         self.split_among = guards.check_source(data, world)
-        self.fields = parse_columns(options.columns)
-        self.source = data if isinstance(data, Unmade) else self._parsed(data)
-        self.is_uneven = bool(options.flatten or options.max_errors or isinstance(data, Unmade))
+        self.fields = parse_columns(arguments.columns)
+        self.source = data if isinstance(data, Deferred) else self._parsed(data)
+        self.is_uneven = bool(arguments.flatten or arguments.max_errors or self.source is data)
+        self.state_digest = digests.state_digest(self.source)
+        self.folder = None
+        if arguments.cache is not None:
+            self.folder = os.path.abspath(os.path.expanduser(arguments.cache))
 
     def _parsed(self, data: Any) -> Source:
-        warn_of_slips(data, self.options.load, self.options.flatten)
-        return parse_source(
-            data, self.fields, is_stored=self.options.load is None and not self.options.flatten
-        )
+        load, flatten = self.arguments.load, self.arguments.flatten
+        refuse_slips(data, load, flatten)
+        return parse_source(data, self.fields, is_stored=load is None and not flatten)
 
     def run(self) -> Placement:
-        options, ranks, source = self.options, self.ranks, self.source
-        sampled, content = source.sampled_identity(), None
+        arguments = self.arguments
+        rows = content = None
         if self.world.size > 1:
-            text = ascii((source.content(), self.fields))
-            content = hashlib.sha256(text.encode()).hexdigest()[:16]
-        self._agree(sampled, content)
-        limits = self._limits(sampled)
-        entry = None if options.cache is None else self._entry(limits)
-        (found, fold), made = self._found(entry), None
-        loader = Loader(
-            source.fetch,
-            options.load,
-            self.world.rank,
-            options.batched,
-            options.flatten,
-            options.max_errors > 0,
-        )
-        folder, threads = entry.folder if entry else None, options.threads or 1
-        pipeline = Pipeline(
-            source, loader, ranks, limits, folder, threads, options.num_workers, options.progress
-        )
-        if found is not None:
-            note = found.note
-        elif isinstance(source, Unmade):
-            total, made = self._build_once(source, pipeline)
-            note = {"total": total}
-        else:
-            source.share_passes(ranks.rank, ranks.size, ranks.all_gather)
-            note = {"total": len(source)}
-            if entry is None and options.fold is None:
-                limits.check_rows(-(-len(source) // self.world.size), len(source))
-        fold = options.fold_of(note["total"]) if fold is None else fold
-        ranks.require_equal({**origin_of(fold).sharding.identity, "epoch": fold.epoch})
-        if self.is_uneven:
-            if found is None:
-                made = made or self._load_share(pipeline, fold, ranks.size)
-                note |= {"samples": made.total, "errors": made.errors}
-            uneven.require_few(note["errors"], options.max_errors)
-            fold = uneven.fold_over(fold, note["samples"], note["errors"], options.flatten)
-        note = note | {"fold": self._fold_name(fold)} if entry and not found else note
-        load = Load(ranks, pipeline, fold, entry, note, options.cooperative, made, self.on_failure)
-        placement = self.kind(fold, found.store if found else self.kind.fill(load), sampled, load)
-        placement.errors, placement.split_among = tuple(note.get("errors", ())), self.split_among
-        placement.is_default = options.fold is None
-        if content is not None:
-            note_content(fold, source.rows_digest())
-            if isinstance(placement, FoldPlacement):
-                placement.twin = Twin.register(f"{content} of {fold.total} rows", options.load)
+            rows = digests.rows_digest(self.source)
+            content = digests.values_digest(self.source, rows)
+        self._agree(content)
+        pipeline = self._pipeline()
+        entry = None if self.folder is None else self._entry(pipeline.limits)
+        fold, store, note = self._reopen(entry) or self._load(pipeline, entry)
+        placement = self._place(fold, store, pipeline)
+        placement.errors = tuple(note.get("errors", ()))
+        placement.split_among = self.split_among
+        placement.is_default = arguments.fold is None
+        note_content(fold, rows)
+        if content is not None and isinstance(placement, FoldPlacement):
+            content = f"{content} of {fold.total} rows"
+            placement.name = digests.DatasetName.register(content, arguments.load)
         return placement
 
-    def _agree(self, sampled: str | None, content: str | None) -> None:
-        options = self.options
+    def _agree(self, content: str | None) -> None:
+        arguments = self.arguments
         names = ("cooperative", "batched", "flatten", "max_errors")
-        modes = {name: int(getattr(options, name)) for name in names} | {
-            "cache": options.cache is not None
-        }
-        load = load_name(options.load) if guards.are_on() else options.load is not None
-        facts = {"source": sampled, "columns": self.fields, "source and its order": content}
-        self.ranks.require_equal(facts | {"load": load, "modes": modes})
+        modes = {name: int(getattr(arguments, name)) for name in names}
+        load = digests.load_name(arguments.load) if guards.are_on() else arguments.load is not None
+        self.ranks.require_equal(
+            {
+                "source": self.state_digest,
+                "columns": self.fields,
+                "source and its order": content,
+                "load": load,
+                "modes": modes | {"cache": arguments.cache is not None},
+            }
+        )
 
-    def _limits(self, sampled: str | None) -> Limits:
-        options, world = self.options, self.world
+    def _pipeline(self) -> Pipeline:
+        arguments = self.arguments
+        apply = Apply(
+            arguments.load,
+            self.world.rank,
+            arguments.batched,
+            arguments.flatten,
+            skips_errors=arguments.max_errors > 0,
+        )
+        return Pipeline(
+            self.source,
+            apply,
+            self.ranks,
+            self._limits(),
+            self.folder,
+            arguments.threads or 1,
+            arguments.num_workers,
+            arguments.progress,
+        )
+
+    def _limits(self) -> Limits:
+        arguments, world = self.arguments, self.world
         # Explicit ranks may mean that the job's other processes build nothing.
         ranks = min(local_size(), world.size) if world.source == ARGUMENTS else local_size()
-        rows = None if options.fold is None else origin_of(options.fold).sharding.identity
-        tag = hashlib.sha256(repr((sampled, rows, load_name(options.load))).encode())
-        most = None if options.max_memory is None else parse_size(options.max_memory)
-        return Limits(ranks, most, tag.hexdigest()[:16], 24 if self.source.is_sequential else 16)
+        rows = None if arguments.fold is None else spec_of(arguments.fold).sharding.identity
+        facts = self.state_digest, rows, digests.load_name(arguments.load)
+        tag = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        most = None if arguments.max_memory is None else parse_size(arguments.max_memory)
+        return Limits(ranks, most, tag, 24 if isinstance(self.source, TableSource) else 16)
+
+    @cached_property
+    def _machines(self) -> list[tuple[int, ...]]:
+        """The groups of ranks that can share a store. Collective."""
+        if self.folder is not None:
+            with contextlib.suppress(OSError):  # the entry will say what is wrong with it
+                os.makedirs(self.folder, mode=0o700, exist_ok=True)
+        return sharing.machines(self.ranks, self.folder)
+
+    @property
+    def _mates(self) -> tuple[int, ...]:
+        return next(machine for machine in self._machines if self.ranks.rank in machine)
+
+    @property
+    def _is_remote(self) -> bool:
+        return self.arguments.shared == "job" and len(self._machines) > 1
+
+    def _held(self) -> list[Any]:
+        """Return what names this rank's samples in a cache key, without counting the source."""
+        arguments, fold = self.arguments, self.arguments.fold
+        identity = None if fold is None else spec_of(fold).sharding.identity
+        chosen = identity and identity["rows"]
+        held: list[Any]
+        if self._is_remote:
+            held = ["job", chosen, self.ranks.size, list(self._mates)]
+        elif arguments.shared:
+            held = ["whole", chosen]
+        elif fold is None:
+            held = ["default", self.world.rank, self.world.size]
+        else:
+            held = ["fold", fold.total, digest(fold.indices)]
+        if self.is_uneven or arguments.batched:
+            held += [bool(arguments.batched), bool(arguments.flatten), arguments.max_errors > 0]
+        if arguments.flatten:  # a list of shards, which are the data more than their names are
+            held += named_files(self.source)
+        if self.is_uneven and fold is not None and not arguments.shared:
+            # Its own rows do not say which samples it gets.
+            held += [identity, fold.epoch, fold.rank, fold.world_size]
+        return held
 
     def _entry(self, limits: Limits) -> Entry:
-        options, fold = self.options, self.options.fold
-        assert options.cache is not None
-        rows = self.kind.rows_held(
-            fold, self.world, self.ranks, os.path.abspath(os.path.expanduser(options.cache))
-        )
-        if self.is_uneven or options.batched:
-            rows += [bool(options.batched), bool(options.flatten), options.max_errors > 0]
-        if options.flatten:  # a list of shards, which are the data more than their names are
-            rows += self.source.named_files()
-        if self.is_uneven and fold is not None:  # its own rows do not say which samples it gets
-            dealt = origin_of(fold).sharding.identity, fold.epoch, fold.rank, fold.world_size
-            rows += [] if self.kind.is_whole else dealt
-        cores = min(16, share_of_cores(limits.ranks))
+        arguments = self.arguments
+        assert arguments.cache is not None
         return entry_for(
-            options.cache,
+            arguments.cache,
             self.source,
             self.fields,
-            options.load,
-            options.cache_key,
-            rows,
-            cores,
+            arguments.load,
+            arguments.cache_key,
+            self._held(),
+            min(16, share_of_cores(limits.ranks)),
             self.ranks.all_gather,
         )
 
-    def _fold_name(self, fold: Fold) -> str | None:
-        return None if self.kind.is_whole else digest(fold.indices)
-
-    def _found(self, entry: Entry | None) -> tuple[Found, Fold] | tuple[None, None]:
+    def _reopen(self, entry: Entry | None) -> tuple[Fold, Store, Note] | None:
         """Return this rank's entry if all have theirs, since ranks that work together all load.
 
         Its note holds the number of rows, so that the fold of those is known without counting.
         """
         if entry is None:
-            return None, None
-        found, shared = entry.open(), None
-        if found is not None:
-            note, fold = found.note, self.options.fold_of(found.note["total"])
-            held = fold
-            if self.is_uneven:
-                held = uneven.fold_over(fold, note["samples"], note["errors"], self.options.flatten)
-            shared = note | {"fold": None} if note["fold"] == self._fold_name(held) else None
-        pooled = self.ranks.all_gather(shared)
-        is_usable = shared is not None and all(theirs == shared for theirs in pooled)
-        return (found, fold) if found and is_usable else (None, None)
+            return None
+        found = entry.open()
+        opened = None if found is None else self._as_held(found)
+        note = None if opened is None else opened[2] | {"fold": None, "order": None}
+        if any(theirs != note for theirs in self.ranks.all_gather(note)) or opened is None:
+            return None
+        self._agree_on(opened[0])
+        uneven.require_few(opened[2].get("errors", []), self.arguments.max_errors)
+        return opened
 
-    def _load_share(self, pipeline: Pipeline, fold: Fold, parts: int) -> uneven.Made:
-        sharding = origin_of(fold).sharding
-        chosen = range(sharding.total) if sharding.rows is None else sharding.rows
-        options = self.options
-        made = uneven.load_share(pipeline, chosen, parts, options.max_errors, options.cooperative)
-        self.on_failure.enter_context(made.writer)
-        return made
+    def _as_held(self, found: Found) -> tuple[Fold, Store, Note] | None:
+        store, note = found
+        fold = self._final_fold(self.arguments.fold_of(note["total"]), note)
+        if self.arguments.shared:
+            return fold, store, note
+        if "order" in note:
+            rows = fold.indices
+            slots = slots_of(fold, len(store))
+        else:  # the releases stored a fold in the sampler's order
+            rows, slots = _sampler_order(fold, len(store))
+        return (fold, store.with_slots(slots), note) if note["fold"] == digest(rows) else None
 
-    def _build_once(self, source: Unmade, pipeline: Pipeline) -> tuple[int, uneven.Made]:
-        """Have rank 0 make the samples. The original is gone before they travel."""
-        options, ranks, fold = self.options, self.ranks, self.options.fold
-        data = uneven.built(source.make) if ranks.rank == 0 else []
-        is_plain = not (options.load or self.fields or options.flatten or options.max_errors)
-        is_plain = is_plain and (fold is None or origin_of(fold).sharding.rows is None)
-        if ranks.all_gather(is_plain and not uneven.is_indexed(data))[0]:
-            made = uneven.load_stream(pipeline, data, self.on_failure)
-            total = made.total
+    def _agree_on(self, fold: Fold) -> None:
+        self.ranks.require_equal({**spec_of(fold).sharding.identity, "epoch": fold.epoch})
+
+    def _final_fold(self, fold: Fold, note: Note) -> Fold:
+        if not self.is_uneven:
+            return fold
+        return uneven.fold_over(fold, note["samples"], note["errors"], self.arguments.flatten)
+
+    def _load(self, pipeline: Pipeline, entry: Entry | None) -> tuple[Fold, Store, Note]:
+        arguments, ranks = self.arguments, self.ranks
+        unrouted = None
+        if isinstance(self.source, Deferred):
+            fold, unrouted = self._build_once(pipeline)
         else:
-            rows = self._parsed(data if uneven.is_indexed(data) else list(data))
-            total = ranks.all_gather(len(rows))[0]
-            alone_here = replace(pipeline.limits, ranks=1)
-            own = replace(
-                pipeline,
-                source=rows,
-                loader=replace(pipeline.loader, fetch=rows.fetch),
-                limits=alone_here,
-            )
-            made = self._load_share(own, options.fold_of(total), 1)
-            del rows, own
+            fold = self._fold_of_source(pipeline)
+        if self.is_uneven and unrouted is None:
+            unrouted = self._load_share(pipeline, fold, ranks.size)
+        note: Note = {"total": fold.total}
+        if unrouted is not None:
+            uneven.require_few(unrouted.errors, arguments.max_errors)
+            uneven.require_samples(fold, unrouted, arguments.flatten)
+            note |= {"samples": unrouted.total, "errors": unrouted.errors}
+            fold = self._final_fold(fold, note)
+        if entry is not None:
+            note["fold"] = None if arguments.shared else digest(fold.indices)
+            note["order"] = "source"
+        return fold, self._fill(pipeline, fold, unrouted, entry, note), note
+
+    def _fold_of_source(self, pipeline: Pipeline) -> Fold:
+        source, ranks = self.source, self.ranks
+        if isinstance(source, TableSource):
+            source.survey(ranks.rank, ranks.size, ranks.all_gather)
+        if self.folder is None and self.arguments.fold is None:
+            pipeline.limits.check_rows(-(-len(source) // self.world.size), len(source))
+        fold = self.arguments.fold_of(len(source))
+        self._agree_on(fold)
+        return fold
+
+    def _load_share(self, pipeline: Pipeline, fold: Fold, parts: int) -> Unrouted:
+        arguments = self.arguments
+        spool = self.on_failure.enter_context(closing(Spool(pipeline.scratch())))
+        return uneven.load_share(
+            pipeline, spool, fold, parts, arguments.max_errors, arguments.cooperative
+        )
+
+    def _build_once(self, pipeline: Pipeline) -> tuple[Fold, Unrouted]:
+        """Have rank 0 make the samples. The original is gone before they travel."""
+        arguments, ranks = self.arguments, self.ranks
+        data = uneven.built(self.source.data) if ranks.rank == 0 else []
+        has_rows = arguments.fold is not None and spec_of(arguments.fold).sharding.rows is not None
+        has_steps = arguments.load or self.fields or arguments.flatten or arguments.max_errors
+        pipeline = replace(pipeline, limits=replace(pipeline.limits, ranks=1))
+        if ranks.all_gather(not (has_rows or has_steps or uneven.is_indexed(data)))[0]:
+            spool = self.on_failure.enter_context(closing(Spool(pipeline.scratch())))
+            unrouted = uneven.load_stream(pipeline, spool, data)
+            fold = arguments.fold_of(unrouted.total)
+        else:
+            source = self._parsed(data if uneven.is_indexed(data) else list(data))
+            fold = arguments.fold_of(ranks.all_gather(len(source))[0])
+            unrouted = self._load_share(replace(pipeline, source=source), fold, 1)
+            del source
         del data
         gc.collect()
         trim_heap()
-        return total, made
+        self._agree_on(fold)
+        return fold, unrouted
+
+    def _fill(
+        self,
+        pipeline: Pipeline,
+        fold: Fold,
+        unrouted: Unrouted | None,
+        entry: Entry | None,
+        note: Note,
+    ) -> Store:
+        arguments, ranks = self.arguments, self.ranks
+        plan: Plan
+        if arguments.shared:
+            plan = StretchPlan(fold, [range(ranks.size)] if self._is_remote else self._machines)
+            limits = replace(pipeline.limits, ranks=max(len(self._mates), pipeline.limits.ranks))
+            pipeline = replace(pipeline, limits=limits)
+        else:
+            # A sample that was loaded for the job cannot be loaded again.
+            plan = FoldPlan(fold, keeps_cut=unrouted is not None)
+        # Only a file would be read twice, and a batched load takes its frames straight from it.
+        is_dealt = arguments.cooperative and ranks.size > 1 and not arguments.batched
+        if unrouted is not None:
+            parcels = filling.received_samples(pipeline, plan, unrouted)
+        elif is_dealt and isinstance(self.source, TableSource) and not arguments.shared:
+            parcels = filling.dealt_samples(pipeline, plan, spec_of(fold).sharding)
+        else:
+            parcels = filling.own_samples(pipeline, plan)
+        destination = filling.Destination(pipeline, entry, note, self.on_failure)
+        if not arguments.shared:
+            store = destination.write_alone(parcels, plan.length)
+            return store.with_slots(plan.fold_slots)
+        if arguments.shared != "job":
+            sharing.warn_of_copies(ranks, self._mates)
+        return destination.write_with(self._mates, parcels, plan.length)
+
+    def _place(self, fold: Fold, store: Store, pipeline: Pipeline) -> Placement:
+        if self._is_remote:
+            return JobPlacement(fold, store, self.state_digest, self.ranks, self._machines)
+        if self.arguments.shared:
+            return Placement(fold, store, self.state_digest)
+        placement = FoldPlacement(fold, store, self.state_digest, self.folder)
+        if len(store) < spec_of(fold).sharding.real(fold.rank):
+            placement.pipeline = replace(pipeline, ranks=alone(), progress=False)
+        return placement

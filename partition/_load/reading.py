@@ -1,115 +1,163 @@
-"""Read a source's rows in the order that suits it, or in the order that `load` must see."""
+"""Read some of a source's rows in its own order, in chunks for `load`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any
+from copy import deepcopy
 
 import numpy as np
+import pandas as pd
 
-from partition._order.shuffles import Index, inverse
-from partition._sources.source import Blocks, Source
+from partition._load.apply import Chunk, Loaded
+from partition._sources.frames import FrameSource
+from partition._sources.source import Frames
+from partition._sources.tabular import TableSource
 from partition._store.block import Block
-from partition._store.writer import Writer
+from partition._store.spans import Index
+from partition._store.writer import Parcel
 
-_FEWEST_SORTED, _MOST_PARTS = 1 << 20, 8
+BATCH_ROWS = 1000  # where the blocks of a batched load must be the same on any number of ranks
+# The sizes of chunks. Storing one takes the GIL several times, for which threads then wait.
+_WORKER_BYTES = 1 << 20
+THREAD_BYTES = 3 << 20
+_BATCH_BYTES = 16 << 20
+
+Chunks = Generator[Chunk, None, None]
 
 
 def is_ascending(rows: Index) -> bool:
     return bool((rows[1:] > rows[:-1]).all())
 
 
-class Turns:
-    """Distinct `rows` in the order in which they are read, and the positions that each fills."""
+class SourceOrder:
+    """The distinct, ascending `rows` among some `wanted` ones, and the way back to those."""
 
-    def __init__(self, rows: Index, positions: Index | None = None, turns: Index | None = None):
-        self.rows, self._positions, self._turns = rows, positions, turns
-
-    def place(self, block: Block, first: int) -> tuple[Block, Index | None]:
-        """Return the samples and positions for a block whose first row has this turn."""
-        if self._positions is None:
-            return block, None
-        if self._turns is None:
-            return block, self._positions[first : first + len(block)]
-        span = slice(*np.searchsorted(self._turns, (first, first + len(block))))
-        return block.take(self._turns[span] - first), self._positions[span]
-
-
-def as_given(rows: Index, total: int) -> Turns:
-    """Read each row where it first occurs."""
-    seen = np.zeros(total, bool)
-    seen[rows] = True
-    if np.count_nonzero(seen) == len(rows):
-        return Turns(rows)
-    distinct, firsts, places = np.unique(rows, return_index=True, return_inverse=True)
-    order = np.argsort(firsts)
-    turns = inverse(order)[places]
-    positions = np.argsort(turns, kind="stable")
-    return Turns(distinct[order], positions, turns[positions])
-
-
-def by_row(rows: Index, total: int) -> Iterator[Turns]:
-    """Read in the order of the source. Many rows are sorted a part at a time, to save memory."""
-    if is_ascending(rows):
-        yield Turns(rows)
-        return
-    parts = min(_MOST_PARTS, -(-len(rows) // _FEWEST_SORTED))
-    for part in range(parts):
-        span = range(total * part // parts, total * (part + 1) // parts)
-        is_inside = rows >= span.start
-        is_inside &= rows < span.stop
-        positions = np.flatnonzero(is_inside)
-        del is_inside
-        positions = positions[_sorting(rows[positions] - span.start, len(span))]
-        some = rows[positions]
-        if is_ascending(some):
-            yield Turns(some, positions)
+    def __init__(self, wanted: Index) -> None:
+        self._wanted = wanted
+        self._positions: Index | None = None
+        if is_ascending(wanted):
+            self.rows = wanted
+        elif is_ascending(wanted[:-1]):  # a fold and its padding
+            self._turn = int(np.searchsorted(wanted[:-1], wanted[-1]))
+            self.rows = wanted[:-1]
+            if wanted[self._turn] != wanted[-1]:
+                self.rows = np.insert(self.rows, self._turn, wanted[-1])
         else:
-            distinct, turns = np.unique(some, return_inverse=True)
-            yield Turns(distinct, positions, turns)
-        del some, positions
+            self._positions = np.argsort(wanted, kind="stable")
+            self.rows = self._sorted = wanted[self._positions]
+            if not is_ascending(self.rows):
+                self.rows = np.unique(self.rows)
+
+    def restore(self, blocks: Iterable[Block]) -> Iterator[Parcel]:
+        """Turn the blocks of `rows` into those of the wanted rows."""
+        if self._positions is not None:
+            return self._scattered(blocks, self._positions)
+        if self.rows is not self._wanted:
+            blocks = self._padded(blocks)
+        return ((block, None) for block in blocks)
+
+    def _padded(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        ahead = self._turn
+        padding = []
+        for block in blocks:
+            place, ahead = ahead, ahead - len(block)
+            if 0 <= place < len(block):
+                padding.append(deepcopy(block.take(slice(place, place + 1)).pack()))
+                if len(self.rows) == len(self._wanted):  # it is another rank's row
+                    block = block.take(np.delete(np.arange(len(block)), place))
+            if len(block):
+                yield block
+        yield from padding
+
+    def _scattered(self, blocks: Iterable[Block], positions: Index) -> Iterator[Parcel]:
+        done = start = 0
+        for block in filter(len, blocks):
+            rows = self.rows[done : done + len(block)]
+            stop = int(np.searchsorted(self._sorted, rows[-1], "right"))
+            if stop - start > len(rows):
+                block = block.take(np.searchsorted(rows, self._sorted[start:stop]))
+            yield block, positions[start:stop]
+            done += len(rows)
+            start = stop
 
 
-def _sorting(rows: Index, total: int) -> Index:
-    """Return `np.argsort(rows)`. Where rows are dense and distinct, a table is 4 times as fast.
+class Pace:
+    """The sizes of chunks: large enough to hide their overhead, and small enough to bound memory.
 
-    >>> _sorting(np.array([5, 0, 2]), 6).tolist(), _sorting(np.array([5, 0, 5]), 6).tolist()
-    ([1, 2, 0], [1, 0, 2])
+    They follow the bytes seen so far and never the clock, so that a seeded run repeats. No chunk
+    crosses a multiple of `run`.
     """
-    if total <= 8 * len(rows) < 2**31:
-        places = np.full(total, -1, np.int32)
-        places[rows] = np.arange(len(rows), dtype=np.int32)
-        if len(order := places[np.flatnonzero(places >= 0)]) == len(rows):
-            return order
-    return np.argsort(rows)
+
+    def __init__(
+        self, rows: int, run: int, threads: int, workers: int, batched: bool, flatten: bool
+    ) -> None:
+        self._left = rows
+        self._run = run or rows
+        self._given = 0
+        self._helpers = max(threads, workers)
+        self._room = _WORKER_BYTES
+        self._most = 0  # the size stays as it is
+        if batched and flatten:
+            self._size = BATCH_ROWS
+            self._helpers = 1
+        elif batched:
+            self._size, self._most = 256, 1 << 16
+            self._room = _BATCH_BYTES
+        elif threads > 1 or workers:
+            self._size, self._most = 1, 256
+            if threads > 1:
+                self._room = max(_WORKER_BYTES, THREAD_BYTES * 4 // max(4, threads))
+        else:
+            self._size = 2048
+
+    def next_size(self, available: int = 1 << 62) -> int:
+        size = self._size
+        if self._helpers > 1:
+            size = min(size, max(1, self._left // (2 * self._helpers)))
+        size = min(size, available, self._left, self._run - self._given % self._run)
+        self._left -= size
+        self._given += size
+        return size
+
+    def note(self, loaded: Loaded) -> None:
+        if self._most and loaded.done:
+            fitting = self._room * loaded.done // (int(loaded.block.sizes().sum()) + 1)
+            self._size = max(1, min(self._most, 4 * loaded.done + self._size // 2, fitting))
 
 
-def in_turn(
-    source: Source, rows: Index, writer: Callable[[int], Writer], room: float, check: Any
-) -> Blocks:
-    """Yield rows in any order. A file's wait until all are read, in parts that fit the `room`."""
-    if not source.is_sequential or is_ascending(rows):
-        yield from source.read(rows)
-        return
-    step = len(rows)
-    while len(rows):
-        with writer(len(rows[:step])) as held, closing(_placed(source, rows[:step])) as read:
-            for block, positions in read:
-                check()
-                held.append(block, positions)
-                if step > 1 and len(held) < len(rows[:step]) and held.nbytes > room:
-                    step = max(1, len(held) // 2)
-                    break
-            else:
-                yield from held.blocks(packed=False)
-                rows = rows[step:]
+def by_index(rows: Index, pace: Pace) -> Chunks:
+    """Yield chunks whose rows are fetched where `load` runs."""
+    done = 0
+    while done < len(rows):
+        size = pace.next_size()
+        yield Chunk(done, rows[done : done + size], None)
+        done += size
 
 
-def _placed(source: Source, rows: Index) -> Generator[tuple[Block, Index | None], None, None]:
-    for turns in by_row(rows, len(source)):
-        with closing(source.read(turns.rows)) as blocks:
-            done = 0
-            for block in blocks:
-                yield turns.place(block, done)
-                done += len(block)
+def of_blocks(rows: Index, blocks: Iterable[Block], pace: Pace, packs: bool) -> Chunks:
+    done = 0
+    for block in blocks:
+        start = 0
+        while start < len(block):
+            size = pace.next_size(len(block) - start)
+            part = block.take(slice(start, start + size))
+            yield Chunk(done, rows[done : done + size], part.pack() if packs else part)
+            start += size
+            done += size
+
+
+def of_frames(source: TableSource | FrameSource, rows: Index, pace: Pace) -> Chunks:
+    done = 0
+    with closing(_frames(source, rows, pace.next_size)) as frames:
+        for frame in frames:
+            yield Chunk(done, rows[done : done + len(frame)], frame)
+            done += len(frame)
+
+
+def _frames(source: TableSource | FrameSource, rows: Index, next_size: Callable[[], int]) -> Frames:
+    if isinstance(source, TableSource) and not is_ascending(rows):
+        distinct, rows = np.unique(rows, return_inverse=True)
+        whole = pd.concat(source.frames(distinct, lambda: len(distinct)))
+        source = FrameSource(whole, None)
+    return source.frames(rows, next_size)

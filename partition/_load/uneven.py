@@ -7,7 +7,7 @@ then travel to wherever a dataset over that list would hold them.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,94 +16,89 @@ import pandas as pd
 from torch.utils.data import IterableDataset
 
 from partition._comm.collective import Collective
-from partition._load.loading import RowError
-from partition._load.pipeline import BATCH_ROWS, Pipeline
-from partition._order.fold import Fold, Origin, origin_of
+from partition._load.apply import RowError
+from partition._load.pipeline import Pipeline
+from partition._load.reading import BATCH_ROWS
+from partition._order.fold import Fold, spec_of
 from partition._order.shuffles import Index, index_type, pick
 from partition._order.strata import class_codes
 from partition._store.encoding import encode
 from partition._store.spans import edges_of
-from partition._store.writer import Writer
+from partition._store.writer import Spool
 
 _RUNS = 64  # for each rank: in turns, so that a source sorted by size still spreads evenly
 
 
-class Made(NamedTuple):
+class Unrouted(NamedTuple):
     """The samples that this rank has loaded, and their numbers among the job's `total`."""
 
-    writer: Writer
+    spool: Spool
     items: Index
     total: int
     errors: list[RowError]
 
 
 def load_share(
-    pipeline: Pipeline, chosen: Index | range, parts: int, most_errors: int, is_one_stretch: bool
-) -> Made:
-    """Load the `chosen` rows on the first `parts` ranks."""
-    ranks, loader = pipeline.ranks, pipeline.loader
-    unit = BATCH_ROWS if loader.batched and loader.flatten else 1
-    run = unit * max(
-        1, -(-len(chosen) // (unit * parts * (1 if is_one_stretch or parts == 1 else _RUNS)))
-    )
-    starts = np.arange(ranks.rank * run, len(chosen) if ranks.rank < parts else 0, parts * run)
+    pipeline: Pipeline, spool: Spool, fold: Fold, parts: int, most_errors: int, runs: int = _RUNS
+) -> Unrouted:
+    """Load the rows that `fold` chooses on the first `parts` ranks, in that many runs each."""
+    rank, sharding = pipeline.ranks.rank, spec_of(fold).sharding
+    chosen = range(sharding.total) if sharding.rows is None else sharding.rows
+    unit = BATCH_ROWS if pipeline.apply.batched and pipeline.apply.flatten else 1
+    run = unit * max(1, -(-len(chosen) // (unit * parts * (runs if parts > 1 else 1))))
+    starts = np.arange(rank * run, len(chosen) if rank < parts else 0, parts * run)
     turns = (starts[:, None] + np.arange(run)).ravel() if len(starts) else starts
     rows = pick(chosen, turns[turns < len(chosen)])
-    counts, errors, pending = np.zeros(len(starts), np.int64), list[RowError](), 0
-    budget = pipeline.budget(len(rows), None, is_uneven=True)
-    with ExitStack() as stack, ExitStack() as on_failure:
-        writer = on_failure.enter_context(pipeline.writer(0))
-        bar = stack.enter_context(closing(pipeline.bar(len(rows))))
-        for loaded in stack.enter_context(closing(pipeline.loaded(rows, bar, 0, None, run))):
-            errors += loaded.errors
-            require_few(errors, most_errors)
+    del turns
+    counts = np.zeros(len(starts), np.int64)
+    errors: dict[int, RowError] = {}
+    budget = pipeline.budget(len(rows))
+    pending = 0  # the bytes of a row that is not finished
+    with closing(pipeline.results(rows, run=run)) as results:
+        for loaded in results:
+            errors |= {error[0]: error for error in loaded.errors}
+            if len(errors) > most_errors:
+                require_few(list(errors.values()), most_errors)
             counts[loaded.first // run] += len(loaded.block)
-            pending += int(loaded.block.sizes().sum())
-            if budget is not None and loaded.rows:
-                size, pending = divmod(pending, loaded.rows)
-                budget.check(np.full(loaded.rows, size))
-            writer.append(loaded.block)
-        made = _numbered(ranks, writer, counts, parts, errors)
-        require_few(made.errors, most_errors)
-        on_failure.pop_all()
-    return made
+            if budget is not None:
+                pending += int(loaded.block.sizes().sum())
+                if loaded.done:
+                    size, pending = divmod(pending, loaded.done)
+                    budget.check(np.full(loaded.done, size))
+            spool.append(loaded.block)
+    return _numbered(pipeline.ranks, spool, counts, parts, list(errors.values()))
 
 
-def load_stream(pipeline: Pipeline, samples: Iterable[Any], on_failure: ExitStack) -> Made:
-    """Store what an iterable gives, as it comes."""
-    writer, budget = on_failure.enter_context(pipeline.writer(0)), pipeline.budget(0, None, True)
-    for block in encode(samples):
+def load_stream(pipeline: Pipeline, spool: Spool, samples: Iterable[Any]) -> Unrouted:
+    """Store what an iterable gives on rank 0, as it comes."""
+    for block, _ in pipeline.budgeted(((block, None) for block in encode(samples)), 0):
         pipeline.ranks.check()
-        if budget is not None:
-            budget.check(block.sizes())
-        writer.append(block)
-    return _numbered(
-        pipeline.ranks, writer, np.array([len(writer)] * (not pipeline.ranks.rank)), 1, []
-    )
+        spool.append(block)
+    counts = np.array([len(spool)] if pipeline.ranks.rank == 0 else [], np.int64)
+    return _numbered(pipeline.ranks, spool, counts, 1, [])
 
 
 def _numbered(
-    ranks: Collective, writer: Writer, counts: Index, parts: int, errors: list[RowError]
-) -> Made:
+    ranks: Collective, spool: Spool, counts: Index, parts: int, errors: list[RowError]
+) -> Unrouted:
+    """`counts` has the number of samples in each of this rank's runs."""
     pooled = ranks.all_gather((counts, errors))
     sizes = np.zeros(sum(len(theirs) for theirs, _ in pooled), np.int64)
     for rank, (theirs, _) in enumerate(pooled[:parts]):
         sizes[rank::parts] = theirs
     edges = edges_of(sizes)
-    own, kind = edges[ranks.rank :: parts][: len(counts)], index_type(int(edges[-1]))
-    runs = [
-        np.arange(first, first + count, dtype=kind)
-        for first, count in zip(own, counts, strict=True)
-    ]
+    total = int(edges[-1])
+    kind = index_type(total)
+    runs = zip(edges[ranks.rank :: parts], counts, strict=False)
+    items = [np.arange(first, first + count, dtype=kind) for first, count in runs]
     everyones = sorted({error for _, theirs in pooled for error in theirs})
-    return Made(writer, np.concatenate([np.empty(0, kind), *runs]), int(edges[-1]), everyones)
+    return Unrouted(spool, np.concatenate([np.empty(0, kind), *items]), total, everyones)
 
 
 def require_few(errors: list[RowError], most: int) -> None:
     if len({row for row, _ in errors}) > most:
-        listed = "; ".join(
-            f"row {row}: {cause[:200]}" for row, cause in errors[:2] + errors[2:][-1:]
-        )
+        shown = errors[:2] + errors[2:][-1:]
+        listed = "; ".join(f"row {row}: {cause[:200]}" for row, cause in shown)
         raise RuntimeError(
             f"More than max_errors={most} rows could not be loaded ({listed}). Repair them, or "
             "raise max_errors."
@@ -112,35 +107,33 @@ def require_few(errors: list[RowError], most: int) -> None:
 
 def fold_over(given: Fold, count: int, errors: list[RowError], is_flat: bool) -> Fold:
     """Return the fold of the `count` samples that the rows of the `given` one turned into."""
-    sharding, world, history, _ = origin_of(given)
+    spec = spec_of(given)
+    sharding = spec.sharding
     if is_flat:
         sharding = replace(sharding, total=count, rows=None)
     elif errors:
         rows = sharding.row_numbers(np.arange(sharding.count))
-        is_kept, classes = ~np.isin(rows, [row for row, _ in errors]), sharding.classes
-        if classes is not None:
-            classes = class_codes(classes[is_kept], count, None)
-        sharding = replace(
-            sharding, rows=rows[is_kept].astype(index_type(sharding.total)), classes=classes
-        )
+        is_kept = ~np.isin(rows, [row for row, _ in errors])
+        sharding = replace(sharding, rows=rows[is_kept].astype(index_type(sharding.total)))
+        if sharding.classes is not None:
+            sharding = replace(sharding, classes=class_codes(sharding.classes[is_kept], count, None))
     if sharding.count != count:
         raise RuntimeError(
             "A row that rows= repeats failed to load only once. Make load repeatable."
         )
-    return Fold(Origin(sharding, world, history))
+    return Fold(replace(spec, sharding=sharding, content=None))
 
 
-def error_frame(errors: list[RowError]) -> pd.DataFrame:
-    rows, causes = [row for row, _ in errors], [cause for _, cause in errors]
-    return pd.DataFrame({"row": np.array(rows, np.int64), "error": pd.Series(causes, dtype=str)})
+def error_frame(errors: Iterable[RowError]) -> pd.DataFrame:
+    frame = pd.DataFrame(list(errors), columns=["row", "error"])
+    return frame.astype({"row": np.int64, "error": str})
 
 
 def built(make: Callable[[], Any]) -> Any:
     """Return what `make` gives: something indexed by number, or else an iterable."""
     made = make()
-    if isinstance(made, Mapping | str | bytes) or not (
-        hasattr(made, "__iter__") or hasattr(made, "__getitem__")
-    ):
+    is_sequence = hasattr(made, "__iter__") or hasattr(made, "__getitem__")
+    if isinstance(made, Mapping | str | bytes) or not is_sequence:
         raise TypeError(
             f"build_once needs make() to return a Dataset or an iterable of samples, not a "
             f"{type(made).__name__}. If it holds several splits, return one."
@@ -149,8 +142,5 @@ def built(make: Callable[[], Any]) -> Any:
 
 
 def is_indexed(made: Any) -> bool:
-    return (
-        hasattr(made, "__len__")
-        and hasattr(made, "__getitem__")
-        and not isinstance(made, IterableDataset)
-    )
+    has_index = hasattr(made, "__len__") and hasattr(made, "__getitem__")
+    return has_index and not isinstance(made, IterableDataset)

@@ -11,18 +11,19 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from partition._load.options import Options
-from partition._load.placements import Placement
+from partition._load.arguments import Arguments
+from partition._load.placement import Placement
 from partition._load.preload import preload
 from partition._load.uneven import error_frame
 from partition._order import guards
 from partition._order.checks import share, whole_number
-from partition._order.fold import Fold, origin_of
+from partition._order.fold import Fold, spec_of
 from partition._order.world import World
-from partition._sources.objects import Unmade
+from partition._sources.objects import Deferred
 from partition._store.batches import batches
 from partition._store.collate import collate
 from partition._store.packed_list import position_in
+from partition._system.pickles import Stored
 
 D = TypeVar("D", bound="PreloadedDataset")
 
@@ -33,7 +34,7 @@ class Position(int):
     generation: int
 
 
-class PreloadedDataset(Dataset[Any]):
+class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
     """This rank's fold of `source`, loaded once and packed into memory that workers share.
 
     `dataset[i]` is row `fold.indices[i]`. A slice or an array of positions gives a collated batch.
@@ -63,8 +64,10 @@ class PreloadedDataset(Dataset[Any]):
         batched: `load` gets many rows, as a DataFrame or a list, and returns columns.
         flatten: Collective. `load` returns or yields any number of samples for a row.
         max_errors: Collective. How many rows of the job may fail to load, and be left out.
+        freeze: Keep the first result of a `load` that is random, instead of refusing it.
     """
 
+    _packed = ("_placement",)
     _watch: guards.LoaderWatch | None = None
 
     def __init__(
@@ -86,13 +89,30 @@ class PreloadedDataset(Dataset[Any]):
         batched: bool = False,
         flatten: bool = False,
         max_errors: int = 0,
+        freeze: bool = False,
     ) -> None:
         for name, function in (("load", load), ("transform", transform)):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, not {function!r}.")
-        how = threads, progress, cooperative, shared, cache, cache_key, max_memory, num_workers
-        options = Options(load, columns, fold, *how, batched, flatten, max_errors)
-        self._placement, self.transform = preload(source, options), transform
+        arguments = Arguments(
+            load=load,
+            columns=columns,
+            fold=fold,
+            threads=threads,
+            progress=progress,
+            cooperative=cooperative,
+            shared=shared,
+            cache=cache,
+            cache_key=cache_key,
+            max_memory=max_memory,
+            num_workers=num_workers,
+            batched=batched,
+            flatten=flatten,
+            max_errors=max_errors,
+            freeze=freeze,
+        )
+        self._placement = preload(source, arguments)
+        self.transform = transform
         self._watch = guards.LoaderWatch(self._placement.length) if self._split_among() else None
 
     @classmethod
@@ -110,7 +130,7 @@ class PreloadedDataset(Dataset[Any]):
                 "which every rank has built already. Pass lambda: MyDataset(...)."
             )
         dataset = cls.__new__(cls)
-        PreloadedDataset.__init__(dataset, Unmade(make), **options)
+        PreloadedDataset.__init__(dataset, Deferred(make), **options)
         return dataset
 
     def with_transform(self: D, function: Callable[[Any], Any] | None) -> D:
@@ -143,7 +163,7 @@ class PreloadedDataset(Dataset[Any]):
         return placement.world if is_split else placement.split_among
 
     def _content_digest(self) -> str | None:
-        return origin_of(self.fold).content
+        return spec_of(self.fold).content
 
     def __len__(self) -> int:
         if world := self._split_among():
@@ -203,17 +223,24 @@ class PreloadedDataset(Dataset[Any]):
         With a `fraction` below 1, only that share of each fold is dealt again.
         """
         epoch, fraction = whole_number("epoch", epoch), share("fraction", fraction)
-        sharding, _, history, _ = origin_of(self.fold)
+        spec = spec_of(self.fold)
         if fraction:
-            self._placement.follow(sharding.extend(history, epoch, fraction), sharding.seed)
+            history = spec.sharding.extend(spec.history, epoch, fraction)
+            self._placement.follow(history, spec.sharding.seed)
 
     def __getstate__(self) -> dict[str, Any]:
         return guards.unwatched(vars(self))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_placement" not in state:  # pickled by the first release
-            self._placement = vars(self).pop("_shelf")(vars(self))
+    def _pack(self) -> dict[str, Any]:
+        return {"placement": self._placement}
+
+    def _unpack(self, values: dict[str, Any]) -> None:
+        self._placement = values["placement"]
+
+    def _upgrade(self, state: dict[str, Any]) -> None:
+        from partition._legacy.datasets import dataset_attributes
+
+        vars(self).update(dataset_attributes(state))
 
     def __repr__(self) -> str:
         length = self._placement.length

@@ -37,6 +37,9 @@ _MOST_WAITING = 32 << 20
 _TELLING_BYTES = 2 << 20  # of the first samples, from which the room for all is forecast
 _COLUMN_BYTES = 128 << 10  # of a bucket, so that each column's part is worth its Python
 
+# Some samples and their positions, or None if they follow the earlier ones.
+Parcel = tuple[Block, Index | None]
+
 
 class Spool:
     """Holds `length` samples in a scratch segment, and gives them back in order, once."""

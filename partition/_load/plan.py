@@ -1,0 +1,109 @@
+"""Plan: which samples each rank writes, and in which order. It is pure.
+
+    shared=False    rank r writes its fold, in the source's order, with any padding last
+    shared=True     each machine holds all items, and its ranks write one stretch each
+    shared="job"    the job holds all items, and its ranks write one stretch each
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from partition._comm.moving import Destinations
+from partition._order.fold import Fold, spec_of
+from partition._order.shuffles import Index, index_type, inverse
+
+
+def stretch(count: int, part: int, parts: int) -> Index:
+    return np.arange(count * part // parts, count * (part + 1) // parts)
+
+
+def slots_of(fold: Fold, length: int) -> Index | None:
+    """Return where a store in the source's order has the fold's positions, unless that is there.
+
+    `length` is the store's. Padding, or the row that `drop_last` cut, stays last.
+    """
+    rows = fold.indices[: spec_of(fold).real]
+    if (rows[1:] >= rows[:-1]).all():
+        return None
+    slots = np.arange(length, dtype=index_type(length))
+    slots[: len(rows)] = _ranking(rows, fold.total)
+    return slots
+
+
+def _ranking(rows: Index, total: int) -> Index:
+    """Return where each row would stand if all were sorted.
+
+    >>> _ranking(np.array([5, 0, 2]), 6).tolist(), _ranking(np.array([5, 0, 5]), 6).tolist()
+    ([2, 0, 1], [1, 0, 2])
+    """
+    if total <= 8 * len(rows):  # a table is then several times as fast as a sort, and smaller
+        before = np.zeros(total + 1, index_type(total))
+        before[1:][rows] = 1
+        if np.cumsum(before, out=before)[-1] == len(rows):
+            return before[rows]
+    return inverse(np.argsort(rows, kind="stable"))
+
+
+class FoldPlan:
+    """`keeps_cut` says that the row which `drop_last` cuts is held too, for an exchange."""
+
+    def __init__(self, fold: Fold, keeps_cut: bool) -> None:
+        self._spec = spec = spec_of(fold)
+        self._keeps_cut = keeps_cut and spec.sharding.drop_last
+        self.length = spec.sharding.real(fold.rank) if self._keeps_cut else len(fold.indices)
+        self._slots = slots_of(fold, self.length)
+        self.rows = fold.indices
+        if self._slots is not None:
+            self.rows = np.empty_like(fold.indices)
+            self.rows[self._slots[: len(self.rows)]] = fold.indices
+
+    def destinations(self) -> Destinations:
+        sharding = self._spec.sharding
+        where = sharding.destinations(self._spec.assignment())
+        if self._keeps_cut or not sharding.drop_last:
+            return where
+
+        def where_kept(items: Index) -> tuple[Index, Index, Index]:
+            which, ranks, positions = where(items)
+            is_kept = positions < self.length
+            return which[is_kept], ranks[is_kept], positions[is_kept]
+
+        return where_kept
+
+    def slots(self, positions: Index) -> Index:
+        """Return where to write the samples that were sent here for these positions."""
+        return positions if self._slots is None else self._slots[positions]
+
+
+class StretchPlan:
+    """Each group of ranks in `copies` holds all items."""
+
+    def __init__(self, fold: Fold, copies: Sequence[Sequence[int]]) -> None:
+        sharding = spec_of(fold).sharding
+        self._count = sharding.count
+        self._copies = copies
+        own = next(group for group in copies if fold.rank in group)
+        self.rows = sharding.row_numbers(stretch(self._count, own.index(fold.rank), len(own)))
+        self.length = len(self.rows)
+
+    def destinations(self) -> Destinations:
+        return self._where
+
+    def _where(self, items: Index) -> tuple[Index, Index, Index]:
+        ranks, positions = [], []
+        for group in self._copies:
+            edges = np.array([self._count * part // len(group) for part in range(len(group))])
+            parts = np.searchsorted(edges, items, "right") - 1
+            ranks.append(np.asarray(group)[parts])
+            positions.append(items - edges[parts])
+        which = np.tile(np.arange(len(items)), len(self._copies))
+        return which, np.concatenate(ranks), np.concatenate(positions)
+
+    def slots(self, positions: Index) -> Index:
+        return positions
+
+
+Plan = FoldPlan | StretchPlan
