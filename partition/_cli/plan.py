@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from partition._load.budget import parse_size, readable
 from partition._order.fold import partition
 from partition._serve.dataset import PreloadedDataset
 from partition._sources.tables import Table, reader_of
 from partition._system.limits import rooms
+from partition._system.sizes import parse_size, readable
 
 _MODES = {
     "full": "full preload",

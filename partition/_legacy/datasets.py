@@ -10,6 +10,9 @@ from partition._legacy.stand_in import StandIn
 from partition._load.fold_placement import FoldPlacement
 from partition._load.job_placement import JobPlacement
 from partition._load.placement import Placement
+from partition._order.fold import Fold, spec_of
+from partition._order.sharding import digest
+from partition._order.shuffles import inverse
 from partition._serve.dataset import PreloadedDataset
 from partition._store.store import Store
 from partition._system.pickles import _restore
@@ -43,6 +46,14 @@ def placement_values(state: dict[str, Any]) -> dict[str, Any]:
         "is_default": state.get("is_default", False),
         "layout": tuple(map(state.get, _JOB_LAYOUT)),
     }
+
+
+def in_sampler_order(store: Store, fold: Fold, name: str) -> Store | None:
+    """Return a released cache entry's samples by the fold's positions, if `name` is this fold's."""
+    positions = spec_of(fold).sampler_positions()
+    if positions is None:
+        return store if name == digest(fold.indices) else None
+    return store.with_slots(inverse(positions)) if name == digest(fold.indices[positions]) else None
 
 
 def _store(content: bytes, schema: list[Any]) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,44 +12,11 @@ import numpy as np
 
 from partition._order.shuffles import Index
 from partition._system import limits
+from partition._system.sizes import readable
 
 _INDEX = 8  # bytes for each row of a fold
 _STRIDE = 32 << 20
 _FEWEST, _ENOUGH = 32, 200  # samples for a forecast
-_UNITS = "KMGT"
-
-
-def parse_size(size: Any, keyword: str = "max_memory") -> int:
-    """Return a size in bytes.
-
-    >>> parse_size("20GB"), parse_size("1.5 KiB"), parse_size(512)
-    (20000000000, 1536, 512)
-    """
-    found = re.fullmatch(
-        rf"\s*([\d.]+(?:E\+?\d+)?)\s*(?:([{_UNITS}])(I?))?B?\s*", str(size).upper()
-    )
-    try:
-        scale = (
-            (1024 if found[3] else 1000) ** (_UNITS.index(found[2]) + 1)
-            if found and found[2]
-            else 1
-        )
-        number = int(float(found[1]) * scale) if found else 0
-    except ValueError:
-        number = 0
-    if number <= 0:
-        raise ValueError(f"{keyword}={size!r} is not a size. Pass bytes, or text such as '20GB'.")
-    return number
-
-
-def readable(size: float) -> str:
-    """Return a size for people.
-
-    >>> readable(20e9), readable(512)
-    ('20.0 GB', '512 B')
-    """
-    power = min(len(_UNITS), int(math.log10(max(size, 1)) // 3))
-    return f"{size / 1000**power:.1f} {_UNITS[power - 1]}B" if power else f"{size:.0f} B"
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ class Pipeline:
             work = partial(_run_whole, apply)
             if self.workers:
                 salt = f"{apply.rank} {digest(rows[:1024])}".encode()
-                made = in_processes(work, chunks, min(self.workers, len(rows)), salt)
+                made = in_processes(work, chunks, min(self.workers, len(rows)), salt, check)
             else:
                 made = in_order(work, chunks, min(self.threads, len(rows)), check)
             with closing(made):

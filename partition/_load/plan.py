@@ -54,11 +54,11 @@ class FoldPlan:
         self._spec = spec = spec_of(fold)
         self._keeps_cut = keeps_cut and spec.sharding.drop_last
         self.length = spec.sharding.real(fold.rank) if self._keeps_cut else len(fold.indices)
-        self._slots = slots_of(fold, self.length)
+        self.fold_slots = slots_of(fold, self.length)
         self.rows = fold.indices
-        if self._slots is not None:
+        if self.fold_slots is not None:
             self.rows = np.empty_like(fold.indices)
-            self.rows[self._slots[: len(self.rows)]] = fold.indices
+            self.rows[self.fold_slots[: len(self.rows)]] = fold.indices
 
     def destinations(self) -> Destinations:
         sharding = self._spec.sharding
@@ -75,7 +75,7 @@ class FoldPlan:
 
     def slots(self, positions: Index) -> Index:
         """Return where to write the samples that were sent here for these positions."""
-        return positions if self._slots is None else self._slots[positions]
+        return positions if self.fold_slots is None else self.fold_slots[positions]
 
 
 class StretchPlan:

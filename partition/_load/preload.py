@@ -227,7 +227,7 @@ class _Preload:
             return None
         found = entry.open()
         opened = None if found is None else self._as_held(found)
-        note = None if opened is None else opened[2] | {"fold": None, "order": None}
+        note = None if opened is None else opened[2] | {"fold": None}
         if any(theirs != note for theirs in self.ranks.all_gather(note)) or opened is None:
             return None
         self._agree_on(opened[0])
@@ -239,12 +239,12 @@ class _Preload:
         fold = self._final_fold(self.arguments.fold_of(note["total"]), note)
         if self.arguments.shared:
             return fold, store, note
-        if "order" in note:
-            rows = fold.indices
-            slots = slots_of(fold, len(store))
-        else:  # the releases stored a fold in the sampler's order
-            rows, slots = _sampler_order(fold, len(store))
-        return (fold, store.with_slots(slots), note) if note["fold"] == digest(rows) else None
+        if note["fold"] == _fold_name(fold):
+            return fold, store.with_slots(slots_of(fold, len(store))), note
+        from partition._legacy.datasets import in_sampler_order
+
+        held = in_sampler_order(store, fold, note["fold"])
+        return None if held is None else (fold, held, note)
 
     def _agree_on(self, fold: Fold) -> None:
         self.ranks.require_equal({**spec_of(fold).sharding.identity, "epoch": fold.epoch})
@@ -270,8 +270,7 @@ class _Preload:
             note |= {"samples": unrouted.total, "errors": unrouted.errors}
             fold = self._final_fold(fold, note)
         if entry is not None:
-            note["fold"] = None if arguments.shared else digest(fold.indices)
-            note["order"] = "source"
+            note["fold"] = None if arguments.shared else _fold_name(fold)
         return fold, self._fill(pipeline, fold, unrouted, entry, note), note
 
     def _fold_of_source(self, pipeline: Pipeline) -> Fold:
@@ -355,3 +354,7 @@ class _Preload:
         if len(store) < spec_of(fold).sharding.real(fold.rank):
             placement.pipeline = replace(pipeline, ranks=alone(), progress=False)
         return placement
+
+
+def _fold_name(fold: Fold) -> str:
+    return f"{digest(fold.indices)} in the source's order"

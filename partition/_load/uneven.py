@@ -39,13 +39,14 @@ class Unrouted(NamedTuple):
 
 
 def load_share(
-    pipeline: Pipeline, spool: Spool, fold: Fold, parts: int, most_errors: int, runs: int = _RUNS
+    pipeline: Pipeline, spool: Spool, fold: Fold, parts: int, most_errors: int, in_one_run: bool
 ) -> Unrouted:
-    """Load the rows that `fold` chooses on the first `parts` ranks, in that many runs each."""
+    """Load the rows that `fold` chooses on the first `parts` ranks."""
     rank, sharding = pipeline.ranks.rank, spec_of(fold).sharding
     chosen = range(sharding.total) if sharding.rows is None else sharding.rows
     unit = BATCH_ROWS if pipeline.apply.batched and pipeline.apply.flatten else 1
-    run = unit * max(1, -(-len(chosen) // (unit * parts * (runs if parts > 1 else 1))))
+    runs = parts if in_one_run or parts == 1 else parts * _RUNS
+    run = unit * max(1, -(-len(chosen) // (unit * runs)))
     starts = np.arange(rank * run, len(chosen) if rank < parts else 0, parts * run)
     turns = (starts[:, None] + np.arange(run)).ravel() if len(starts) else starts
     rows = pick(chosen, turns[turns < len(chosen)])
@@ -102,6 +103,15 @@ def require_few(errors: list[RowError], most: int) -> None:
         raise RuntimeError(
             f"More than max_errors={most} rows could not be loaded ({listed}). Repair them, or "
             "raise max_errors."
+        )
+
+
+def require_samples(fold: Fold, unrouted: Unrouted, is_flat: bool) -> None:
+    rows = spec_of(fold).sharding.count
+    if is_flat and rows and not unrouted.total:
+        raise ValueError(
+            f"With flatten=True, load gave no sample for any of the {rows:,} rows. It must return "
+            "or yield them."
         )
 
 

@@ -21,7 +21,7 @@ _OF_MANY_ROWS = {"csv", "jsonl", "parquet", "arrow"}
 _OPENS = re.compile(r"(?i)open|read|load|path|file|shard|table|url|csv|parquet|json")
 
 
-def warn_of_slips(source: Any, load: Callable[[Any], Any] | None, flatten: bool) -> None:
+def refuse_slips(source: Any, load: Callable[[Any], Any] | None, flatten: bool) -> None:
     if flatten or type(source) not in (list, tuple) or not source:
         return
     if _are_columns(source):
