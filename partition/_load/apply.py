@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from partition._store.spans import Index
 from partition._sources.returned import returned_block
 from partition._store.block import Block
 from partition._store.encoding import Encoder
+from partition._store.spans import Index
 
 RowError = tuple[int, str]
 

@@ -37,8 +37,7 @@ class Arguments:
             )
         if isinstance(self.shared, str) and self.shared != "job":
             raise ValueError(
-                f"shared={self.shared!r} is no mode. "
-                'Pass False, True (a copy a machine) or "job".'
+                f'shared={self.shared!r} is no mode. Pass False, True (a copy a machine) or "job".'
             )
         if self.cache_key is not None and self.cache is None:
             raise ValueError("cache_key= names an entry of a cache. Pass cache=DIR as well.")

@@ -34,7 +34,9 @@ def dealt_samples(pipeline: Pipeline, plan: Plan, sharding: Sharding) -> Parcels
     if sharding.rows is not None:
         items = np.argsort(sharding.row_numbers(np.arange(sharding.count)), kind="stable")[items]
     with ExitStack() as stack:
-        read = stack.enter_context(closing(pipeline.unloaded().samples(sharding.row_numbers(items))))
+        read = stack.enter_context(
+            closing(pipeline.unloaded().samples(sharding.row_numbers(items)))
+        )
         parcels = _routed(pipeline, plan, (block.pack() for block, _ in read), items)
         blocks = stack.enter_context(closing(pipeline.in_order(parcels, plan.length)))
         results = stack.enter_context(closing(pipeline.results(plan.rows, blocks)))

@@ -62,7 +62,9 @@ class Pipeline:
         `blocks` has the rows as the source gives them, if they have been read already.
         """
         apply = self.apply
-        pace = reading.Pace(len(rows), run, self.threads, self.workers, apply.batched, apply.flatten)
+        pace = reading.Pace(
+            len(rows), run, self.threads, self.workers, apply.batched, apply.flatten
+        )
         done = 0
         with ExitStack() as stack:
             bar = stack.enter_context(closing(self._bar(len(rows))))
@@ -120,7 +122,9 @@ class Pipeline:
                 spool.append(*parcel)
             yield from spool.blocks()
 
-    def _execute(self, apply: Apply, chunks: Iterator[Chunk], rows: Index, bar: Progress) -> Results:
+    def _execute(
+        self, apply: Apply, chunks: Iterator[Chunk], rows: Index, bar: Progress
+    ) -> Results:
         check = self.ranks.check
         if self.workers or self.threads > 1:
             work = partial(_run_whole, apply)

@@ -1,8 +1,8 @@
 """Plan: which samples each rank writes, and in which order. It is pure.
 
-    shared=False    rank r writes its fold, in the source's order, with any padding last
-    shared=True     each machine holds all items, and its ranks write one stretch each
-    shared="job"    the job holds all items, and its ranks write one stretch each
+shared=False    rank r writes its fold, in the source's order, with any padding last
+shared=True     each machine holds all items, and its ranks write one stretch each
+shared="job"    the job holds all items, and its ranks write one stretch each
 """
 
 from __future__ import annotations

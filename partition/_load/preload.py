@@ -28,6 +28,7 @@ from partition._load.apply import Apply
 from partition._load.arguments import Arguments
 from partition._load.budget import Limits
 from partition._load.fold_placement import FoldPlacement
+from partition._load.identity import Identified, named_files
 from partition._load.job_placement import JobPlacement
 from partition._load.pipeline import Pipeline
 from partition._load.placement import Placement
@@ -70,7 +71,7 @@ def preload(data: Any, arguments: Arguments) -> Placement:
     if placement.errors:
         row, cause = placement.errors[0]
         logging.getLogger("partition").warning(
-            "max_errors= has left out %d of the rows, first row %d (%s). dataset.errors lists them.",
+            "max_errors= left out %d of the rows, first row %d (%s). dataset.errors lists them.",
             len(placement.errors),
             row,
             cause[:200],
@@ -80,7 +81,12 @@ def preload(data: Any, arguments: Arguments) -> Placement:
 
 class _Preload:
     def __init__(
-        self, data: Any, arguments: Arguments, world: World, ranks: Collective, on_failure: ExitStack
+        self,
+        data: Any,
+        arguments: Arguments,
+        world: World,
+        ranks: Collective,
+        on_failure: ExitStack,
     ) -> None:
         self.arguments = arguments
         self.world = world
@@ -209,7 +215,7 @@ class _Preload:
         assert arguments.cache is not None
         return entry_for(
             arguments.cache,
-            self.source,
+            Identified(self.source),
             self.fields,
             arguments.load,
             arguments.cache_key,

@@ -126,7 +126,9 @@ def fold_over(given: Fold, count: int, errors: list[RowError], is_flat: bool) ->
         is_kept = ~np.isin(rows, [row for row, _ in errors])
         sharding = replace(sharding, rows=rows[is_kept].astype(index_type(sharding.total)))
         if sharding.classes is not None:
-            sharding = replace(sharding, classes=class_codes(sharding.classes[is_kept], count, None))
+            sharding = replace(
+                sharding, classes=class_codes(sharding.classes[is_kept], count, None)
+            )
     if sharding.count != count:
         raise RuntimeError(
             "A row that rows= repeats failed to load only once. Make load repeatable."

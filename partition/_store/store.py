@@ -96,6 +96,8 @@ class Store(Stored, stored_as="Store"):
         room: Schema | None = None,
         slots: Index | None = None,
     ) -> None:
+        if isinstance(schema, int):  # the start, which is always HEADER
+            schema, room = room, None
         self.segment = segment
         self.schema = schema
         self.room = room

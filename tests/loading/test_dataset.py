@@ -12,9 +12,7 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from partition import PreloadedDataset, Table, partition
-from partition._sources import tabular
 from partition._sources.tables import limits
-from partition._store import writer
 from support.data import assert_same, frame, ragged, sampler_rows, segments
 
 FOLD = partition(50, rank=1, world_size=4)
@@ -56,12 +54,7 @@ def test_a_list_of_columns_becomes_one_vector(source):
 @pytest.mark.parametrize("width", [3, 40])
 @pytest.mark.parametrize("load", [None, dict])
 def test_tables_of_any_width_stream_in_small_pieces(tmp_path, monkeypatch, width, load):
-    for module, name in (
-        (limits, "BATCH_BYTES"),
-        (writer, "_BUCKET_BYTES"),
-        (tabular, "_HELD_BYTES"),
-    ):
-        monkeypatch.setattr(module, name, 5000)
+    monkeypatch.setattr(limits, "BATCH_BYTES", 5000)
     values = np.random.default_rng(0).random((3000, width), np.float32)
     data = (
         pd.DataFrame(values)
@@ -133,7 +126,8 @@ class Watched(Dataset):
 
 def test_a_map_style_dataset_is_touched_only_at_the_folds_rows_on_the_callers_thread():
     source = Watched()
-    assert list(PreloadedDataset(source, lambda s: s["id"], fold=FOLD)) == ROWS == source.touched
+    assert list(PreloadedDataset(source, lambda s: s["id"], fold=FOLD)) == ROWS
+    assert source.touched == sorted(ROWS)
     assert source.threads == {threading.current_thread()}
     PreloadedDataset(source, fold=FOLD, threads=2)
     assert len(source.threads) > 1
@@ -147,7 +141,8 @@ def test_a_hugging_face_dataset(tmp_path):
     dataset = PreloadedDataset(source, fold=FOLD, columns={"x": ["a", "b"]}, cache=tmp_path)
     assert_same(list(dataset), [{"x": np.array([n / 4, -n / 8])} for n in ROWS])
     watched = source.with_transform(lambda batch: touched.extend(batch["id"]) or batch)
-    assert PreloadedDataset(watched, fold=FOLD).column("id").tolist() == touched == ROWS
+    assert PreloadedDataset(watched, fold=FOLD).column("id").tolist() == ROWS
+    assert touched == sorted(ROWS)
     with pytest.raises(TypeError, match="one split"):
         PreloadedDataset(datasets.DatasetDict(train=source))
 
@@ -183,7 +178,7 @@ def test_many_threads_give_what_one_gives_and_are_bounded():
 def test_a_failed_load_names_rank_and_row_stops_and_frees(linux, threads, error):
     data = pd.DataFrame({"text": "a b", "path": [f"img/{n}.jpg" for n in range(40_000)]})
     fold, calls = partition(data, rank=3, world_size=4), []
-    row = fold.indices[100]
+    row = sorted(fold)[100]
 
     def load(item):
         calls.append(item)

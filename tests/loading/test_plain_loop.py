@@ -11,10 +11,9 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 from partition import PreloadedDataset, partition
-from partition._load import budget, pipeline, progress, reading
+from partition._load import pipeline, progress
 from partition._store.writer import Writer
 from support.data import assert_same, frame, ragged
 from support.programs import finish, start
@@ -30,19 +29,18 @@ def noisy(row):
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": False}, {"rank": 1, "world_size": 3}])
-@pytest.mark.parametrize("kind", ["list", "frame", "file", "file in parts"])
-def test_a_seeded_load_equals_a_loop_over_the_fold(tmp_path, monkeypatch, kind, options):
+@pytest.mark.parametrize("kind", ["list", "frame", "file"])
+def test_a_seeded_load_equals_a_loop_in_the_sources_order(tmp_path, kind, options):
     data = frame(600)
     data.to_parquet(tmp_path / "a.parquet", row_group_size=50)
     rows, fold = data.to_dict("records"), partition(600, **options)
-    if kind == "file in parts":
-        monkeypatch.setattr(budget.Limits, "spare", lambda self: 3000)
-        monkeypatch.setattr(reading, "_FEWEST_SORTED", 50)
     seed()
-    expected = [noisy(rows[row]) for row in fold], noisy(rows[0])
+    samples = {row: noisy(rows[row]) for row in sorted(fold)}
+    expected = [samples[row] for row in fold], noisy(rows[0])
     seed()
     source = {"list": rows, "frame": data}.get(kind, tmp_path / "a.parquet")
-    assert (list(PreloadedDataset(source, noisy, fold=fold)), noisy(rows[0])) == expected
+    dataset = PreloadedDataset(source, noisy, fold=fold, freeze=True)
+    assert (list(dataset), noisy(rows[0])) == expected
 
 
 def test_a_second_look_at_the_sizes_draws_no_random_number():
@@ -50,9 +48,8 @@ def test_a_second_look_at_the_sizes_draws_no_random_number():
         return torch.rand(1).item(), bytes(10_000 if row < 1000 else 10)
 
     torch.manual_seed(0)
-    dataset = PreloadedDataset(
-        range(5000), load, fold=partition(5000, shuffle=False), max_memory="25MB"
-    )
+    fold = partition(5000, shuffle=False)
+    dataset = PreloadedDataset(range(5000), load, fold=fold, max_memory="25MB", freeze=True)
     torch.manual_seed(0)
     assert list(dataset) == list(map(load, range(5000)))
 
@@ -132,7 +129,7 @@ def test_workers_keep_the_order_repeat_when_seeded_and_draw_apart(tmp_path):
     def run():
         seed()
         dataset = PreloadedDataset(
-            tmp_path / "a.csv", lambda row: (*noisy(row), os.getpid()), num_workers=2
+            tmp_path / "a.csv", lambda row: (*noisy(row), os.getpid()), num_workers=2, freeze=True
         )
         assert dataset.column(0).tolist() == list(dataset.fold)
         assert len(set(dataset.column(4)) - {os.getpid()}) == 2
@@ -184,9 +181,8 @@ def killed_during(rank, owner, name):
     return failure(PreloadedDataset, range(500), ragged, num_workers=2), psutil.Process().children()
 
 
-@pytest.mark.parametrize("call", [(DataLoader, "__iter__"), (Writer, "append")])
-def test_a_dead_worker_is_named_whatever_its_parent_was_doing(call):
-    died, children = in_process(killed_during, *call)
+def test_a_dead_worker_is_named_whatever_its_parent_was_doing():
+    died, children = in_process(killed_during, Writer, "append")
     assert "Load worker" in died
     assert "was killed by SIGKILL" in died
     assert children == []

@@ -75,6 +75,7 @@ def exchange_photos(rank):
     return len(found)
 
 
+@pytest.mark.quick
 def test_large_unequal_samples_are_exchanged_from_a_padded_fold():
     assert on_ranks(2, exchange_photos) == [34, 34]
 

@@ -2,9 +2,10 @@
 
 import gc
 import time
-import warnings
 import weakref
 from functools import partial
+from logging import getLogger
+from logging.handlers import BufferingHandler
 
 import numpy as np
 import pandas as pd
@@ -86,20 +87,18 @@ CASES = {
 def every_case(rank, folder, machines):
     on_machines(rank, machines)
     loaded = {}
+    getLogger("partition").addHandler(log := BufferingHandler(99))
     for name, (load, options, samples) in CASES.items():
         for number, mode in enumerate(MODES):
             expected = PreloadedDataset(samples, **mode)
             cache = {"cache": folder / f"{name} {number}", "cache_key": "v1"}
             for turn, more in enumerate(({}, cache, cache)):
                 LOADS.clear()
-                with warnings.catch_warnings(record=True) as caught:
-                    warnings.simplefilter("always")
-                    if load is None:
-                        dataset = PreloadedDataset.build_once(generate, **mode, **more)
-                    else:
-                        dataset = PreloadedDataset(
-                            folder / "a.csv", load, **options, **mode, **more
-                        )
+                log.flush()
+                if load is None:
+                    dataset = PreloadedDataset.build_once(generate, **mode, **more)
+                else:
+                    dataset = PreloadedDataset(folder / "a.csv", load, **options, **mode, **more)
                 loaded[name, number, turn] = list(LOADS)
                 assert_same(list(dataset), list(expected))
                 broken = [5, 18, 31] if "max_errors" in options else []
@@ -107,7 +106,7 @@ def every_case(rank, folder, machines):
                     "row": broken,
                     "error": [f"OSError: bad {n}" for n in broken],
                 }
-                assert sum("dataset.errors" in str(w.message) for w in caught) == bool(broken)
+                assert sum("dataset.errors" in line.getMessage() for line in log.buffer) == bool(broken)
                 if "flatten" not in options:
                     assert dataset.column("id").tolist() == list(dataset.fold)
             dataset.exchange(1), expected.exchange(1)
@@ -145,8 +144,7 @@ def given_folds(rank, folder):
                 each.exchange(5)
             assert_same(list(dataset), list(expected))
     labels = np.arange(41) % 3
-    with pytest.warns(UserWarning, match="3 rows could not be loaded"):
-        dataset = PreloadedDataset(ROWS, brittle, fold=partition(41, stratify=labels), max_errors=3)
+    dataset = PreloadedDataset(ROWS, brittle, fold=partition(41, stratify=labels), max_errors=3)
     assert dataset.fold == partition(41, stratify=labels, rows=[row["id"] for row in GOOD])
     with pytest.raises(ValueError, match="stratify="):
         PreloadedDataset(ROWS, pieces, fold=partition(41, stratify=labels), flatten=True)

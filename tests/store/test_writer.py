@@ -11,11 +11,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from partition import FoldLoader, PreloadedDataset, partition
 from partition._comm import moving
-from partition._load import reading
-from partition._store import encoding, in_place, writer
-from partition._store.stripes import Stripes
+from partition._store import encoding, writer
 from partition._system.segment import Segment
-from support.data import assert_same
+from support.data import assert_same, segments
 from support.ranks import on_machines, on_ranks
 
 COUNT = 1500
@@ -48,8 +46,7 @@ def shrink(set_value):
     set_value(encoding, "BLOCK_BYTES", 1 << 15)
     set_value(moving, "_ROUND_BYTES", 1 << 16)
     set_value(moving, "_PEER_BYTES", 1 << 12)
-    set_value(in_place, "_SPARE_BYTES", 0)
-    set_value(in_place, "_STRETCH_BYTES", 1 << 15)
+    set_value(writer, "_BUCKET_BYTES", 1 << 17)
 
 
 @pytest.fixture(autouse=True)
@@ -57,14 +54,12 @@ def small_sizes(monkeypatch):
     shrink(monkeypatch.setattr)
 
 
-def written(samples, positions, has_home):
-    segment, done = Segment.create(), 0
-    home = (lambda nbytes: (segment, 4096)) if has_home else None
-    target = writer.Writer(Segment.create(), len(samples), home)
+def written(samples, positions, length):
+    target, done = writer.Writer(Segment.create(), Segment.create(), length), 0
     for block in encoding.encode(samples):
         target.append(block, None if positions is None else positions[done : done + len(block)])
         done += len(block)
-    return target.finish(segment)
+    return target.finish()
 
 
 @pytest.mark.parametrize("is_shuffled", [False, True])
@@ -73,12 +68,11 @@ def test_every_sample_is_at_its_position(kind, is_shuffled, linux):
     samples = list(map(KINDS[kind], range(COUNT)))
     positions = np.random.default_rng(0).permutation(COUNT) if is_shuffled else None
     expected = [samples[n] for n in np.argsort(positions)] if is_shuffled else samples
-    store = written(samples, positions, True)
-    waits = is_shuffled and kind in ("lists", "dense and ragged")
-    assert (store.room is not None) == (kind in STEADY and not waits)
+    store = written(samples, positions, COUNT)
+    assert (store.room is not None) == (kind in STEADY and not is_shuffled)
     assert_same(store.rows.samples(), expected)
     assert_same(pickle.loads(pickle.dumps(store)).rows.samples(), expected)
-    assert store.digest() == written(samples, positions, False).digest()
+    assert store.digest() == written(expected, None, 0).digest()
     assert os.fstat(store.segment.fileno()).st_blocks * 512 < store.nbytes + (1 << 16)
 
 
@@ -86,7 +80,7 @@ def test_every_sample_is_at_its_position(kind, is_shuffled, linux):
 def test_a_position_that_comes_twice_is_refused(kind):
     positions = np.append(np.arange(COUNT - 1), 5)
     with pytest.raises(RuntimeError, match="do not fill"):
-        written(list(map(KINDS[kind], range(COUNT))), positions, True)
+        written(list(map(KINDS[kind], range(COUNT))), positions, COUNT)
 
 
 def exchanged(rank):
@@ -148,24 +142,18 @@ def wide_table(folder):
 
 def shared_table(rank, path, shared, machines):
     on_machines(rank, machines)
-    written, write = [], Stripes.write
-    Stripes.write = lambda *arguments: written.append(write(*arguments))
     fields = {"x": FEATURES, "flag": "flag", "mixed": ["small", "holed", "f1"], "y": "small"}
     vectors = PreloadedDataset(path, columns=fields, shared=shared)
     scalars = PreloadedDataset(path, columns=[*FEATURES, "flag"], shared=shared)
-    count = len(written)
     holed = PreloadedDataset(path, shared=shared)  # an integer that is missing must stay None
-    return [list(dataset) for dataset in (vectors, scalars, holed)], count, len(written)
+    return [list(dataset) for dataset in (vectors, scalars, holed)]
 
 
 @pytest.mark.parametrize(("shared", "machines"), [(True, "aaa"), (True, "aba"), ("job", "aba")])
-def test_ranks_that_each_read_some_columns_hold_the_files_rows(tmp_path, shared, machines, linux):
+def test_ranks_that_share_a_wide_table_hold_the_files_rows(tmp_path, shared, machines, linux):
     frame = wide_table(tmp_path)
     mixed = frame[["small", "holed", "f1"]].to_numpy(np.float64, na_value=np.nan)
-    for (vectors, scalars, holed), before, after in on_ranks(
-        3, shared_table, tmp_path, shared, machines
-    ):
-        assert 0 < before == after
+    for vectors, scalars, holed in on_ranks(3, shared_table, tmp_path, shared, machines):
         for key, expected in {"x": frame[FEATURES], "mixed": mixed, "y": frame["small"]}.items():
             found = np.array([sample[key] for sample in vectors])
             np.testing.assert_array_equal(found, np.asarray(expected), strict=True)
@@ -184,10 +172,8 @@ def test_ranks_that_each_read_some_columns_hold_the_files_rows(tmp_path, shared,
         {"rows": [100, 4, 4, 29, 30, 4]},
     ],
 )
-def test_a_fold_that_is_read_by_columns_holds_its_rows(tmp_path, monkeypatch, options, linux):
+def test_a_fold_of_a_wide_table_holds_its_rows(tmp_path, options):
     frame, fold = wide_table(tmp_path), partition(101, **options)
-    monkeypatch.setattr(reading, "_FEWEST_SORTED", 16)
-    monkeypatch.setattr(writer.Writer, "append", None)  # which a load by rows would call
     fields = {"x": FEATURES, "flag": "flag", "mixed": ["small", "holed", "f1"]}
     (batch,) = FoldLoader(PreloadedDataset(tmp_path, columns=fields, fold=fold), 101)
     own = frame.iloc[fold.indices].reset_index(drop=True)
@@ -201,10 +187,9 @@ def test_a_fold_that_is_read_by_columns_holds_its_rows(tmp_path, monkeypatch, op
 @pytest.mark.parametrize(
     "options", [{"rank": 1, "world_size": 3}, {"rows": [100, 4, 4, 29, 30, 4]}]
 )
-def test_a_csv_of_numbers_goes_straight_to_its_places(tmp_path, monkeypatch, options, linux):
+def test_a_fold_of_a_csv_of_numbers_holds_its_rows(tmp_path, options):
     frame, fold = wide_table(tmp_path), partition(101, **options)
     frame.to_csv(tmp_path / "a.csv", index=False)
-    monkeypatch.setattr(writer.Writer, "append", None)
     fields = {"x": FEATURES, "flag": "flag", "mixed": ["small", "holed"], "y": "small"}
     (batch,) = FoldLoader(PreloadedDataset(tmp_path / "a.csv", columns=fields, fold=fold), 101)
     own = pyarrow.csv.read_csv(tmp_path / "a.csv").to_pandas().iloc[fold.indices]
@@ -212,34 +197,26 @@ def test_a_csv_of_numbers_goes_straight_to_its_places(tmp_path, monkeypatch, opt
         np.testing.assert_array_equal(batch[key].numpy(), own[names].to_numpy(), strict=True)
 
 
-def test_a_load_by_columns_is_refused_before_it_takes_too_much_memory(tmp_path, monkeypatch, linux):
-    wide_table(tmp_path)
-    monkeypatch.setattr(Segment, "allocate", None)
-    with pytest.raises(MemoryError, match="max_memory allows 10"):
-        PreloadedDataset(tmp_path, columns={"x": FEATURES}, max_memory="10KB")
-
-
-@pytest.mark.parametrize("max_memory", [None, 1])
-@pytest.mark.parametrize("kind", ["wide", "narrow", "text", "growing text"])
-def test_a_cached_fold_is_sorted_in_memory_only_where_it_fits(
-    tmp_path, monkeypatch, kind, max_memory, linux
-):
-    numbers = np.random.default_rng(0).normal(size=(80_000, 20))
-    frame = pd.DataFrame(numbers[:, : 20 if kind == "wide" else 4]).add_prefix("c")
-    if "text" in kind:
-        frame["text"] = [
-            f"{n}." * (30 + n // 800 if "growing" in kind else 30) for n in frame.index
-        ]
-    frame.to_parquet(path := tmp_path / "a.parquet", row_group_size=2000)
-    fold, cache = partition(len(frame), rank=1, world_size=2), tmp_path / "cache"
-    spooled, spool = [], writer.Writer._spool
-    monkeypatch.setattr(writer.Writer, "_spool", lambda *how: spooled.append(spool(*how)))
+@pytest.mark.parametrize("kind", ["dense", "ragged", "growing"])
+@pytest.mark.parametrize("rows", [None, [900, 4, 4, 29, 1499, 4, 0]])
+def test_a_cached_fold_keeps_its_order(tmp_path, kind, rows, linux):
+    fold = partition(COUNT, rank=1, world_size=2, rows=rows)
     for _ in ("written", "found"):
-        dataset = PreloadedDataset(path, fold=fold, cache=cache, max_memory=max_memory)
-        expected = frame.iloc[fold.indices].reset_index(drop=True)
-        pd.testing.assert_frame_equal(pd.DataFrame(list(dataset)), expected)
-    assert bool(spooled) == (max_memory is not None or kind == "growing text")
-    assert len(os.listdir(cache)) == 1
+        dataset = PreloadedDataset(range(COUNT), KINDS[kind], fold=fold, cache=tmp_path)
+        assert_same(list(dataset), list(map(KINDS[kind], fold)))
+    assert len(os.listdir(tmp_path)) == 1
+
+
+def test_an_array_of_a_shuffled_fold_is_in_its_order_and_is_held_once(linux):
+    fold, before = partition(COUNT, rank=1, world_size=2), segments()
+    dataset = PreloadedDataset(range(COUNT), KINDS["dense"], fold=fold)
+    for name in ("y", "x"):
+        assert np.shares_memory(dataset.array(name), dataset.array(name))
+        assert_same(dataset.array(name), np.array([KINDS["dense"](row)[name] for row in fold]))
+    assert not dataset.array("x").flags.owndata
+    held = sum(size for inode, size in segments().items() if inode not in before)
+    assert held < 1.1 * dataset.nbytes
+    assert_same(list(dataset), list(map(KINDS["dense"], fold)))
 
 
 def test_a_write_that_the_system_cuts_short_goes_on(monkeypatch, linux):

@@ -1,0 +1,3 @@
+from partition._load.placement import Placement
+
+__all__ = ["Placement"]
