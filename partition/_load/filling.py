@@ -18,7 +18,7 @@ from partition._order.sharding import Sharding
 from partition._order.shuffles import Index
 from partition._store.block import Block
 from partition._store.store import Store
-from partition._store.writer import Spool, Writer
+from partition._store.writer import Writer
 from partition._system.segment import Segment
 
 
@@ -39,7 +39,7 @@ def dealt_samples(pipeline: Pipeline, plan: Plan, sharding: Sharding) -> Parcels
         )
         parcels = _routed(pipeline, plan, (block.pack() for block, _ in read), items)
         blocks = stack.enter_context(closing(pipeline.in_order(parcels, plan.length)))
-        results = stack.enter_context(closing(pipeline.results(plan.rows, blocks)))
+        results = stack.enter_context(closing(pipeline.run(plan.rows, blocks)))
         loaded = ((result.block, None) for result in results)
         yield from pipeline.budgeted(loaded, plan.length, plan.rows)
         next(blocks, None)  # a rank with no rows has a stretch to read all the same
@@ -68,16 +68,17 @@ class Destination:
     on_failure: ExitStack
 
     def write_alone(self, parcels: Parcels, length: int) -> Store:
-        if self.entry is None:
-            target, path = Segment.create(tag=self.pipeline.limits.tag), ""
-            self.on_failure.callback(target.close)
-        else:
-            target, path = self.entry.draft(self.on_failure)
+        if self.entry is not None:
+            with self.pipeline.spooled(parcels, length) as spool:
+                target, path = self.entry.draft(self.on_failure)
+                spool.copy_to(target, spool.schema, {})
+            return self.entry.commit(Store(target, spool.schema), path, self.note)
+        target = Segment.create(tag=self.pipeline.limits.tag)
+        self.on_failure.callback(target.close)
         with closing(Writer(target, self.pipeline.scratch(), length)) as writer, closing(parcels):
             for parcel in parcels:
                 writer.append(*parcel)
-            store = writer.finish()
-        return store if self.entry is None else self.entry.commit(store, path, self.note)
+            return writer.finish()
 
     def write_with(self, mates: Sequence[int], parcels: Parcels, length: int) -> Store:
         """Return the store in which each of a machine's ranks has put its samples, in turn."""
@@ -89,9 +90,7 @@ class Destination:
                 offered = entry.draft(self.on_failure)
             target = sharing.attach(ranks, mates[0], offered)
         self.on_failure.callback(target.close)
-        with closing(Spool(self.pipeline.scratch(), length)) as part, closing(parcels):
-            for parcel in parcels:
-                part.append(*parcel)
+        with self.pipeline.spooled(parcels, length) as part:
             store = sharing.merge(ranks, mates, part, target)
         if entry is None:
             return store

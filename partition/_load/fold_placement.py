@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from partition._comm import moving
 from partition._comm.channel import require_connection
 from partition._comm.collective import Collective, together
+from partition._frameworks.guards import check_exchange
 from partition._load.digests import DatasetName
 from partition._load.pipeline import Pipeline
 from partition._load.placement import Placement
@@ -96,6 +97,7 @@ class FoldPlacement(Placement, stored_as="FoldPlacement"):
     def _move(self, old: FoldSpec, new: FoldSpec, assignment: Assignment) -> None:
         rank = self.world.rank
         with together(self.world, "exchange()") as ranks:
+            check_exchange(self.fold)
             store = self.store
             before = self._assignment(old)
             ranks.require_equal(

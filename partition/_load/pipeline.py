@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, count
@@ -53,10 +53,10 @@ class Pipeline:
     def samples(self, rows: Index) -> Parcels:
         """Yield a sample for each of `rows`. Each row is loaded once, in the source's order."""
         order = reading.SourceOrder(rows)
-        with closing(self.results(order.rows)) as results:
+        with closing(self.run(order.rows)) as results:
             yield from order.restore(loaded.block for loaded in results)
 
-    def results(self, rows: Index, blocks: Iterable[Block] | None = None, run: int = 0) -> Results:
+    def run(self, rows: Index, blocks: Iterable[Block] | None = None, run: int = 0) -> Results:
         """Yield what becomes of these rows, in turn. No result crosses a multiple of `run`.
 
         `blocks` has the rows as the source gives them, if they have been read already.
@@ -117,10 +117,17 @@ class Pipeline:
 
     def in_order(self, parcels: Parcels, length: int) -> Blocks:
         """Yield `length` rows by their positions, once all have come."""
-        with closing(Spool(self.scratch(), length)) as spool, closing(parcels):
-            for parcel in self.budgeted(parcels, length):
-                spool.append(*parcel)
+        budgeted = self.budgeted(parcels, length)
+        with closing(parcels), self.spooled(budgeted, length) as spool:
             yield from spool.blocks()
+
+    @contextmanager
+    def spooled(self, parcels: Parcels, length: int) -> Iterator[Spool]:
+        with closing(Spool(self.scratch(), length)) as spool:
+            with closing(parcels):
+                for parcel in parcels:
+                    spool.append(*parcel)
+            yield spool
 
     def _execute(
         self, apply: Apply, chunks: Iterator[Chunk], rows: Index, bar: Progress
@@ -154,7 +161,7 @@ class Pipeline:
 
     def budgeted(
         self, parcels: Iterable[Parcel], length: int, rows: Index | None = None
-    ) -> Iterator[Parcel]:
+    ) -> Parcels:
         budget = self.budget(length, rows)
         for block, positions in parcels:
             if budget is not None and len(block):

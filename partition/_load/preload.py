@@ -34,8 +34,8 @@ from partition._load.pipeline import Pipeline
 from partition._load.placement import Placement
 from partition._load.plan import FoldPlan, Plan, StretchPlan, slots_of
 from partition._load.uneven import Unrouted
-from partition._order import guards
 from partition._order.fold import Fold, note_content, spec_of
+from partition._order.held import are_on, check_source
 from partition._order.sharding import digest
 from partition._order.world import ARGUMENTS, World, find_world, local_size
 from partition._sources.kinds import parse_columns, parse_source
@@ -92,7 +92,7 @@ class _Preload:
         self.world = world
         self.ranks = ranks
         self.on_failure = on_failure
-        self.split_among = guards.check_source(data, world)
+        self.split_among = check_source(data, world)
         self.fields = parse_columns(arguments.columns)
         self.source = data if isinstance(data, Deferred) else self._parsed(data)
         self.is_uneven = bool(arguments.flatten or arguments.max_errors or self.source is data)
@@ -130,7 +130,7 @@ class _Preload:
         arguments = self.arguments
         names = ("cooperative", "batched", "flatten", "max_errors")
         modes = {name: int(getattr(arguments, name)) for name in names}
-        load = digests.load_name(arguments.load) if guards.are_on() else arguments.load is not None
+        load = digests.load_name(arguments.load) if are_on() else arguments.load is not None
         self.ranks.require_equal(
             {
                 "source": self.state_digest,

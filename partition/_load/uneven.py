@@ -55,7 +55,7 @@ def load_share(
     errors: dict[int, RowError] = {}
     budget = pipeline.budget(len(rows))
     pending = 0  # the bytes of a row that is not finished
-    with closing(pipeline.results(rows, run=run)) as results:
+    with closing(pipeline.run(rows, run=run)) as results:
         for loaded in results:
             errors |= {error[0]: error for error in loaded.errors}
             if len(errors) > most_errors:

@@ -11,11 +11,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from partition._frameworks import usage
 from partition._load.arguments import Arguments
 from partition._load.placement import Placement
 from partition._load.preload import preload
 from partition._load.uneven import error_frame
-from partition._order import guards
 from partition._order.checks import share, whole_number
 from partition._order.fold import Fold, spec_of
 from partition._order.world import World
@@ -68,7 +68,6 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
     """
 
     _packed = ("_placement",)
-    _watch: guards.LoaderWatch | None = None
 
     def __init__(
         self,
@@ -113,7 +112,7 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
         )
         self._placement = preload(source, arguments)
         self.transform = transform
-        self._watch = guards.LoaderWatch(self._placement.length) if self._split_among() else None
+        usage.note_dataset(self)
 
     @classmethod
     def build_once(cls: type[D], make: Callable[[], Any], **options: Any) -> D:
@@ -162,18 +161,18 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
         is_split = not placement.is_whole and placement.world.size > 1
         return placement.world if is_split else placement.split_among
 
+    def _index_fold(self) -> Fold | None:
+        """Return the fold, if an index is a position in it."""
+        return None if self._placement.is_whole else self.fold
+
     def _content_digest(self) -> str | None:
         return spec_of(self.fold).content
 
     def __len__(self) -> int:
-        if world := self._split_among():
-            guards.check_split(world)
         return self._placement.length
 
     def __getitem__(self, index: Any) -> Any:
         placement = self._placement
-        if self._watch is not None:
-            self._watch.fetching()
         generation = index.generation if type(index) is Position else placement.generation
         try:
             if isinstance(index, slice | list) or getattr(index, "ndim", 0) > 0:
@@ -205,6 +204,7 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
         """Return one field of the fold's stored samples, read-only and in fold order."""
         values = self._placement.column(name)
         values.flags.writeable = False
+        usage.note_column(values, self.fold)
         return values
 
     def array(self, name: Any) -> NDArray[Any]:
@@ -228,19 +228,18 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
             history = spec.sharding.extend(spec.history, epoch, fraction)
             self._placement.follow(history, spec.sharding.seed)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return guards.unwatched(vars(self))
-
     def _pack(self) -> dict[str, Any]:
         return {"placement": self._placement}
 
     def _unpack(self, values: dict[str, Any]) -> None:
         self._placement = values["placement"]
+        usage.note_dataset(self)
 
     def _upgrade(self, state: dict[str, Any]) -> None:
         from partition._legacy.datasets import dataset_attributes
 
         vars(self).update(dataset_attributes(state))
+        usage.note_dataset(self)
 
     def __repr__(self) -> str:
         length = self._placement.length

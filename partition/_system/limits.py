@@ -24,13 +24,14 @@ _MEMORY_FILES = (
 )
 
 
-class Room(NamedTuple):
+class MemoryLimit(NamedTuple):
     """Bytes that can still be had under one limit."""
 
     available: int
     name: str
     is_shared: bool = True  # among the ranks on this machine
     in_memory_files: int | None = None  # the bytes under this limit that such files take
+    total: int = 0  # the limit itself
 
 
 def _control_groups(controller: str) -> list[Path]:
@@ -62,10 +63,11 @@ def _folders(membership: str, mounts: list[list[str]], controller: str) -> Itera
                 yield from (folder.joinpath(*steps[:n]) for n in range(len(steps), -1, -1))
 
 
-def rooms() -> list[Room]:
+def rooms() -> list[MemoryLimit]:
     """Return what is left of the machine's RAM and of each cgroup limit above this process."""
     memory = psutil.virtual_memory()
-    found = [Room(memory.available, "this machine's RAM", True, getattr(memory, "shared", None))]
+    in_files = getattr(memory, "shared", None)
+    found = [MemoryLimit(memory.available, "this machine's RAM", True, in_files, memory.total)]
     for folder in _control_groups("memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             if not os.access(f"{folder}/{limit_file}", os.R_OK):  # quicker than failing to open
@@ -79,7 +81,7 @@ def rooms() -> list[Room]:
                 # SLURM gives each task a group of its own, inside the job's.
                 is_shared = not folder.name.startswith("task_")
                 left, in_files = max(0, limit - used), counts.get(f"{prefix}shmem")
-                found.append(Room(left, f"the cgroup {folder}", is_shared, in_files))
+                found.append(MemoryLimit(left, f"the cgroup {folder}", is_shared, in_files, limit))
     return found
 
 

@@ -148,7 +148,7 @@ def given_folds(rank, folder):
     assert dataset.fold == partition(41, stratify=labels, rows=[row["id"] for row in GOOD])
     with pytest.raises(ValueError, match="stratify="):
         PreloadedDataset(ROWS, pieces, fold=partition(41, stratify=labels), flatten=True)
-    with pytest.warns(UserWarning, match="no sample"):
+    with pytest.raises(ValueError, match="no sample for any of the 41 rows"):
         assert list(PreloadedDataset(ROWS, lambda row: None, flatten=True)) == []
 
     def sums(rows):

@@ -127,7 +127,7 @@ def test_threads_respect_a_cpu_quota(tmp_path, monkeypatch):
 
 def load_in_turn(rank):
     # 50 MB in all. The second rank finds 30 left, and must see that its neighbour is done.
-    limits.rooms = lambda: [limits.Room((50 - 20 * rank) * MB, "a test")]
+    limits.rooms = lambda: [limits.MemoryLimit((50 - 20 * rank) * MB, "a test")]
     kept = []
     if rank == 1:
         dist.barrier()
