@@ -1,6 +1,7 @@
 """flatten, max_errors, batched and build_once, against the list that one process makes."""
 
 import gc
+import re
 import time
 import weakref
 from functools import partial
@@ -106,7 +107,9 @@ def every_case(rank, folder, machines):
                     "row": broken,
                     "error": [f"OSError: bad {n}" for n in broken],
                 }
-                assert sum("dataset.errors" in line.getMessage() for line in log.buffer) == bool(broken)
+                assert sum("dataset.errors" in line.getMessage() for line in log.buffer) == bool(
+                    broken
+                )
                 if "flatten" not in options:
                     assert dataset.column("id").tolist() == list(dataset.fold)
             dataset.exchange(1), expected.exchange(1)
@@ -149,7 +152,7 @@ def given_folds(rank, folder):
     with pytest.raises(ValueError, match="stratify="):
         PreloadedDataset(ROWS, pieces, fold=partition(41, stratify=labels), flatten=True)
     with pytest.raises(ValueError, match="no sample for any of the 41 rows"):
-        assert list(PreloadedDataset(ROWS, lambda row: None, flatten=True)) == []
+        PreloadedDataset(ROWS, lambda row: None, flatten=True)
 
     def sums(rows):
         return {"sum": [sum(rows)], "first": [rows[0]]}
@@ -270,8 +273,8 @@ def test_a_list_of_shards_is_watched_and_a_broken_one_is_named(write, tmp_path):
     for text in ("a b", "c d e"):
         shard = write(text, "one.shard")
         assert cached() == text.split()
-    with pytest.warns(UserWarning, match=r"ZeroDivisionError.*one\.shard"):
-        PreloadedDataset([shard], lambda path: 1 / 0, max_errors=1)
+    (cause,) = PreloadedDataset([shard], lambda path: 1 / 0, max_errors=1).errors["error"]
+    assert re.search(r"ZeroDivisionError.*one\.shard", cause)
     with pytest.warns(UserWarning, match=r"return \[sample\]"):
         PreloadedDataset([1], lambda row: (np.zeros(3), row), flatten=True)
 

@@ -36,3 +36,5 @@ class FilesSource:
         if self._needs_bytes:
             self._reader.expect(rows)
         yield
+        if self._needs_bytes:
+            self._catalog.verify(rows)
