@@ -20,6 +20,7 @@ from typing import Any
 import torch.distributed as dist
 
 from partition._frameworks.tallies import Passes, Tally, conflict
+from partition._order.fold import FoldSpec
 from partition._order.held import are_on
 from partition._order.world import World, group_is_up
 
@@ -174,6 +175,11 @@ def begin(world: World, facts: Mapping[str, Any], epoch: int | None) -> Check:
     if epoch is not None:
         passes.epoch = epoch if passes.epoch is None else max(epoch, passes.epoch)
     return Check(comparison, name)
+
+
+def about(spec: FoldSpec) -> tuple[World, dict[str, Any], None]:
+    """Return the arguments of `begin` for a pass over a fold that no epoch bears on."""
+    return spec.world, {**spec.sharding.identity, "content": spec.content}, None
 
 
 def _digest(value: object) -> str:

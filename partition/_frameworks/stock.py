@@ -80,14 +80,12 @@ class _StockPass:
         if guards.is_fold_sampler(sampler):
             self._check = agreement.begin(*sampler._pass_facts())
         elif self._folds and type(sampler) in (SequentialSampler, RandomSampler):
-            spec = spec_of(self._folds[0])
-            facts = {**spec.sharding.identity, "content": spec.content}
-            self._check = agreement.begin(spec.world, facts, None)
+            self._check = agreement.begin(*agreement.about(spec_of(self._folds[0])))
 
     def _first_indices(self) -> Any:
         sampler = self._sampler
         if guards.is_fold_sampler(sampler):
-            return sampler._cursor.current.delivered()
+            return sampler._cursor.last.delivered()
         is_fixed = type(sampler) is DistributedSampler and not sampler.shuffle
         if is_fixed or type(sampler) in (SequentialSampler, range, list, Fold):
             return [index for index, _ in zip(sampler, range(usage.FIRST), strict=False)]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,18 +12,19 @@ from numpy.typing import ArrayLike, NDArray
 
 from partition._frameworks import agreement
 from partition._order.fold import Fold, spec_of
+from partition._order.held import folds_in
 
-FIRST = 1024  # indices of a pass, which are enough to tell two orders apart
+FIRST = 1024  # rows of a pass, which are enough to tell two orders apart
 
 
-class Use(NamedTuple):
-    dataset: Any
+class _Use(NamedTuple):
+    dataset: weakref.ref[Any]
     has_passed: bool
-    first: NDArray[np.int64] | None  # the indices with which its last whole pass began, if known
+    first: NDArray[np.int64] | None  # the rows with which its last whole pass began, if known
 
 
-_USES: dict[int, Use] = {}  # by the dataset's id, the latest last; they hold it weakly
-_COLUMNS: dict[int, weakref.ref[Fold]] = {}
+_USES: dict[int, _Use] = {}  # by the dataset's id, the latest last
+_COLUMNS: dict[int, weakref.ref[Fold]] = {}  # by the array's id
 
 
 def note_dataset(dataset: Any) -> None:
@@ -33,26 +34,24 @@ def note_dataset(dataset: Any) -> None:
 
 def note_pass(dataset: Any, indices: ArrayLike | None) -> None:
     """Record that a pass over these indices, or over unknown ones, has come to its end."""
-    _note(dataset, True, None if indices is None else np.asarray(indices)[:FIRST].astype(np.int64))
+    first = None if indices is None else np.asarray(indices)[:FIRST].astype(np.int64)
+    if first is not None and (fold := _index_fold(dataset)) is not None:
+        first = fold.indices[first]
+    elif first is not None and (fold := _fold_of(dataset)) is not None:
+        first = spec_of(fold).sharding.row_numbers(first)
+    _note(dataset, True, first)
 
 
 def _note(dataset: Any, has_passed: bool, first: NDArray[np.int64] | None) -> None:
-    key = id(dataset)
+    key, forget = id(dataset), _USES.pop
     with contextlib.suppress(TypeError):  # a list, or a class with slots
-        held = weakref.ref(dataset, lambda _, uses=_USES: uses.pop(key, None))  # type: ignore[misc]
-        _USES.pop(key, None)
-        _USES[key] = Use(held, has_passed, first)
+        held = weakref.ref(dataset, lambda _: forget(key, None))
+        forget(key, None)
+        _USES[key] = _Use(held, has_passed, first)
 
 
 def is_known(dataset: Any) -> bool:
     return id(dataset) in _USES
-
-
-def uses() -> Iterator[Use]:
-    """Yield the live datasets, the one that was used last first."""
-    for use in reversed(list(_USES.values())):
-        if (dataset := use.dataset()) is not None:
-            yield use._replace(dataset=dataset)
 
 
 def note_column(values: NDArray[Any], fold: Fold) -> None:
@@ -63,3 +62,56 @@ def note_column(values: NDArray[Any], fold: Fold) -> None:
 def is_column(values: object, fold: Fold) -> bool:
     """Whether `column()` returned these very values, in this fold's order."""
     return id(values) in _COLUMNS and _COLUMNS[id(values)]() == fold
+
+
+def other_order(fold: Fold) -> str | None:
+    """Return why values for this fold may well be in another order than its own."""
+    if _other_order(fold) is None:
+        return None
+    gc.collect()
+    return _other_order(fold)
+
+
+def _other_order(fold: Fold) -> str | None:
+    live = [
+        (use, data) for use in reversed(list(_USES.values())) if (data := use.dataset()) is not None
+    ]
+    for is_meant in (
+        lambda data: _fold_of(data) is fold,
+        lambda data: _fold_of(data) == fold,
+        lambda data: _has_rows_of(data, fold),
+    ):
+        for use, data in live:
+            if not is_meant(data):  # type: ignore[no-untyped-call]
+                continue
+            if use.has_passed:
+                is_same = use.first is not None and np.array_equal(use.first, fold.indices[:FIRST])
+                return None if is_same else "the last pass over these rows had another order"
+            if (held := _index_fold(data)) is not None:
+                is_same = np.array_equal(held.indices, fold.indices)
+                return None if is_same else "a dataset holds these rows in another order"
+    return None
+
+
+def _index_fold(dataset: Any) -> Fold | None:
+    """Return the fold in which an index of the dataset is a position."""
+    folds = (held.fold for held in folds_in(dataset) if held.fold is not None)
+    return next((fold for fold in folds if len(fold) == len(dataset)), None)
+
+
+def _fold_of(dataset: Any) -> Fold | None:
+    fold = getattr(dataset, "fold", None)
+    return fold if isinstance(fold, Fold) else _index_fold(dataset)
+
+
+def _has_rows_of(dataset: Any, fold: Fold) -> bool:
+    """Whether the fold may have been made for this dataset, or for its source."""
+    if (own := _fold_of(dataset)) is None:
+        return len(dataset) == fold.total
+    ours, theirs = spec_of(own), spec_of(fold)
+    is_other_data = None not in (ours.content, theirs.content) and ours.content != theirs.content
+    is_same_rows = all(
+        ours.sharding.identity[name] == theirs.sharding.identity[name]
+        for name in ("row count", "rows")
+    )
+    return is_same_rows and ours.world.size == theirs.world.size and not is_other_data

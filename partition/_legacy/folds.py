@@ -17,9 +17,7 @@ NAMES: dict[str, Any] = {
     "_folds.plan.Step": Exchange,
     "_folds.plan.Deal": StandIn,
     "_folds.plan.Plan": Sharding,
-    # A loader held the first two in place of its methods, and a Lightning module the others.
-    "integrations._lightning_state.state_dict": StandIn,
-    "integrations._lightning_state.load_state_dict": StandIn,
+    # A Lightning module holds its trainer, and that its loops and loaders.
     "integrations._lightning_state._set_up_again": StandIn,
     "integrations._lightning._TokenBatches": StandIn,
 }

@@ -1,3 +1,1 @@
-"""All that knows Lightning, Accelerate or Trainer. The private modules import none of them."""
-
-import partition._frameworks  # noqa: F401
+"""FoldLoader under Accelerate and Hugging Face's Trainer. Lightning needs no import."""

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from partition.integrations._state_files import read_state, write_state
+from accelerate import Accelerator
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 
 
-def peers(accelerator: Any) -> int:
+def peers(accelerator: Accelerator) -> int:
     """Return how many neighbouring processes work on the same batch."""
     if (plugin := getattr(accelerator.state, "deepspeed_plugin", None)) is not None:
         return max(1, int(plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 1)))
@@ -22,14 +23,14 @@ def peers(accelerator: Any) -> int:
     return math.prod(mesh[name].size() for name in ("tp", "cp") if name in names)  # type: ignore[index]
 
 
-def group_hint(accelerator: Any) -> str:
+def group_hint(accelerator: Accelerator) -> str:
     """Return code that gives the data-parallel group, whichever dimensions the mesh has."""
     count = peers(accelerator)
     shape = accelerator.num_processes // count, count
     return f'init_device_mesh("{accelerator.device.type}", {shape}).get_group(0)'
 
 
-def register(accelerator: Any, loader: Any, gather: Callable[..., Any]) -> None:
+def register(accelerator: Accelerator, loader: Any, gather: Callable[..., Any]) -> None:
     """Add a prepared loader. `gather` stands in for gather_for_metrics, and is given that."""
     if getattr(accelerator.gather_for_metrics, "func", None) is not gather:
         accelerator.gather_for_metrics = partial(
@@ -41,7 +42,7 @@ def register(accelerator: Any, loader: Any, gather: Callable[..., Any]) -> None:
     _tell_deepspeed(accelerator, loader)
 
 
-def _tell_deepspeed(accelerator: Any, loader: Any) -> None:
+def _tell_deepspeed(accelerator: Accelerator, loader: Any) -> None:
     """Fill in an `auto` batch size, which DeepSpeed takes from the loaders that prepare() gets."""
     plugin = getattr(accelerator.state, "deepspeed_plugin", None)
     if plugin is None or loader.batch_size is None:
@@ -54,19 +55,34 @@ def _tell_deepspeed(accelerator: Any, loader: Any) -> None:
         plugin.deepspeed_config[_MICRO_BATCH] = (min if plugin.is_train_batch_min else max)(sizes)
 
 
-def _with_samplers(accelerator: Any) -> Iterator[tuple[str, Any]]:
+def _with_samplers(accelerator: Accelerator) -> Iterator[tuple[str, Any]]:
     """Yield the loaders whose state is each rank's own, and the names of their files."""
     for number, loader in enumerate(accelerator._dataloaders):
         if not getattr(loader, "is_own_order", True):
             yield f"fold_loader_{number}", loader
 
 
-def _save(accelerator: Any, models: Any, weights: Any, folder: str) -> None:
+def _save(accelerator: Accelerator, models: object, weights: object, folder: str) -> None:
     for name, loader in _with_samplers(accelerator):
         write_state(Path(folder), name, accelerator.process_index, loader.state_dict())
 
 
-def _load(accelerator: Any, models: Any, folder: str) -> None:
+def _load(accelerator: Accelerator, models: object, folder: str) -> None:
     for name, loader in _with_samplers(accelerator):
         if (state := read_state(Path(folder), name, accelerator.process_index)) is not None:
             loader.load_state_dict(state)
+
+
+def _path(folder: Path, name: str, rank: int) -> Path:
+    return folder / (f"{name}.rank{rank}.json" if rank else f"{name}.json")
+
+
+def write_state(folder: Path, name: str, rank: int, state: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    _path(folder, name, rank).write_text(json.dumps(state))
+
+
+def read_state(folder: Path, name: str, rank: int) -> dict[str, Any] | None:
+    """Return a rank's own loader state in a checkpoint's folder, or else rank 0's."""
+    paths = (path for path in (_path(folder, name, rank), _path(folder, name, 0)) if path.exists())
+    return next((json.loads(path.read_text()) for path in paths), None)

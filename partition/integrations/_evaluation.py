@@ -8,13 +8,29 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
+from accelerate.utils import recursively_apply
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
-from partition.integrations._gathering import are_tensors, each, gather_objects, gather_tensors
-from partition.integrations._ranks import from_all
+from partition._frameworks import agreement
+from partition._frameworks.ranks import from_all
+from partition._order.fold import FoldSpec
+from partition._order.shuffles import Index
+from partition.integrations._gathering import are_tensors, gather_objects, gather_tensors
 
 
-def ranks_of_all(rank: int, size: int, rows: Any) -> list[int]:
+def in_source_order(gathered: Any, rows: Index) -> Any:
+    """Sort the gathered steps by their rows, where they form one array."""
+    order = np.argsort(rows, kind="stable")
+    return recursively_apply(
+        lambda held: held[order],
+        gathered,
+        test_type=lambda held: isinstance(held, np.ndarray) and held.shape[:1] == order.shape,
+    )
+
+
+def ranks_of_all(rank: int, size: int, rows: object) -> list[int]:
     """Return each process's rank in a world that the user chose. Collective.
 
     Args:
@@ -45,7 +61,7 @@ class Steps:
     """
 
     def __init__(self, count: int, size: int, rank: int, ranks: list[int], is_whole: bool) -> None:
-        self._count, self._rank, self._ranks, self._is_whole = count, rank, ranks, is_whole
+        self._count, self._rank, self._ranks, self.is_whole = count, rank, ranks, is_whole
         world = self._world = len(set(ranks))
         self._firsts = {rank: process for process, rank in reversed(list(enumerate(ranks)))}
         even, spare = divmod(count, world)
@@ -58,14 +74,14 @@ class Steps:
     def _places(self, span: range, rank: int) -> range:
         """Return a rank's places in the list of all rows. Padding has none."""
         first, last = span.start * self._world, min(span.stop * self._world, self._count)
-        if self._is_whole:
+        if self.is_whole:
             return range(first, last)[rank * len(span) : (rank + 1) * len(span)]
         return range(first + rank, last, self._world)
 
     def __iter__(self) -> Iterator[list[int]]:
         for span in self._spans:
             places = self._places(span, self._rank)
-            yield list(places if self._is_whole or not places else span) or [0]
+            yield list(places if self.is_whole or not places else span) or [0]
 
     def kept(self, step: int) -> list[list[bool]]:
         span = self._spans[step]
@@ -74,7 +90,7 @@ class Steps:
             for process, rank in enumerate(self._ranks)
         ]
 
-    def places(self) -> Any:
+    def places(self) -> Index:
         """Return the place of each row that is gathered."""
         ranks = list(dict.fromkeys(self._ranks))
         parts = (self._places(span, rank) for span in self._spans for rank in ranks)
@@ -82,20 +98,26 @@ class Steps:
 
 
 class Evaluation(DataLoader[Any]):
-    """A loader over Steps, with the attributes that Accelerate reads from one of its own.
-
-    Args:
-        rows: The source's row number for each that is gathered.
-    """
+    """A loader over Steps, with the attributes that Accelerate reads from one of its own."""
 
     end_of_dataloader = False
     remainder = 0
 
     def __init__(
-        self, loader: DataLoader[Any], steps: Steps, rows: Any, accelerator: Any, by_object: bool
+        self,
+        loader: DataLoader[Any],
+        steps: Steps,
+        spec: FoldSpec,
+        accelerator: Accelerator,
+        by_object: bool,
     ) -> None:
-        self.base_dataloader, self.order = loader, np.argsort(rows, kind="stable")
-        self._steps, self._accelerator, self._by_object = steps, accelerator, by_object
+        items = steps.places() if steps.is_whole else spec.assignment().order[steps.places()]
+        self.rows = spec.sharding.row_numbers(items)  # of the samples, as they are gathered
+        self.base_dataloader = loader
+        self._steps = steps
+        self._spec = spec
+        self._accelerator = accelerator
+        self._by_object = by_object
         self._kept: list[list[bool]] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -111,7 +133,10 @@ class Evaluation(DataLoader[Any]):
         state._add_dataloader(self)
         try:
             for step, batch in enumerate(self.base_dataloader):
-                self._kept, self.end_of_dataloader = self._steps.kept(step), step == len(self) - 1
+                self._kept = self._steps.kept(step)
+                self.end_of_dataloader = step == len(self) - 1
+                if self.end_of_dataloader:
+                    agreement.begin(*agreement.about(self._spec)).finish()
                 yield batch
         finally:
             state._remove_dataloader(self)
@@ -121,9 +146,9 @@ class Evaluation(DataLoader[Any]):
         size = len(self._kept[0])
         if are_tensors(values) and not self._by_object:
             # Trainer repeats a loss for a full batch, however short this one is.
-            own = each(lambda tensor: tensor[:size] if tensor.ndim else tensor, values)
+            own = recursively_apply(lambda tensor: tensor[:size] if tensor.ndim else tensor, values)
             return gather_tensors(self._accelerator, own, self._kept)
-        return each(self._gather_objects, values, list)
+        return tree_map(self._gather_objects, values, is_leaf=lambda held: isinstance(held, list))
 
     def _gather_objects(self, values: Sequence[Any] | torch.Tensor) -> Any:
         size = len(self._kept[0])
@@ -132,12 +157,3 @@ class Evaluation(DataLoader[Any]):
             return gather_objects(values, self._kept) if is_rows else [*map(self.gather, values)]
         own = torch.atleast_1d(values)[:size].cpu()
         return torch.stack(gather_objects(own, self._kept)).to(values.device)
-
-    def in_source_order(self, gathered: Any) -> Any:
-        """Put the gathered steps in the order of the source, where they form one array."""
-
-        def ordered(held: Any) -> Any:
-            is_rows = isinstance(held, np.ndarray) and held.shape[:1] == self.order.shape
-            return held[self.order] if is_rows else held
-
-        return each(ordered, gathered)

@@ -6,39 +6,31 @@ under a token budget differ in size, and tensor-parallel peers hold the same row
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from accelerate import Accelerator
+from accelerate.utils import recursively_apply
 
-from partition.integrations._ranks import from_all
+from partition._frameworks.ranks import from_all
 
 Kept = list[list[bool]]  # for each process, which samples of its batch count
 
 
-class Batch(NamedTuple):
-    """What the other processes must know of this one's batch."""
-
-    size: int
-    padding: range  # its places that only repeat a row
-    row: int = -1  # its only row, if that may be in another batch too
-
-
-def kept_of_all(accelerator: Any, batch: Batch, peers: int, seen: set[int]) -> Kept:
+def kept_of_all(accelerator: Accelerator, size: int, padding: range, peers: int) -> Kept:
     """Pool which samples count. Collective.
 
     Args:
+        size, padding: Of this process's batch.
         peers: How many neighbouring processes have the same batch. The first of them counts.
-        seen: The `row` of each batch so far in the pass. This step's are added.
     """
-    own = [[batch.size, batch.padding.start, batch.padding.stop, batch.row]]
-    kept, pooled = [], accelerator.gather(torch.tensor(own, device=accelerator.device)).tolist()
-    for process, (size, start, stop, row) in enumerate(pooled):
-        counts = process % peers == 0 and row not in seen
-        kept.append([counts and not start <= place < stop for place in range(size)])
-        seen.update([row] if row >= 0 else [])
-    return kept
+    own = torch.tensor([[size, padding.start, padding.stop]], device=accelerator.device)
+    return [
+        [process % peers == 0 and not start <= place < stop for place in range(theirs)]
+        for process, (theirs, start, stop) in enumerate(accelerator.gather(own).tolist())
+    ]
 
 
 def are_tensors(values: Any) -> bool:
@@ -47,17 +39,7 @@ def are_tensors(values: Any) -> bool:
     return isinstance(values, torch.Tensor)
 
 
-def each(function: Callable[[Any], Any], values: Any, leaves: Any = torch.Tensor) -> Any:
-    """Apply a function to the leaves of nested lists, tuples and mappings."""
-    if isinstance(values, leaves) or not isinstance(values, Mapping | list | tuple):
-        return function(values)
-    kind: Any = type(values)
-    if isinstance(values, Mapping):
-        return kind({key: each(function, held, leaves) for key, held in values.items()})
-    return getattr(kind, "_make", kind)([each(function, held, leaves) for held in values])
-
-
-def gather_tensors(accelerator: Any, values: Any, kept: Kept) -> Any:
+def gather_tensors(accelerator: Accelerator, values: Any, kept: Kept) -> Any:
     """Gather nested tensors. Those with one entry a sample lose the samples that do not count."""
     most = max(map(len, kept))
     mask = torch.tensor([flag for flags in kept for flag in flags + [False] * (most - len(flags))])
@@ -69,7 +51,7 @@ def gather_tensors(accelerator: Any, values: Any, kept: Kept) -> Any:
         has_rows = tensor.ndim and gathered.shape[:1] == mask.shape
         return gathered[mask.to(gathered.device)] if has_rows else gathered
 
-    return each(gather, values)
+    return recursively_apply(gather, values)
 
 
 def gather_objects(values: Any, kept: Kept) -> list[Any]:

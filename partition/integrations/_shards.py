@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, Sampler
 
-from partition.integrations._ranks import from_all
+from partition._frameworks.ranks import from_all
+from partition._system.generators import generators_kept
 
 _ENOUGH = 16  # batches, to tell two orders apart
 _CHANGING = (
@@ -64,16 +65,8 @@ def _first_batches(batches: Any) -> list[list[int]]:
             f"The sampler cannot be copied ({error}), to see whether it gives each rank rows of "
             "its own. Pass a list, or an object whose __iter__ starts afresh."
         ) from None
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    try:
-        torch.default_generator.manual_seed(0)
-        np.random.seed(0)
-        random.seed(0)
+    with generators_kept(seed=0):
         return [list(map(int, batch)) for batch in islice(trial, _ENOUGH)]
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
 
 
 class Shard:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler, prepare_data_loader
 from accelerate.utils import send_to_device, synchronize_rng_states
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import DataLoader
 
-from partition._order.cursor import Cursor
+from partition._frameworks.callers import is_called_by
+from partition._frameworks.guards import extras
+from partition._frameworks.ranks import first_ranks_seed, require_data_parallel
+from partition._order.cursors import Pass
+from partition._order.schedule_cursor import ScheduleCursor, SchedulePass
+from partition._order.shuffles import Index
 from partition._order.world import SUBGROUP, World
 from partition._serve import workers
-from partition._serve.loader import FoldLoader, cursor_in
+from partition._serve.loader import FoldLoader, cursor_in, with_batch_size
 from partition._serve.sampler import FoldSampler
-from partition.integrations import _accelerator, _callers, _gathering
-from partition.integrations._lightning import suggest_seed
-from partition.integrations._ranks import require_data_parallel
+from partition.integrations import _accelerator, _gathering
 from partition.integrations._shards import Shard, is_split
 
 __all__ = ["prepare_loader"]
@@ -32,7 +34,7 @@ _OPTIONS = (
 _END = object()
 
 
-def prepare_loader(loader: DataLoader[Any], accelerator: Any) -> DataLoader[Any]:
+def prepare_loader(loader: DataLoader[Any], accelerator: Accelerator) -> DataLoader[Any]:
     """Return `loader` as `accelerator.prepare(loader)` would, but with all of its rows.
 
     Batches arrive on the accelerator's device, gradients are synchronised on the last one, and
@@ -47,8 +49,8 @@ def prepare_loader(loader: DataLoader[Any], accelerator: Any) -> DataLoader[Any]
     """
     if isinstance(loader, Prepared):
         return loader
-    if isinstance(loader, FoldLoader) and not isinstance(cursor_in(loader), Cursor):
-        if loader.batch_sampler is None or cursor_in(loader).resume is not None:
+    if isinstance(loader, FoldLoader) and not cursor_in(loader).is_own_order:
+        if loader.batch_sampler is None or cursor_in(loader).has_loaded_state:
             raise ValueError(
                 "With a sampler of your own, prepare_loader needs a batch_size or a batch_sampler, "
                 "and a state is loaded into the loader that it returns."
@@ -71,7 +73,7 @@ def _options_of(loader: DataLoader[Any], *more: str) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in (*_OPTIONS, *more) if hasattr(loader, name)}
 
 
-def data_parallel(world: World, accelerator: Any, is_movable: bool) -> tuple[int, int]:
+def data_parallel(world: World, accelerator: Accelerator, is_movable: bool) -> tuple[int, int]:
     """Return the rank and size by which rows are dealt, refusing a world at odds with the mesh.
 
     Args:
@@ -91,8 +93,9 @@ def data_parallel(world: World, accelerator: Any, is_movable: bool) -> tuple[int
     return (world.rank, world.size) if world.is_chosen or not is_movable else (rank, size)
 
 
-def _with_own_order(loader: FoldLoader, accelerator: Any) -> Prepared:
-    cursor: Any = cursor_in(loader)
+def _with_own_order(loader: FoldLoader, accelerator: Accelerator) -> Prepared:
+    cursor = cursor_in(loader)
+    assert isinstance(cursor, ScheduleCursor)
     _, size = data_parallel(cursor.world, accelerator, is_movable=False)
     is_padded = cursor.sharding.dealt > cursor.sharding.count and loader.max_tokens is None
     if is_padded and not accelerator.even_batches:
@@ -101,8 +104,8 @@ def _with_own_order(loader: FoldLoader, accelerator: Any) -> Prepared:
             "many. Leave the option out; or build the dataset with fold=partition(source, "
             "pad=False); or, over a whole dataset, pass FoldLoader a sampler."
         )
-    if accelerator.dataloader_config.data_seed is not None:
-        suggest_seed(cursor, accelerator.dataloader_config.data_seed)
+    if (seed := accelerator.dataloader_config.data_seed) is not None:
+        cursor.suggest_seed(partial(first_ranks_seed, seed, world=cursor.world))
     given = loader.batch_size if loader.max_tokens is None else None
     if accelerator.split_batches and size > 1:
         if given is None or given % size:
@@ -110,13 +113,11 @@ def _with_own_order(loader: FoldLoader, accelerator: Any) -> Prepared:
                 f"split_batches=True divides each batch among {size} ranks, so it needs a "
                 f"batch_size that is a multiple of {size}, and no max_tokens=."
             )
-        batches = BatchSampler(loader.sampler, given // size, loader.drop_last)
-        loader = copy.copy(loader)
-        vars(loader).update(batch_size=given // size, batch_sampler=batches)
+        loader = with_batch_size(loader, given // size)
     return Prepared(loader, accelerator, given, size)
 
 
-def with_sampler(loader: FoldLoader, accelerator: Any, is_own: bool) -> Prepared:
+def with_sampler(loader: FoldLoader, accelerator: Accelerator, is_own: bool) -> Prepared:
     """Prepare a loader over a whole dataset. `is_own` says that its sampler is split already."""
     rank, size = data_parallel(cursor_in(loader).world, accelerator, is_movable=True)
     if is_own and accelerator.split_batches and size > 1:
@@ -155,7 +156,7 @@ class Prepared(DataLoader[Any]):
     def __init__(
         self,
         loader: FoldLoader,
-        accelerator: Any,
+        accelerator: Accelerator,
         batch_size: int | None,
         size: int,
         generator: torch.Generator | None = None,
@@ -166,9 +167,9 @@ class Prepared(DataLoader[Any]):
                 "of a FoldLoader reads its own. Leave the option out."
             )
         self.base_dataloader, self.batch_size = loader, batch_size  # the batch size as it was given
-        self.cursor: Any = cursor_in(loader)
+        self.cursor = cursor_in(loader)
         # save_state() has all ranks write one file, which suits a state that they have in common.
-        self.use_stateful_dataloader = self.is_own_order = isinstance(self.cursor, Cursor)
+        self.use_stateful_dataloader = self.is_own_order = self.cursor.is_own_order
         self.gradient_state = accelerator.gradient_state
         self.device = accelerator.device if accelerator.device_placement else None
         self.total_batch_size = (batch_size or 1) * (1 if accelerator.split_batches else size)
@@ -179,15 +180,14 @@ class Prepared(DataLoader[Any]):
         self._ended: int | None = None  # the epoch of the last pass, if that was run to its end
         self._step = self._ahead = 0
         self._kept: _gathering.Kept | None = None
-        self._seen: set[int] = set()
         _accelerator.register(accelerator, self, _gather_for_metrics)
 
     def __getattr__(self, name: str) -> Any:
         if name == "base_dataloader":  # while being unpickled
             raise AttributeError(name)
         loader = self.base_dataloader
-        is_lossy = name == "batch_sampler" and (not self.is_own_order or _callers.extras(loader))
-        if is_lossy and _callers.is_called_by("accelerate.data_loader", "skip_first_batches"):
+        is_lossy = name == "batch_sampler" and (not self.is_own_order or extras(loader))
+        if is_lossy and is_called_by("accelerate.data_loader", "skip_first_batches"):
             raise RuntimeError(
                 "skip_first_batches would put a plain DataLoader in this one's place. Iterate the "
                 "prepared loader itself: after load_state it goes on where it was."
@@ -197,6 +197,13 @@ class Prepared(DataLoader[Any]):
     def __len__(self) -> int:
         return len(self.base_dataloader)
 
+    @property
+    def total_dataset_length(self) -> int:
+        """The number of rows on all ranks together."""
+        if isinstance(self.cursor, ScheduleCursor):
+            return self.cursor.sharding.count
+        return len(self.dataset)  # type: ignore[arg-type]
+
     def set_epoch(self, epoch: int) -> None:
         self._ended, self._ahead = None, 0
         self.base_dataloader.set_epoch(epoch)
@@ -204,7 +211,7 @@ class Prepared(DataLoader[Any]):
     def state_dict(self, pending: int = 0) -> dict[str, Any]:
         """Return where the caller is, or was before the last `pending` batches."""
         if pending or self._ahead:
-            return self.cursor.state_dict(pending + self._ahead)  # type: ignore[no-any-return]
+            return self.cursor.state_dict(pending + self._ahead)
         return self.base_dataloader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -213,23 +220,15 @@ class Prepared(DataLoader[Any]):
 
     def skip(self, batches: int) -> None:
         """Make the next pass begin after that many batches of this epoch."""
-        cursor = self.cursor
-        if self.is_own_order:
-            unit = self.base_dataloader.batch_size if self.max_tokens is None else 1
-            cursor.load(cursor.fresh().after(cursor.world.size, batches * (unit or 1)))
-        else:
-            synchronize_rng_states(self._rng_types, self._generator)
-            current = cursor.begin()
-            current.received = sum(1 for _ in islice(current, batches))
-            cursor.load_state_dict(cursor.state_dict())
+        synchronize_rng_states(self._rng_types, self._generator)
+        self.cursor.skip(batches)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        cursor = self.cursor
-        is_fixed = self.is_own_order and not (cursor.shuffle or cursor.exchange)
-        if self._ended == cursor.epoch and not is_fixed:
-            self.set_epoch(cursor.epoch + 1)
+        if self._ended == self.cursor.epoch:
+            self.set_epoch(self.cursor.epoch + 1)
         synchronize_rng_states(self._rng_types, self._generator)
-        epoch, self.end_of_dataloader, self._ended, self._seen = cursor.epoch, False, None, set()
+        epoch = self.cursor.epoch
+        self.end_of_dataloader, self._ended = False, None
         self.gradient_state._add_dataloader(self)
         try:
             for batch, is_last in self._counted() if self.is_own_order else self._looking_ahead():
@@ -242,59 +241,61 @@ class Prepared(DataLoader[Any]):
             self.gradient_state._remove_dataloader(self)
 
     def _counted(self) -> Iterator[tuple[Any, bool]]:
-        for self._step, batch in enumerate(self.base_dataloader):  # noqa: B020
-            yield batch, self._step == self.cursor.current.steps - 1
+        for batch in self.base_dataloader:
+            current = self._pass()
+            self._step = current.received - 1
+            yield batch, current.is_finished
 
     def _looking_ahead(self) -> Iterator[tuple[Any, bool]]:
         """Make each batch a step early, as Accelerate does, so that dropout draws the same."""
         batches = iter(self.base_dataloader)
         batch = next(batches, _END)
         while batch is not _END:
-            self._step, following = self.cursor.current.received - 1, next(batches, _END)
+            self._step = self._pass().received - 1
+            following = next(batches, _END)
             self._ahead = int(following is not _END)
             yield batch, following is _END
             batch = following
 
-    def kept(self, accelerator: Any) -> _gathering.Kept | None:
-        """Return which samples of this step count on each process, or None if all do."""
-        if self._kept is None and (batch := self._batch()) is not None:
-            if self.num_workers and not getattr(self, "in_order", True):
-                raise RuntimeError(
-                    "gather_for_metrics cannot tell padding from rows when batches come in any "
-                    "order. Leave out in_order=False."
-                )
-            self._kept = _gathering.kept_of_all(accelerator, batch, self._peers, self._seen)
-        return self._kept
+    def _pass(self) -> Pass:
+        assert self.cursor.last is not None
+        return self.cursor.last
 
-    def _batch(self) -> _gathering.Batch | None:
-        """Describe this step's batch, unless those of all ranks are alike and free of padding."""
-        if not self.is_own_order:
+    def indices(self) -> Index:
+        """Return the dataset's indices in this step's batch, of an order of the loader's own."""
+        current = self._pass()
+        assert isinstance(current, SchedulePass)
+        return current.batch(self._step)
+
+    def kept(self, accelerator: Accelerator) -> _gathering.Kept:
+        """Return which samples of this step count on each process. Collective, once a step."""
+        if self._kept is not None:
+            return self._kept
+        current = self._pass()
+        if not current.is_ordered:
+            raise RuntimeError(
+                "gather_for_metrics cannot tell padding from rows when batches come in any "
+                "order. Leave out in_order=False."
+            )
+        if isinstance(current, SchedulePass):
+            size, padding = len(self.indices()), current.padding(self._step)
+        else:
             size, real = self.batch_sampler.steps[self._step]  # type: ignore[union-attr]
-            return _gathering.Batch(size, range(real, size))
-        holder, current, sharding = self.cursor.holder, self.cursor.current, self.cursor.sharding
-        if current is None:
-            return None
-        order, step = current.order, self._step
-        if order.edges is not None:
-            indices = order.indices[order.edges[step] : order.edges[step + 1]]
-            rows = indices if holder.is_whole else holder.fold.indices[indices]
-            # With fewer rows than steps each is a batch of its own, and some fill further steps.
-            may_repeat = len(rows) == 1 and self.weights is None and sharding.world_size > 1
-            return _gathering.Batch(len(rows), range(0), int(rows[0]) if may_repeat else -1)
-        if not sharding.count % sharding.world_size and self._peers == 1:
-            return None
-        first = step * current.unit
-        size = min(current.unit, len(order.indices) - first)
-        return _gathering.Batch(size, range(order.padding - first, order.padding - first + 1))
+            padding = range(real, size)
+        self._kept = _gathering.kept_of_all(accelerator, size, padding, self._peers)
+        return self._kept
 
 
 def _gather_for_metrics(
-    accelerator: Any, stock: Callable[..., Any], input_data: Any, use_gather_object: bool = False
+    accelerator: Accelerator,
+    stock: Callable[..., Any],
+    input_data: Any,
+    use_gather_object: bool = False,
 ) -> Any:
     loader = accelerator.gradient_state.active_dataloader
-    is_ours = isinstance(loader, Prepared) and accelerator.num_processes > 1
-    if not is_ours or (kept := loader.kept(accelerator)) is None:
+    if not isinstance(loader, Prepared) or accelerator.num_processes == 1:
         return stock(input_data, use_gather_object=use_gather_object)
+    kept = loader.kept(accelerator)
     if use_gather_object or not _gathering.are_tensors(input_data):
         return _gathering.gather_objects(input_data, kept)
     return _gathering.gather_tensors(accelerator, input_data, kept)

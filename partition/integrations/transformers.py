@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
-import warnings
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
-from transformers import EvalPrediction, Trainer
+from transformers import EvalPrediction, Trainer, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, seed_worker
 
-from partition._order import guards
-from partition._order.fold import Fold, origin_of
+from partition._frameworks import guards
+from partition._frameworks.ranks import first_ranks_seed
+from partition._order.fold import spec_of
+from partition._order.held import split_among
+from partition._order.shuffles import Index
 from partition._serve.loader import FoldLoader
-from partition._serve.ordering import holder_of, is_whole
-from partition._serve.parts import leaves
-from partition.integrations._accelerator import peers
-from partition.integrations._evaluation import Evaluation, Steps, ranks_of_all
-from partition.integrations._lightning import suggest_seed
-from partition.integrations._state_files import read_state, write_state
+from partition._serve.parts import fold_of
+from partition._serve.row_maps import is_whole, row_map_of, source_rows
+from partition.integrations._accelerator import peers, read_state, write_state
+from partition.integrations._evaluation import Evaluation, Steps, in_source_order, ranks_of_all
 from partition.integrations.accelerate import Prepared, data_parallel, prepare_loader, with_sampler
 
 __all__ = ["FoldTrainer"]
 
 _STATE = "fold_loader"
+_UNORDERED = {"in_order": False}  # stands for a state inside an epoch, which cannot be known
+_AFRESH = "To run that epoch from its start, set ignore_data_skip=True."
 _ARGUMENTS = (
     *("num_workers", "pin_memory", "persistent_workers"),
     *("multiprocessing_context", "prefetch_factor"),
@@ -58,14 +63,19 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         self._exchange = exchange
         self._fold_loader: Prepared | None = None
         self._saved: dict[str, Any] | None = None  # the state to resume from
+        self._step = 0  # at which that was saved
         self._fetched = 0, 0  # for which optimizer step, and how many batches
         self._losses: int | None = None  # how many samples the loss about to be gathered is of
+        self._rows: list[Index] | None = None  # of the samples gathered so far, if they are noted
         self._evaluations: dict[str, tuple[Any, Any, Evaluation]] = {}
 
     def _inner_training_loop(self, *args: Any, **options: Any) -> Any:
         checkpoint, rank = options.get("resume_from_checkpoint"), self.args.process_index
         is_resumed = checkpoint and not self.args.ignore_data_skip
         self._saved = read_state(Path(str(checkpoint)), _STATE, rank) if is_resumed else None
+        if self._saved is not None:
+            counts = TrainerState.load_from_json(str(Path(str(checkpoint), TRAINER_STATE_NAME)))
+            self._step = counts.global_step
         # A subclass may have replaced the method, so the run's one call is caught here.
         self.get_train_dataloader = partial(self._adopt, vars(self).get("get_train_dataloader"))
         try:
@@ -84,6 +94,11 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         self._fold_loader, self._fetched = loader if isinstance(loader, Prepared) else None, (0, 0)
         if self._fold_loader is not None:
             self._seed(self._fold_loader)
+            if self._saved == _UNORDERED:
+                raise ValueError(
+                    "The checkpoint was saved inside an epoch with dataloader_in_order=False, so "
+                    f"it is not known which rows have been seen. {_AFRESH}"
+                )
             if self._saved is not None:
                 self._fold_loader.load_state_dict(self._saved)
         return loader
@@ -92,14 +107,13 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         return self._seed(prepare_loader(loader, self.accelerator))
 
     def _seed(self, loader: Any) -> Any:
-        if loader.is_own_order:
-            suggest_seed(loader.cursor, self.args.seed)  # data_seed came through the accelerator
+        cursor = loader.cursor  # which has data_seed already, from the accelerator
+        cursor.suggest_seed(partial(first_ranks_seed, self.args.seed, world=cursor.world))
         return loader
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, **how: Any) -> Any:
         args, whole = self.args, is_whole(dataset)
-        if not (whole or isinstance(getattr(dataset, "fold", None), Fold)):
-            _refuse_wrapped_folds(dataset)
+        if not whole and fold_of(dataset) is None:
             return super()._get_dataloader(dataset, description, batch_size, **how)
         options = {name: getattr(args, f"dataloader_{name}") for name in _ARGUMENTS}
         options["collate_fn"] = self._get_collator_with_removed_columns(
@@ -142,44 +156,37 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         return self._prepared(loader)
 
     def _evaluation(self, dataset: Any, size: int, options: dict[str, Any], key: Any) -> Evaluation:
-        holder, accelerator = holder_of(dataset, shuffle=False), self.accelerator
+        rows, accelerator = row_map_of(dataset, shuffle=False), self.accelerator
         known, fold, loader = self._evaluations.get(key, (None, None, None))
-        if loader is not None and known is dataset and fold == (holder.fold, size):
+        if loader is not None and known is dataset and fold == (rows.fold, size):
             return loader
-        sharding, own, history, content = origin_of(holder.fold)
-        guards.check_world(own)
-        rank, world = data_parallel(own, accelerator, is_movable=holder.is_whole)
-        if not holder.is_whole and not sharding.length(world - 1):
+        spec = spec_of(rows.fold)
+        sharding = spec.sharding
+        guards.check_world(spec.world)
+        rank, world = data_parallel(spec.world, accelerator, is_movable=rows.is_whole)
+        if not rows.is_whole and not sharding.length(world - 1):
             raise ValueError(
                 f"To evaluate, each of the {world} ranks needs a fold with a row in it, and this "
-                f"is {holder.fold}. Use partition()'s default padding."
+                f"is {rows.fold}. Use partition()'s default padding."
             )
-        count = sharding.count if holder.is_whole else min(sharding.count, sharding.dealt)
-        share = self._evaluation_batch(size, world, count)
+        count = sharding.count if rows.is_whole else min(sharding.count, sharding.dealt)
+        share = self._evaluation_batch(size, world)
         processes = accelerator.num_processes
         if world == processes // peers(accelerator):
             ranks = [process * world // processes for process in range(processes)]
         else:
-            rows = sharding.identity, holder.source, content, getattr(holder, "split_among", None)
-            ranks = ranks_of_all(rank, world, rows)
-        steps = Steps(count, share, rank, ranks, holder.is_whole)
-        items = steps.places()
-        items = items if holder.is_whole else sharding.assign(history).order[items]
+            facts = sharding.identity, rows.source, spec.content, split_among(dataset)
+            ranks = ranks_of_all(rank, world, facts if world == 1 else facts[:3])
+        steps = Steps(count, share, rank, ranks, rows.is_whole)
         options["persistent_workers"] &= key is not None
-        loader = Evaluation(
-            (FoldLoader if holder.is_whole else DataLoader)(
-                dataset, batch_sampler=steps, **options
-            ),
-            steps,
-            sharding.row_numbers(items),
-            accelerator,
-            self.args.eval_use_gather_object,
-        )
+        kind = FoldLoader if rows.is_whole else DataLoader
+        batches = kind(dataset, batch_sampler=steps, **options)
+        loader = Evaluation(batches, steps, spec, accelerator, self.args.eval_use_gather_object)
         if options["persistent_workers"]:
-            self._evaluations[key] = dataset, (holder.fold, size), loader
+            self._evaluations[key] = dataset, (rows.fold, size), loader
         return loader
 
-    def _evaluation_batch(self, size: int, world: int, count: int) -> int:
+    def _evaluation_batch(self, size: int, world: int) -> int:
         """Return a rank's batch size, having seen to the options that bear on it."""
         if self.accelerator.dispatch_batches and world > 1:
             raise ValueError(
@@ -193,12 +200,6 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
                     f"per_device_eval_batch_size that is a multiple of {world}, not {size}."
                 )
             size //= world
-        if self.args.dataloader_drop_last and count % (size * world):
-            warnings.warn(
-                "dataloader_drop_last applies to training. FoldTrainer evaluates every row, so "
-                "its last batches are smaller.",
-                stacklevel=2,
-            )
         return size
 
     def get_batch_samples(self, *args: Any, **options: Any) -> Any:
@@ -212,39 +213,73 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
             folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             # On SIGTERM this runs inside a step, whose batches are not in the weights yet.
             pending = self._fetched[1] if self._fetched[0] == step else 0
-            if (
-                loader.num_workers
-                and not getattr(loader, "in_order", True)
-                and (pending or not loader.end_of_dataloader)
-            ):
-                warnings.warn(
-                    "With dataloader_in_order=False, a checkpoint inside an epoch cannot know "
-                    "which rows have been seen. Resuming from it may repeat some and miss others.",
-                    stacklevel=2,
-                )
-            else:
-                rank = 0 if loader.is_own_order else self.args.process_index
-                write_state(folder, _STATE, rank, loader.state_dict(pending))
+            is_ordered = not loader.num_workers or getattr(loader, "in_order", True)
+            is_known = is_ordered or (loader.end_of_dataloader and not pending)
+            rank = 0 if loader.is_own_order else self.args.process_index
+            write_state(
+                folder, _STATE, rank, loader.state_dict(pending) if is_known else _UNORDERED
+            )
         super()._save_checkpoint(model, trial)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        """Count from where the checkpoint's loader stands, also on another number of ranks."""
+        epochs, updates, *rest, max_steps = super().set_initial_training_values(args, dataloader)
+        if self._fold_loader is not None and self._saved is not None:
+            epoch, done = _place_of(
+                self._fold_loader, self._saved, args.gradient_accumulation_steps
+            )
+            ahead = self._step - epoch * updates - done // args.gradient_accumulation_steps
+            if args.max_steps < 0:
+                max_steps += ahead
+            else:
+                epochs = math.ceil((max_steps - ahead) / updates)
+        return epochs, updates, *rest, max_steps
+
+    def _init_training_state(self, *args: Any, **options: Any) -> tuple[int, int]:
+        epoch, done = super()._init_training_state(*args, **options)
+        loader = self._fold_loader
+        if loader is not None and self._saved is not None:
+            return _place_of(loader, self._saved, self.args.gradient_accumulation_steps)
+        if loader is not None and loader.is_own_order and done:
+            raise ValueError(
+                f"The checkpoint was saved inside an epoch, and has no {_STATE}.json. A stock "
+                "Trainer's order was another, so some rows would be seen twice and others never. "
+                f"Resume from the end of an epoch, or over a whole dataset (shared=). {_AFRESH}"
+            )
+        return epoch, done
+
+    def _run_epoch(self, **how: Any) -> Any:
+        loader = self._fold_loader
+        if loader is not None and loader.max_tokens is not None:  # epochs may differ in length
+            loader.set_epoch(how["epoch"])
+            updates = math.ceil(len(loader) / self.args.gradient_accumulation_steps)
+            if self.args.max_steps < 0:
+                self.state.max_steps += updates - how["num_update_steps_per_epoch"]
+            how |= {"steps_in_epoch": len(loader), "num_update_steps_per_epoch": updates}
+        return super()._run_epoch(**how)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._fold_loader is None or dataloader is not self._fold_loader:
             return super().get_resumed_dataloader(dataloader, num_batches)
         if self._saved is None:
-            if dataloader.is_own_order:
-                warnings.warn(
-                    f"The checkpoint has no {_STATE}.json, so {num_batches} batches are skipped by "
-                    "count. If a stock Trainer saved it, this epoch's order was another.",
-                    stacklevel=2,
-                )
             dataloader.set_epoch(int(self.state.epoch))
             dataloader.skip(num_batches)
         return dataloader
+
+    def num_examples(self, dataloader: Any) -> int:
+        is_ours = isinstance(dataloader, Prepared)
+        return int(dataloader.total_dataset_length if is_ours else super().num_examples(dataloader))
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         size = find_batch_size(inputs)
         output = super().prediction_step(model, inputs, *args, **options)
         self._losses = None if output[0] is None else size
+        loader = self.accelerator.gradient_state.active_dataloader
+        if self._rows is not None and isinstance(loader, Prepared):
+            rows = loader.indices()
+            rows = rows if fold_of(loader.dataset) is None else source_rows(loader.dataset, rows)
+            own = torch.tensor(rows, dtype=torch.int64, device=self.accelerator.device)
+            self._rows.append(self.accelerator.gather_for_metrics(own).cpu().numpy())
         return output
 
     def _gather_step(self, gather: Callable[[Any], Any], values: Any) -> Any:
@@ -258,40 +293,48 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         gather = partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
-        if not isinstance(dataloader, Evaluation):
-            if isinstance(dataloader, Prepared):
-                self.gather_function = partial(self._gather_step, gather)
+        if isinstance(dataloader, Evaluation):
+            self.gather_function, self._rows = dataloader.gather, [dataloader.rows]
+        elif isinstance(dataloader, Prepared):
+            self.gather_function = partial(self._gather_step, gather)
+            self._rows = [np.empty(0, np.int64)] if dataloader.is_own_order else None
+        if (rows := self._rows) is None:  # a sampler's order is kept, as by Trainer
             return super().evaluation_loop(dataloader, *args, **options)
         compute = self.compute_metrics
 
+        def ordered(gathered: Any) -> Any:
+            return in_source_order(gathered, np.concatenate(rows))
+
         def compute_in_order(found: Any) -> Any:
-            fields = {
-                name: dataloader.in_source_order(getattr(found, name)) for name in _PREDICTION
-            }
+            fields = {name: ordered(getattr(found, name)) for name in _PREDICTION}
             return compute and compute(EvalPrediction(**fields))
 
         if compute is not None and not self.args.batch_eval_metrics:
             self.compute_metrics = compute_in_order
-        self.gather_function = dataloader.gather
         try:
             output = super().evaluation_loop(dataloader, *args, **options)
         finally:
-            self.compute_metrics, self.gather_function = compute, gather
+            self.compute_metrics, self.gather_function, self._rows = compute, gather, None
         return output._replace(
-            predictions=dataloader.in_source_order(output.predictions),
-            label_ids=dataloader.in_source_order(output.label_ids),
-            num_samples=len(dataloader.order),
+            predictions=ordered(output.predictions),
+            label_ids=ordered(output.label_ids),
+            num_samples=sum(map(len, rows)),
         )
 
 
-def _refuse_wrapped_folds(dataset: Any) -> None:
-    folds = (getattr(leaf, "fold", None) for leaf in leaves(dataset) if not is_whole(leaf))
-    if guards.are_on() and any(isinstance(fold, Fold) and fold.world_size > 1 for fold in folds):
-        raise RuntimeError(
-            f"Trainer is splitting a {type(dataset).__name__} of folds, which hold one rank's rows "
-            'already. Make the datasets whole, with shared=True or shared="job"; or choose rows '
-            "before the split, with fold=partition(source, rows=...)."
+def _place_of(loader: Prepared, saved: dict[str, Any], accumulated: int) -> tuple[int, int]:
+    """Return the epoch of a loaded state, and the count of batches from which its rest ends it."""
+    if (left := loader.cursor.batches_left()) is not None:
+        done = len(loader) - left
+    else:
+        done = 0 if saved["pass"]["is_over"] else saved["pass"]["batches"]
+    if done < 0 or done % accumulated:
+        raise ValueError(
+            "The checkpoint was saved inside an epoch, with another number of ranks, batch size or "
+            "gradient accumulation, and Trainer cannot fit the rest of that epoch into its steps. "
+            f"Resume as before, and change them between epochs. {_AFRESH}"
         )
+    return saved["epoch"], done
 
 
 class _InBlocks:

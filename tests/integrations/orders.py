@@ -120,13 +120,3 @@ def stock(data, order, **options):
 
 def flat(batches):
     return [row for batch in batches for row in batch]
-
-
-def second_splits():
-    """Yield loaders over folds that a framework would split again, by name."""
-    for workers in (0, 1):
-        fold = PreloadedDataset(range(40))
-        weighted = WeightedRandomSampler([1.0] * len(fold), len(fold), replacement=False)
-        yield ("weighted", workers), DataLoader(fold, 2, sampler=weighted, num_workers=workers)
-        yield ("subset", workers), DataLoader(Subset(fold, range(8)), 2, num_workers=workers)
-        yield ("concat", workers), DataLoader(fold + fold, 2, num_workers=workers)

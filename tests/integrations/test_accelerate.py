@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Subset
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
 from support.data import Own, ids, sampler_rows
 from support.ranks import as_launched, failure, on_machines, on_ranks
+from support.splits import unrefused_splits
 
 accelerate = pytest.importorskip("accelerate")
 prepare_loader = pytest.importorskip("partition.integrations.accelerate").prepare_loader
@@ -99,8 +100,8 @@ def metrics(accelerator, folder):
 def mistakes(accelerator, folder):
     dataset = PreloadedDataset(range(COUNT))
     loaders = FoldLoader(dataset), DataLoader(dataset, sampler=FoldSampler(dataset))
-    loaders += DataLoader(dataset), DataLoader(Own(COUNT), shuffle=True)
     whole = DataLoader(PreloadedDataset(range(COUNT), shared=True))
+    loaders += (FoldLoader(whole.dataset),)
     return (
         [failure(lambda each: list(accelerator.prepare(each)), loader) for loader in loaders],
         failure(prepare_loader, whole, accelerator),
@@ -178,6 +179,8 @@ def options(accelerator, folder):
 
     split, texts = prepared(split_batches=True), common.preloaded(True)
     found = {"split": ([len(batch) for batch in split], len(split), split.total_batch_size)}
+    own = FoldLoader(whole, 2, sampler=range(COUNT))
+    found["lengths"] = [each.total_dataset_length for each in (split, prepared(loader=own))]
     found["data_seed"] = ids(prepared(whole, data_seed=11))
     unpadded = PreloadedDataset(range(COUNT), fold=partition(COUNT, pad=False))
     found["uneven"] = ids(prepared(unpadded, even_batches=False))
@@ -204,10 +207,7 @@ def options(accelerator, folder):
 
 def guards(accelerator, folder):
     whole = PreloadedDataset(range(30), shared=True)
-    errors = {
-        name: failure(lambda each: list(accelerator.prepare(each)), loader)
-        for name, loader in common.second_splits()
-    }
+    errors = unrefused_splits(lambda each: list(accelerator.prepare(each)), "accelerator.prepare()")
     return errors, ids(accelerator.prepare(DataLoader(Subset(whole, range(30)), num_workers=1)))
 
 
@@ -311,11 +311,11 @@ def test_each_loader_option_is_honoured_or_refused(ranks):
         assert found["split"] == ([2] * 5, 5, 6)
         assert found["data_seed"] == sampler_rows(COUNT, rank, WORLD, seed=11)
         assert found["deepspeed"] == 4
+        assert found["lengths"] == [COUNT, COUNT]
         assert all(cause in str(error) for cause, error in found["refused"].items()), found
     assert sorted(flat(found["options"]["uneven"] for found in ranks)) == list(range(COUNT))
 
 
 def test_a_wrapped_fold_is_refused_and_a_wrapped_whole_dataset_is_split(ranks):
-    for errors, _ in (found["guards"] for found in ranks):
-        assert all("accelerator.prepare() is splitting" in str(e) for e in errors.values()), errors
+    assert [found["guards"][0] for found in ranks] == [{}] * WORLD
     assert sorted(flat(found["guards"][1] for found in ranks)) == list(range(30))

@@ -128,8 +128,9 @@ def test_an_epoch_that_max_steps_cut_short_is_finished(tmp_path, order, steps):
             model = Tally(stopped.make)
             fit(model, checkpoint=path, max_steps=limit)
             assert model.counts.tolist() == [EPOCHS] * COUNT, (path.stem, limit)
-    with pytest.warns(UserWarning, match="left unfinished.*row count 10"):
-        fit(Tally(lambda: loader(order, 8)), checkpoint=saved[-1])
+    other = Tally(lambda: loader(order, 8))  # other data begins the next epoch
+    fit(other, checkpoint=saved[-1])
+    assert len(other.seen) == 4 * (steps < 5)
 
 
 def test_a_run_that_was_resumed_can_be_resumed_again(tmp_path):

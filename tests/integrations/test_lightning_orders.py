@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
 
 from partition import FoldLoader, PreloadedDataset
 from support.data import ids, sampler_rows
-from support.ranks import as_launched, failure, on_machines, on_ranks
+from support.ranks import as_launched, on_machines, on_ranks
+from support.splits import unrefused_splits
 
 lightning = pytest.importorskip("lightning")
 
@@ -135,11 +136,9 @@ def with_fabric(rank, folder):
         found[kind, order] = {"whole": whole + rest, "rest": rest, "resumed": rows(loader, 2)}
         if order in (*SAMPLERS, "shuffled"):
             found[kind, order]["stock"] = rows(set_up(orders.stock, orders.Listed(dict), order), 3)
-    splits = orders.second_splits()
-    found["refused"] = {
-        name: failure(lambda: list(fabric.setup_dataloaders(each)))  # noqa: B023
-        for name, each in splits
-    }
+    found["refused"] = unrefused_splits(
+        lambda each: list(fabric.setup_dataloaders(each)), "DistributedSampler"
+    )
     fold, whole = PreloadedDataset(range(40)), PreloadedDataset(range(40), shared=True)
     weighted = DataLoader(fold, 2, sampler=WeightedRandomSampler([1.0] * 20, 20, False))
     found["rightful"] = (
@@ -150,10 +149,10 @@ def with_fabric(rank, folder):
 
 
 def guards(rank, folder):
-    found = {name: failure(fit, lambda each=each: each) for name, each in orders.second_splits()}
+    found = unrefused_splits(lambda each: fit(lambda: each), "DistributedSampler")
     fold, whole = PreloadedDataset(range(40)), PreloadedDataset(range(40), shared="job")
     rightful = (
-        fit(lambda: DataLoader(Subset(fold, range(20)), 2), use_distributed_sampler=False),
+        fit(lambda: DataLoader(fold, 2), use_distributed_sampler=False),
         fit(lambda: FoldLoader(Subset(whole, range(40)), 2, num_workers=1)),
     )
     return found, [flat(seen) for seen, _ in rightful]
@@ -196,12 +195,13 @@ def test_lightning_goes_on_with_the_next_batch(ranks, case):
         assert again == {step: whole[step:] for step in again}
 
 
-def test_validation_and_prediction_have_the_loaders_batches(ranks):
+def test_prediction_has_each_row_once_and_names_it_in_batch_indices(ranks):
     for case in ranks[0]["evaluates"]:
         validated, predicted, noted = zip(*(r["evaluates"][case] for r in ranks), strict=True)
-        assert validated == predicted or case[1] == "random"
-        assert set(flat(flat(predicted))) == set(range(COUNT)) or case[1] == "weights"
-        assert case[0] != "job" or noted == predicted
+        assert noted == predicted
+        assert sorted(flat(flat(predicted))) == list(range(COUNT)) or case[1] == "weights"
+        for seen, rows in zip(map(flat, validated), map(flat, predicted), strict=True):
+            assert [row for row in seen if row in rows] == rows or case[1] in ("random", "weights")
 
 
 @pytest.mark.parametrize("case", RESUMED, ids=str)
@@ -213,9 +213,7 @@ def test_fabric_has_its_stock_order_and_resumes(ranks, case):
 
 def test_a_wrapped_fold_is_not_split_again(ranks):
     for found in ranks:
-        for errors in (found["guards"][0], found["with_fabric"]["refused"]):
-            assert len(errors) == 6
-            assert all("DistributedSampler is splitting" in str(e) for e in errors.values()), errors
+        assert found["guards"][0] == found["with_fabric"]["refused"] == {}
 
 
 def test_what_loses_no_row_is_not_refused(ranks):

@@ -14,6 +14,7 @@ from torch.utils.data import Subset
 from partition import FoldLoader, PreloadedDataset, partition
 from support.data import sampler_rows
 from support.ranks import as_launched, failure, on_machines, on_ranks
+from support.splits import unrefused_splits
 
 transformers = pytest.importorskip("transformers")
 FoldTrainer = pytest.importorskip("partition.integrations.transformers").FoldTrainer
@@ -80,7 +81,9 @@ def training(folder):
             found[mode, step] = train(mode, arguments(folder), folder / mode / f"checkpoint-{step}")
     torch.distributed.barrier()
     (folder / "exchange/checkpoint-4/fold_loader.json").unlink(missing_ok=True)
-    found["no state"] = train("exchange", arguments(folder), folder / "exchange/checkpoint-4")
+    found["no state"] = failure(
+        train, "exchange", arguments(folder), folder / "exchange/checkpoint-4"
+    )
     found["accumulated"] = train("exchange", arguments(folder, gradient_accumulation_steps=2))
     dataset = PreloadedDataset(range(COUNT), sample)
     stock = transformers.Trainer(Model(), arguments(folder), train_dataset=dataset)
@@ -236,20 +239,16 @@ def options(folder):
             ),
             "pad=False": failure(trainer(accelerator_config={"even_batches": False}).train),
             "different data": failure(predicted, PreloadedDataset(fold, fold=alone)),
-            "Subset of folds": failure(trainer(Subset(fold, range(4))).train),
+            "or a ConcatDataset": failure(trainer(fold + fold).train),
         },
     }
-    for data in (Subset(fold, range(8)), fold + fold):
-        for count in (0, 1):
-            args = arguments(folder, dataloader_num_workers=count)
-            stock = transformers.Trainer(Model(), args, train_dataset=data)
-            found.setdefault("stock", []).append(failure(stock.train))
 
-    class Weighted(transformers.Trainer):
-        def _get_train_sampler(self, data=None):
-            return torch.utils.data.WeightedRandomSampler([1.0] * len(fold), len(fold))
+    def train_stock(loader):
+        stock = transformers.Trainer(Model(), arguments(folder), train_dataset=loader.dataset)
+        stock._get_train_sampler = lambda _: loader.sampler
+        stock.train()
 
-    found["stock"].append(failure(Weighted(Model(), arguments(folder), train_dataset=fold).train))
+    found["stock"] = unrefused_splits(train_stock, "accelerator.prepare()")
     objects = trainer(eval_use_gather_object=True).get_eval_dataloader()
     found["objects"] = flat(objects.gather([{"x": x} for x in b["x"].tolist()]) for b in objects)
 
@@ -264,11 +263,6 @@ def options(folder):
 
 
 def inexact_options(folder):
-    def said(call):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            return call(), " ".join(str(warning.message) for warning in caught)
-
     def trainer(**options):
         data = PreloadedDataset(range(COUNT), sample, transform=dict)
         return FoldTrainer(Model(), arguments(folder / "inexact", **options), None, data, data)
@@ -276,14 +270,13 @@ def inexact_options(folder):
     dropping = trainer(dataloader_drop_last=True)
     saving = {"save_strategy": "steps", "save_steps": 1, "num_train_epochs": 1}
     unordered = trainer(dataloader_in_order=False, dataloader_num_workers=1, **saving)
-    found = {
-        "dropping": said(lambda: dropping.predict(dropping.eval_dataset).predictions.tolist()),
-        "saving": said(unordered.train)[1],
-    }
+    found = {"dropping": dropping.predict(dropping.eval_dataset).predictions.tolist()}
+    unordered.train()
+    torch.distributed.barrier()
     gather = unordered.accelerator.gather_for_metrics
     found["gathering"] = failure(list, (gather(b["x"]) for b in unordered.get_train_dataloader()))
-    states = (folder / "inexact").glob("*/fold_loader.json")
-    return found | {"saved": [path.parent.name for path in states]}
+    paths = (str(folder / f"inexact/checkpoint-{step}") for step in (1, STEPS))
+    return found | {"resumed": [failure(trainer().train, path) for path in paths]}
 
 
 def every_check(rank, folder, trains):
@@ -318,8 +311,8 @@ def test_a_checkpoint_ends_with_the_same_weights(two_ranks, mode, step):
         assert found[mode, step] == (rows[step * BATCH :], weight)
 
 
-def test_a_stock_trainers_checkpoint_resumes_too(two_ranks):
-    assert all(found["no state"] == found["exchange", 4] for found in two_ranks)
+def test_a_stock_trainers_checkpoint_inside_an_epoch_is_refused_over_a_fold(two_ranks):
+    assert all("has no fold_loader.json" in found["no state"] for found in two_ranks)
 
 
 def test_the_stock_trainer_is_refused(two_ranks):
@@ -376,16 +369,15 @@ def test_each_loader_option_is_honoured_or_refused(two_ranks):
         assert found["predicted"] == [list(range(COUNT))] * 4
         assert sorted(each["x"] for each in found["objects"]) == list(range(COUNT))
         rows = np.arange(COUNT)
-        assert sorted(found["tokens"][0]) == rows.tolist()
+        assert found["tokens"][0] == rows.tolist()
         assert found["tokens"][1] == pytest.approx(np.mean((rows - rows % 3) ** 2))
         assert not [pair for pair in found["refused"].items() if pair[0] not in str(pair[1])]
-        assert all("is splitting" in str(error) for error in found["stock"]), found["stock"]
+        assert found["stock"] == {}
 
 
-def test_options_that_cannot_be_exact_say_so(two_ranks):
-    assert "may repeat some and miss others" in two_ranks[0]["inexact_options"]["saving"]
+def test_options_that_could_be_inexact_are_right_or_refused(two_ranks):
     for found in (found["inexact_options"] for found in two_ranks):
-        assert found["dropping"][0] == list(range(COUNT))
-        assert "evaluates every row" in found["dropping"][1]
-        assert found["saved"] == [f"checkpoint-{STEPS}"]
+        assert found["dropping"] == list(range(COUNT))
+        inside, at_the_end = found["resumed"]
+        assert ("dataloader_in_order=False" in inside, at_the_end) == (True, None)
         assert "Leave out in_order=False" in found["gathering"]

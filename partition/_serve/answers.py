@@ -1,0 +1,222 @@
+"""gather, describe and value_counts: answers about all rows, from ranks that each hold some."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import DataLoader
+
+from partition._comm.collective import Collective, together
+from partition._comm.summary import STATISTICS, summarise
+from partition._frameworks import usage
+from partition._order.fold import Fold, spec_of
+from partition._order.shuffles import Index
+from partition._serve.loader import FoldLoader, cursor_in, rows_of_last_pass
+from partition._serve.row_maps import source_rows
+from partition._serve.sampler import FoldSampler, cursor_of
+
+_GROUP_BYTES = 32 << 20
+
+
+def gather(values: Any, fold: Fold | DataLoader[Any], *, by_position: bool = False) -> Any:
+    """Return all ranks' values in the order of the source's rows, each row once. Collective.
+
+    >>> from partition import FoldLoader, PreloadedDataset
+    >>> loader = FoldLoader(PreloadedDataset(range(4)), batch_size=3, shuffle=True)
+    >>> gather(torch.cat([batch * 10 for batch in loader]), loader)
+    tensor([ 0, 10, 20, 30])
+
+    Args:
+        values: An array, tensor, list or frame with one entry a sample, or a dict or tuple of
+            such. The result is of the same kind; a frame is indexed by row number.
+        fold: The loader in the order of whose last pass the values are, or the Fold in whose
+            order they are.
+        by_position: Says that the values are in the Fold's order, where that is in doubt.
+    """
+    if not isinstance(fold, Fold):
+        return _gather_pass(values, fold)
+    with _over_fold("gather()", fold) as ranks:
+        is_sure = by_position or all(usage.is_column(leaf, fold) for leaf in _leaves(values))
+        if not is_sure and (doubt := usage.other_order(fold)):
+            raise ValueError(
+                f"gather() would put the values in the order of the fold on its rows, but {doubt}. "
+                "For a loader's outputs, call gather(values, loader). If the values are in the "
+                "order of fold.indices, pass by_position=True."
+            )
+        return _pooled(ranks, values, fold.indices, "the fold")
+
+
+def _gather_pass(values: Any, loader: Any) -> Any:
+    # Accelerate's and Fabric's wrappers
+    loader = getattr(loader, "base_dataloader", getattr(loader, "_dataloader", loader))
+    sampler = getattr(loader, "sampler", None)
+    if not (isinstance(loader, FoldLoader) or isinstance(sampler, FoldSampler)):
+        raise TypeError(
+            "gather() takes the values, then the FoldLoader that gave their samples, a DataLoader "
+            f"with a FoldSampler, or a Fold such as dataset.fold, not a {type(loader).__name__}."
+        )
+    cursor = cursor_in(loader) if isinstance(loader, FoldLoader) else cursor_of(loader.sampler)
+    with together(cursor.world, "gather()") as ranks:
+        ranks.require_equal(cursor.identity())
+        if cursor.last is None:
+            raise ValueError("gather() found no pass of this loader. Call it after the pass.")
+        if isinstance(loader, FoldLoader):
+            rows = rows_of_last_pass(loader)
+        else:
+            rows = _rows_of_stock_pass(loader, cursor.last)
+        return _pooled(ranks, values, rows, "the loader's last pass")
+
+
+def _rows_of_stock_pass(loader: DataLoader[Any], last: Any) -> Index:
+    if loader.num_workers and not getattr(loader, "in_order", True):
+        raise ValueError("gather() cannot know the order of a pass with in_order=False.")
+    indices = last.delivered()
+    dropped = len(indices) % (loader.batch_size or 1) if loader.drop_last else 0
+    return source_rows(loader.dataset, indices[: len(indices) - dropped], last.fold)
+
+
+@contextlib.contextmanager
+def _over_fold(purpose: str, fold: Fold) -> Iterator[Collective]:
+    if not isinstance(fold, Fold):
+        raise TypeError(f"{purpose} takes the values, then their Fold, such as dataset.fold.")
+    spec = spec_of(fold)
+    with together(spec.world, purpose) as ranks:
+        ranks.require_equal({**spec.sharding.identity, "epoch": fold.epoch})
+        known = next(filter(None, ranks.all_gather(spec.content)), None)
+        ranks.require_equal({"source and its order": spec.content or known})
+        yield ranks
+
+
+def _is_leaf(values: Any) -> bool:
+    """Whether it holds one entry a sample. A tuple of numbers or texts does."""
+    if isinstance(values, tuple):
+        return not (values and all(map(_is_sequence, values)))
+    return not isinstance(values, Mapping)
+
+
+def _is_sequence(values: Any) -> bool:
+    is_sized = hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
+    return is_sized and not isinstance(values, str | bytes)
+
+
+def _leaves(values: Any) -> list[Any]:
+    return tree_leaves(values, _is_leaf)
+
+
+def _checked(purpose: str, count: int, whose: str, values: Any) -> Any:
+    """Return the values, which must be `count`, on the CPU."""
+    if isinstance(values, Mapping) or not _is_sequence(values):
+        raise TypeError(f"{purpose} takes an array, list or frame, not {type(values).__name__}.")
+    if len(values) != count:
+        raise ValueError(
+            f"{purpose} got {len(values)} values for the {count} samples of {whose}. Pass one for "
+            "each sample, in its order; join the outputs of batches with torch.cat."
+        )
+    return values.detach().cpu() if isinstance(values, torch.Tensor) else values
+
+
+def _pooled(ranks: Collective, values: Any, rows: Index, whose: str) -> Any:
+    values = dict(values) if isinstance(values, Mapping) else values
+    own = tree_map(partial(_checked, "gather()", len(rows), whose), values, is_leaf=_is_leaf)
+    pooled = [part for part in ranks.all_gather((rows, own)) if len(part[0])] or [(rows, own)]
+    # Padding comes last in a fold, so of a row's occurrences the earliest in any pass is taken.
+    every = np.concatenate([theirs for theirs, _ in pooled])
+    earliest = np.argsort(
+        np.concatenate([np.arange(len(theirs)) for theirs, _ in pooled]), kind="stable"
+    )
+    numbers, places = np.unique(every[earliest], return_index=True)
+    join = partial(_joined, numbers, earliest[places])
+    joined = tree_map(join, *(theirs for _, theirs in pooled), is_leaf=_is_leaf)
+    return tree_map(_on_device_of, joined, values, is_leaf=_is_leaf) if len(rows) else joined
+
+
+def _joined(rows: Index, places: Index, *parts: Any) -> Any:
+    if isinstance(parts[0], torch.Tensor):
+        return torch.cat(parts)[places]
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)[places]
+    if isinstance(parts[0], pd.DataFrame | pd.Series):
+        return pd.concat(parts).iloc[places].set_axis(rows)
+    flat = [value for part in parts for value in part]
+    return [flat[place] for place in places.tolist()]
+
+
+def _on_device_of(joined: Any, own: Any) -> Any:
+    return joined.to(own.device) if isinstance(own, torch.Tensor) else joined
+
+
+def _without_padding(purpose: str, values: Any, fold: Fold) -> Any:
+    values = _checked(purpose, len(fold), "the fold", values)
+    return getattr(values, "iloc", values)[: spec_of(fold).real]
+
+
+def describe(values: Any, fold: Fold) -> pd.DataFrame:
+    """Return what pandas' `describe()` would for the numeric columns of all ranks' rows.
+
+    Collective, and exact, the quartiles too. No rank sees another's rows.
+
+    >>> from partition import partition
+    >>> describe([1.0, 2.0, 9.0], partition(3)).loc[["mean", "50%"], 0].tolist()
+    [4.0, 2.0]
+    """
+    with _over_fold("describe()", fold) as ranks:
+        frame = _numeric_frame(_without_padding("describe()", values, fold))
+        # A rank with no rows may not know the columns.
+        names = next(
+            (n for n in ranks.all_gather(list(frame) if len(frame) else None) if n), list(frame)
+        )
+        ranks.require_equal({"numeric columns": list(frame) if len(frame) else names})
+        if not names:
+            raise ValueError("describe() found no numeric column. For labels, use value_counts().")
+        frame = frame if len(frame) else pd.DataFrame(columns=names)
+        step = max(1, min(256, _GROUP_BYTES // (8 * max(1, -(-fold.total // fold.world_size)))))
+        parts = []
+        for first in range(0, len(names), step):
+            group = frame.iloc[:, first : first + step].to_numpy(np.float64, na_value=np.nan)
+            parts.append(summarise(ranks, np.array(group.T, order="C")))
+        return pd.DataFrame(np.concatenate(parts, axis=1), index=STATISTICS, columns=names)
+
+
+def value_counts(values: Any, fold: Fold) -> pd.Series[int]:
+    """Return how often each value occurs among all ranks' rows, the most frequent first.
+
+    Collective. Ties are in the order of the values, so the index is one vocabulary for every
+    rank, seed and world size. Missing values are left out, as in pandas.
+
+    >>> from partition import partition
+    >>> value_counts(["dog", "cat", "dog"], partition(3)).to_dict()
+    {'dog': 2, 'cat': 1}
+    """
+    with _over_fold("value_counts()", fold) as ranks:
+        own = _without_padding("value_counts()", values, fold)
+        own = _numpy(own) if isinstance(own, torch.Tensor) else own
+        if getattr(own, "ndim", 1) != 1:
+            raise ValueError(f"value_counts() takes one label a row, not the shape {own.shape}.")
+        counts = pd.Series(own).value_counts()
+        pooled = [part for part in ranks.all_gather(counts) if len(part)] or [counts]
+        totals: pd.Series[int] = pd.concat(pooled).groupby(level=0, observed=False).sum()
+        return totals.sort_values(ascending=False, kind="stable")
+
+
+def _numpy(tensor: torch.Tensor) -> Any:
+    is_exotic = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy lacks bfloat16
+    return (tensor.float() if is_exotic else tensor).numpy()
+
+
+def _numeric_frame(values: Any) -> pd.DataFrame:
+    if isinstance(values, pd.DataFrame | pd.Series):
+        return pd.DataFrame(values).select_dtypes("number", exclude=["timedelta", "complex"])
+    array = _numpy(values) if isinstance(values, torch.Tensor) else np.asarray(values)
+    if array.dtype == object:  # numbers among None, or text
+        with contextlib.suppress(ValueError, TypeError):
+            array = array.astype(np.float64)
+    if array.dtype.kind not in "biuf":
+        return pd.DataFrame()
+    return pd.DataFrame(array.reshape(len(array), int(np.prod(array.shape[1:]))), copy=False)
