@@ -74,11 +74,13 @@ class Fold(Stored, stored_as="Fold"):
 
     def __init__(self, spec: FoldSpec | Origin, assignment: Assignment | None = None) -> None:
         self._spec = spec = FoldSpec(*spec) if isinstance(spec, Origin) else spec
-        if assignment is None:
+        if spec.ascending and spec.world.size == 1:
+            items = np.arange(spec.sharding.count, dtype=np.int64)
+        elif assignment is None:
             items = spec.sharding.own_items(spec.history, spec.world.rank)
         else:
             items = spec.sharding.items(assignment, spec.world.rank)
-        if spec.ascending:
+        if spec.ascending and spec.world.size > 1:
             items[: spec.real].sort()
         self._indices = spec.sharding.row_numbers(items)
         self._indices.flags.writeable = False

@@ -36,7 +36,7 @@ def folds_in(data: Any, depth: int = 0) -> Iterator[Held]:
     if _is_fold(data):
         yield Held(data._spec.world, data)
     elif hasattr(type(data), "_split_among"):  # a PreloadedDataset
-        fold = data._index_fold() if hasattr(data, "_index_fold") else None
+        fold = data._index_fold()
         if world := data._split_among() or (fold is not None and fold._spec.world):
             yield Held(world, fold)
     elif isinstance(data, pd.DataFrame | pd.Series):
@@ -54,11 +54,10 @@ def _folds_in_attributes(data: Any, depth: int) -> Iterator[Held]:
     members = list(_members(data))
     lent = [member.fold for member in members if hasattr(type(member), "_split_among")]
     for member in members:
-        if any(member is fold for fold in lent):  # its dataset knows whether it is whole
-            continue
-        for held in folds_in(member, depth + 1):
-            if held.fold is None or not _has_every_row(len(data), held.fold):
-                yield held
+        # A PreloadedDataset knows for itself whether it is whole.
+        is_lent = any(member is fold for fold in lent)
+        if not (_is_fold(member) and (is_lent or _has_every_row(len(data), member))):
+            yield from folds_in(member, depth + 1)
 
 
 def _members(data: Any) -> Iterator[Any]:

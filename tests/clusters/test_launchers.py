@@ -170,6 +170,6 @@ def test_ranks_that_a_task_spawns_are_all_counted():
 def test_the_budget_counts_every_rank_of_the_machine(monkeypatch, variables, here):
     for pair in f"RANK=0 WORLD_SIZE=16 {variables}".split():
         monkeypatch.setenv(*pair.split("="))
-    monkeypatch.setattr(limits, "rooms", lambda: [limits.Room(40 * 10**6, "a test")])
+    monkeypatch.setattr(limits, "rooms", lambda: [limits.MemoryLimit(40 * 10**6, "a test")])
     with pytest.raises(MemoryError, match=f"for the {here} ranks on this machine"):
         PreloadedDataset(range(16_000), lambda row: bytes(10_000))

@@ -89,4 +89,4 @@ def test_value_counts_is_one_vocabulary_and_a_wrong_length_raises_everywhere(wor
     for words, numbers, refusal in on_ranks(world, count_all):
         assert words == [("dog", 9), ("cat", 5), ("cow", 5), ("rare", 1)]
         assert numbers == {0: 11, 1: 10}
-        assert "values for a fold of" in refusal
+        assert "samples of the fold" in refusal
