@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from partition._order.checks import whole_number
-from partition._order.fold import Fold, partition, spec_of
+from partition._order.fold import Fold, FoldSpec, spec_of
+from partition._order.sharding import Sharding
+from partition._order.world import find_world
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,18 @@ class Arguments:
 
     def fold_of(self, total: int) -> Fold:
         """Return the fold that was given, or the dataset's own."""
-        if self.fold is not None and self.fold.total != total:
+        if self.fold is None:
+            return _own_fold(total, is_whole=bool(self.shared))
+        if self.fold.total != total:
             raise ValueError(
                 f"The fold was made for {self.fold.total} rows, but the source has {total}. "
                 "Make it with partition(source); rows= picks a subset."
             )
-        return partition(total) if self.fold is None else self.fold
+        return self.fold
+
+
+def _own_fold(total: int, is_whole: bool) -> Fold:
+    """Return a fold in the source's order. If all rows are at hand, only a loader shuffles."""
+    world = find_world()
+    sharding = Sharding(total, world.size, shuffle=not is_whole)
+    return Fold(FoldSpec(sharding, world, sharding.start(0), ascending=not is_whole))
