@@ -11,7 +11,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from partition._comm.mesh import Gloo, Mesh, groups_of
+from partition._comm.mesh import Mesh, groups_of
 from partition._comm.rendezvous import Rendezvous, UnreachableError, prefixed
 from partition._comm.wire import Bytes
 from partition._order.world import SUBGROUP, World, group_is_up
@@ -56,11 +56,6 @@ class Channel:
                 groups = rendezvous.connect(groups_of(self.rank, self.size))
                 mesh = self._mesh = Mesh(self.rank, self.size, groups)
             return mesh
-
-    def connect(self) -> Gloo:
-        self.open()
-        rendezvous = Rendezvous(self.store, self.rank, self.size, self.timeout())
-        return rendezvous.connect([range(self.size)])[0]
 
     def timeout(self) -> timedelta:
         """Return the timeout of `init_process_group`, unless a subgroup was given its own."""

@@ -1,25 +1,26 @@
 """One copy in the job: each machine holds its ranks' stretches, and lends copies to the others.
 
 rows     0 1 | 2 3 | 4 5 | 6 7      Stored rows never move. A rank takes its machine's from
-rank      0  |  1  |  2  |  3       shared memory, and asks one rank of each other machine
-machine      a     |     b          for the rest.
+rank      0  |  1  |  2  |  3       shared memory, and has its machine's row server fetch
+machine      a     |     b          the rest.
 """
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
-import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from partition._comm.channel import channel_for
 from partition._comm.collective import Collective
-from partition._comm.service import RowService, service_for
+from partition._comm.lending import seal
+from partition._comm.row_client import RowClient, client_for
+from partition._comm.sampler_watch import SamplerWatch
 from partition._load.placement import Placement
 from partition._order.fold import Fold
 from partition._order.shuffles import Index, inverse
@@ -29,38 +30,35 @@ from partition._store.lengths import Lengths, lengths_of, scattered
 from partition._store.schema import interleave
 from partition._store.store import Store
 
-_GRACE = 0.5  # seconds for which a pass waits to hear that the other ranks' samplers have started
+# A window costs a request to every machine, and each should be worth its handling.
+_REQUEST_BYTES = 256 << 10
+_LEAST_WINDOW = 3 << 20
+_MOST_WINDOW = 48 << 20
 
 
-class Share:
-    """What the other ranks may ask of this one."""
+class _Layout(NamedTuple):
+    """Where each rank's stretch lies."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, self.passes = store, 0
-        self.failures: list[tuple[int, str]] = []  # other ranks' samplers': the step and the cause
+    edges: Index
+    holders: Index  # this rank if it has the stretch in its store, or else a rank that has
+    starts: Index  # in that store
+    row_bytes: float
+    needs_decoding: bool
 
-    def take(self, positions: Index) -> Block:
-        return self._store.take(positions).pack()
 
-    def field(self, name: Any, rows: Index | slice) -> NDArray[Any]:
-        return field(self._store.rows, name, rows)
+class _Part(NamedTuple):
+    """Those of some indices that lie in one store."""
 
-    def lengths(self, rows: slice) -> Lengths:
-        return lengths_of(self._store.rows.take(rows))
-
-    def begun(self) -> int:
-        return self.passes
-
-    def fail(self, step: int, message: str) -> None:
-        logging.getLogger("partition").error(message)  # this rank may be waiting in an all-reduce
-        self.failures.append((step, message))
+    holder: int
+    places: Index  # among the indices
+    positions: Index  # in the store
 
 
 class JobPlacement(Placement, stored_as="JobPlacement"):
     """For several `machines`. The store has the stretches of this one's ranks, end to end."""
 
     is_remote = True
-    _service: RowService | None = None
+    _client: RowClient | None = None
 
     def __init__(
         self,
@@ -71,71 +69,78 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
         machines: list[tuple[int, ...]],
     ) -> None:
         super().__init__(fold, store, source)
-        self._share = Share(store)
-        self._edges = np.array([self.length * rank // ranks.size for rank in range(ranks.size + 1)])
-        # For each rank's stretch: whom this rank asks for it, and where it begins in that store.
-        self._servers, self._bases = np.zeros((2, ranks.size), np.int64)
+        edges = np.array([self.length * rank // ranks.size for rank in range(ranks.size + 1)])
+        holders, starts = np.zeros((2, ranks.size), np.int64)
         for machine in map(list, machines):
-            sizes = np.diff(self._edges)[machine]
-            self._servers[machine] = (
-                ranks.rank if ranks.rank in machine else machine[ranks.rank % len(machine)]
-            )
-            self._bases[machine] = np.cumsum(sizes) - sizes
+            sizes = np.diff(edges)[machine]
+            holders[machine] = ranks.rank if ranks.rank in machine else machine[0]
+            starts[machine] = np.cumsum(sizes) - sizes
         pooled = ranks.all_gather((store.nbytes, len(store), store.needs_decoding))
-        sizes, counts, decodes = np.transpose(pooled)
-        self._row_bytes, self._decodes = sizes.sum() / max(1, counts.sum()), bool(decodes.any())
+        nbytes, rows, decoding = np.sum(pooled, axis=0).tolist()
+        self._layout = _Layout(edges, holders, starts, nbytes / max(1, rows), bool(decoding))
         self._at_hand: dict[int, tuple[Block, int]] = {}
-        self._heard: dict[int, int] = {}
-        self._has_failed = False
-        self._service = service_for(channel_for(self.world, 'shared="job"'))
-        self._number = max(ranks.all_gather(self._service.count))
-        self._service.offer(self._number, self._share, self)
+        self._client = client_for(ranks, machines)
+        self._number = self._client.lend(ranks, store, self)
+        self._watch = SamplerWatch(self._client, self._number)
 
     @property
     def row_bytes(self) -> float:
-        return float(self._row_bytes)
+        return float(self._layout.row_bytes)
 
     @property
     def needs_decoding(self) -> bool:
-        return self._decodes
+        return self._layout.needs_decoding
 
-    def _connected(self) -> RowService:
-        if self._service is None or self._service.pid != os.getpid():
+    @property
+    def window_bytes(self) -> int:
+        """How much a loader should fetch at a time."""
+        machines = len(np.unique(self._layout.holders))
+        return min(_MOST_WINDOW, max(_LEAST_WINDOW, machines * _REQUEST_BYTES))
+
+    def _connected(self) -> RowClient:
+        if self._client is None or self._client.pid != os.getpid():
             raise RuntimeError(
                 'This row of a shared="job" dataset lies on another machine, which a worker or a '
                 "pickled copy cannot reach. Use FoldLoader, which fetches rows for its workers; "
                 "or num_workers=0; or shared=True."
             )
-        return self._service
+        return self._client
 
-    def _ask(self, server: int, method: str, *arguments: Any) -> Any:
-        if server == self.world.rank:
-            return getattr(self._share, method)(*arguments)
-        return self._connected().call(server, self._number, method, *arguments)
-
-    def _locate(self, indices: Index) -> list[tuple[int, Index, Index]]:
-        """Return whom to ask, for which of the indices, and their positions in that store."""
-        stretches = np.searchsorted(self._edges, indices, "right") - 1
-        servers = self._servers[stretches]
-        positions = indices - self._edges[stretches] + self._bases[stretches]
-        # Each rank starts with the next, or all would ask the same one first.
-        order = np.argsort((servers - self.world.rank - 1) % self.world.size, kind="stable")
-        runs = np.split(order, np.flatnonzero(np.diff(servers[order])) + 1) if len(order) else []
-        return [(int(servers[run[0]]), run, positions[run]) for run in runs]
+    def _locate(self, indices: Index) -> list[_Part]:
+        edges, holders, starts = self._layout[:3]
+        size = len(holders)
+        stretches = (indices.astype(np.int64) * size + (size - 1)) // self.length
+        found = holders.astype(np.min_scalar_type(size)).take(stretches)  # which sorts by radix
+        order = np.argsort(found, kind="stable")
+        positions = (indices + (starts - edges[:-1]).take(stretches)).take(order)
+        stops = np.searchsorted(found.take(order), np.arange(size, dtype=found.dtype), "right")
+        return [
+            _Part(holder, order[start:stop], positions[start:stop])
+            for holder, (start, stop) in enumerate(pairwise([0, *stops.tolist()]))
+            if stop > start
+        ]
 
     def prepare(self, indices: Index) -> Callable[[], Block]:
-        service, requests = self._connected(), self._locate(indices)
-        parts = [service.pool.submit(self._ask, rank, "take", rows) for rank, _, rows in requests]
-
-        def join() -> Block:
-            blocks = [parts.pop(0).result() for _ in requests]
-            return interleave(blocks, [which for _, which, _ in requests])
-
-        return service.joiner.submit(join).result
+        """Start to bring rows here, and return the function that gives them."""
+        return self._connected().submit(lambda: self._fetch(self._locate(indices))).result
 
     def take(self, indices: Index) -> Block:
-        servers, which, positions = zip(*self._locate(indices), strict=True)
-        return interleave(list(map(self._ask, servers, ["take"] * len(servers), positions)), which)
+        parts = self._locate(indices)
+        if any(part.holder != self.world.rank for part in parts):
+            return self._connected().submit(partial(self._fetch, parts)).result()
+        return self.store.take(parts[0].positions if parts else indices)
+
+    def _fetch(self, parts: list[_Part]) -> Block:
+        client = self._connected()
+        remote = [part for part in parts if part.holder != self.world.rank]
+        local = [part for part in parts if part.holder == self.world.rank]
+        requests = {client.server_of(part.holder): ("take", part.positions) for part in remote}
+        # Joining several parts copies them.
+        blocks = client.ask(self._number, requests, copy=len(parts) == 1)
+        blocks += [self.store.take(part.positions).pack() for part in local]
+        if len(blocks) == 1:
+            return blocks[0]
+        return interleave(blocks, [part.places for part in remote + local])
 
     def sample(self, index: int) -> Any:
         if index in self._at_hand:
@@ -152,67 +157,62 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
         finally:
             self._at_hand = {}
 
-    def _from_all(self, method: str, *arguments: Any) -> Iterator[tuple[slice, Any]]:
-        for rank in np.flatnonzero(np.diff(self._edges)).tolist():
-            (start, stop), base = self._edges[rank : rank + 2].tolist(), int(self._bases[rank])
-            yield (
-                slice(start, stop),
-                self._ask(
-                    int(self._servers[rank]), method, *arguments, slice(base, base + stop - start)
-                ),
-            )
+    def _ask(self, holder: int, *request: object) -> Any:
+        client = self._connected()
+        ask = partial(client.ask, self._number, {client.server_of(holder): request})
+        return client.submit(ask).result()[0]
+
+    def _stretches(self) -> Iterator[tuple[int, slice, slice]]:
+        """Yield each one's holder, indices and positions."""
+        edges, holders, starts = (each.tolist() for each in self._layout[:3])
+        for holder, (first, last), start in zip(holders, pairwise(edges), starts, strict=True):
+            if last > first:
+                yield holder, slice(first, last), slice(start, start + last - first)
+
+    def _field_at(self, holder: int, name: Any, positions: Index | slice) -> NDArray[Any]:
+        if holder == self.world.rank:
+            return field(self.store.rows, name, positions)
+        key = name if seal(name) is name else None  # with None, whole samples come
+        return field(self._ask(holder, "take_field", key, positions), name, slice(None))
 
     def array(self, name: Any) -> NDArray[Any]:
-        if not self.length:
-            return super().array(name)
-        return joined_fields([values for _, values in self._from_all("field", name)])
+        parts = [self._field_at(holder, name, own) for holder, _, own in self._stretches()]
+        return joined_fields(parts) if parts else super().array(name)
 
     def column(self, name: Any) -> NDArray[Any]:
-        items = self.own_indices()
-        requests = self._locate(items)
-        parts = [self._ask(server, "field", name, rows) for server, _, rows in requests]
-        return joined_fields(parts)[inverse(np.concatenate([items[:0], *(r[1] for r in requests)]))]
+        parts = self._locate(self.own_indices())
+        if not parts:
+            return field(self.store.rows, name, slice(0, 0))
+        values = [self._field_at(part.holder, name, part.positions) for part in parts]
+        return joined_fields(values)[inverse(np.concatenate([part.places for part in parts]))]
 
     def lengths(self) -> Lengths:
-        return scattered(self.length, list(self._from_all("lengths")))
+        def of(holder: int, positions: slice) -> Any:
+            if holder == self.world.rank:
+                return lengths_of(self.store.rows.take(positions))
+            return self._ask(holder, "lengths", positions)
+
+        parts = [(indices, of(holder, own)) for holder, indices, own in self._stretches()]
+        return scattered(self.length, parts)
 
     def begin_pass(self) -> None:
-        if self._has_failed:  # whatever was reported since belongs to the pass that failed
-            self._share.failures.clear()
-        self._has_failed = False
+        self._connected()
+        self._watch.begin_pass()
 
     def await_samplers(self) -> None:
-        """Give the other ranks a moment to report a sampler that fails at once."""
-        self._share.passes += 1
-        deadline = time.monotonic() + _GRACE
-        for peer in self._connected().peers:
-            while (begun := self._ask(peer, "begun")) <= self._heard.get(
-                peer, 0
-            ) and time.monotonic() < deadline:
-                time.sleep(0.001)
-            self._heard[peer] = begun
+        self._watch.await_samplers()
 
     def report(self, step: int, error: Exception) -> None:
-        """Tell the other ranks that this one's pass will fail at `step`."""
-        message = f"The sampler of rank {self.world.rank} failed: {type(error).__name__}: {error}"
-        self._has_failed = True
-        self._connected().tell_all(self._number, "fail", step, message)
+        self._watch.report(step, error)
 
     def check(self, step: float) -> None:
-        """Raise if another rank's pass fails by this step, so that all stop at the same one."""
-        if self._share.failures and (first := min(self._share.failures))[0] <= step:
-            self._has_failed = True
-            raise RuntimeError(first[1])
+        self._watch.check(step)
 
     def _pack(self) -> dict[str, Any]:
-        layout = self._edges, self._servers, self._bases, self._row_bytes, self._decodes
-        return super()._pack() | {"layout": layout}
+        return super()._pack() | {"layout": tuple(self._layout)}
 
     def _unpack(self, values: dict[str, Any]) -> None:
         super()._unpack(values)
-        self._edges, self._servers, self._bases, self._row_bytes, self._decodes = values["layout"]
-        self.is_remote = bool((self._servers != self.world.rank).any())
-        self._share = Share(self.store)
+        self._layout = _Layout(*values["layout"])
+        self.is_remote = bool((self._layout.holders != self.world.rank).any())
         self._at_hand = {}
-        self._heard = {}
-        self._has_failed = False

@@ -1,6 +1,8 @@
 """With shared="job", ranks go their own ways without hanging or mixing rows."""
 
+import ctypes
 import gc
+import itertools
 import multiprocessing.util
 import os
 import signal
@@ -8,16 +10,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from partition import FoldLoader, PreloadedDataset, gather, partition
-from partition._comm import service
-from support.data import ids, sampler_rows, segments
+from partition._comm import row_server
+from support.data import ids, sampler_rows
 from support.programs import finish, free_port, start, torchrun
-from support.ranks import DIED, failure, on_machines, on_ranks
+from support.ranks import die, failure, on_machines, on_ranks, survivors
 
 MACHINES = (0, 1, 1)
 
@@ -54,20 +57,6 @@ def own_ways(rank):
 
 def test_ranks_may_read_as_much_as_they_like_whenever_they_like():
     assert all(on_ranks(3, own_ways))
-
-
-def dropped(rank):
-    before, dataset = len(segments()), job(rank)
-    held = len(segments())
-    del dataset
-    deadline = time.monotonic() + 30
-    while len(segments()) > before and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return held - before, len(segments()) - before
-
-
-def test_the_rows_are_freed_once_every_rank_has_dropped_them(linux):
-    assert on_ranks(3, dropped) == [(1, 0)] * 3
 
 
 def in_groups(rank):
@@ -109,47 +98,126 @@ def test_a_sampler_that_fails_ends_every_rank_at_that_step_with_its_cause():
         assert (steps, more, after) == (20, 5, list(range(90)))
 
 
+def unreached_failure(rank):
+    def sampler():
+        yield from range(40)
+        if rank == 1:
+            raise KeyError("never reached")
+
+    dataset = job(rank)
+    first = next(iter(FoldLoader(dataset, 2, sampler=sampler()))).tolist()
+    dist.barrier()
+    return first, ids(FoldLoader(dataset, 2, sampler=range(90)))
+
+
+def test_a_failure_in_a_pass_that_was_left_does_not_end_the_next():
+    assert on_ranks(3, unreached_failure) == [([0, 1], list(range(90)))] * 3
+
+
+def with_the_gil_held(rank, fifo):
+    on_machines(rank, (0, 1))
+    dataset = PreloadedDataset(range(4000), lambda row: torch.full((500,), row), shared="job")
+    pipe = os.open(fifo, os.O_RDWR)
+    batches = iter(FoldLoader(dataset, 8, shuffle=True))
+    rows = next(batches)[:, 0].tolist()  # rank 0's next windows are on their way
+    if rank == 0:  # as a CUDA call does that waits for an all-reduce
+        ctypes.PyDLL(None).read(pipe, ctypes.create_string_buffer(1), 1)
+    rows += [row for batch in batches for row in batch[:, 0].tolist()]
+    os.write(pipe, b"x")
+    return rows
+
+
+def test_rows_are_served_while_their_rank_holds_the_gil(tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    found = on_ranks(2, with_the_gil_held, tmp_path / "fifo", timeout=60)
+    assert found == [sampler_rows(4000, rank, 2) for rank in range(2)]
+
+
+def interrupted(rank):
+    dataset = job(rank)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for attempt in range(40):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.002 + attempt / 1e4)
+            for row in itertools.cycle(range(90)):
+                assert dataset[row] == row
+        except KeyboardInterrupt:
+            assert [dataset[row] for row in (0, 89, 1)] == [0, 89, 1]
+    # A terminal's Ctrl-C and a scheduler's notice go to the whole process group.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+        os.killpg(0, number)
+    dist.barrier()
+    return list(dataset)
+
+
+def test_after_a_caught_interrupt_the_next_read_is_right():
+    assert on_ranks(3, interrupted, timeout=60) == [list(range(90))] * 3
+
+
 def one_goes(rank, how):
     dataset = job(rank)
 
     def train():
         for step, _ in enumerate(FoldLoader(dataset, 4, sampler=(n % 90 for n in count()))):
             if rank == 0 and step == 5:
-                os.kill(os.getpid(), how)
+                die() if how == "killed" else os.killpg(0, signal.SIGSTOP)
 
-    pid = [None] * 3
-    dist.all_gather_object(pid, os.getpid())
+    pids = [None] * 3
+    dist.all_gather_object(pids, os.getpid())
     error = failure(train)
-    if how == signal.SIGSTOP and rank == 1:
+    if how == "frozen" and rank == 1:
         time.sleep(1)
-        os.kill(pid[0], signal.SIGKILL)
+        os.killpg(pids[0], signal.SIGKILL)
     return error
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_killed_or_frozen_rank_ends_the_others(how):
-    gone, *others = on_ranks(3, one_goes, how, may_die=[0], group_timeout=5)
-    assert gone == DIED
-    assert all("lost contact with rank 0" in error for error in others)
+@pytest.mark.parametrize("how", ["killed", "frozen"])
+def test_a_killed_rank_or_a_frozen_machine_ends_the_others(how):
+    errors = survivors(3, 0, one_goes, how, group_timeout=5)
+    assert all("lost contact with rank 0" in error for error in errors)
+
+
+def a_mate_goes(rank, victim):
+    def read():
+        while True:
+            assert list(dataset) == list(range(90))
+            if victim == 2:  # whose rows stay on its machine
+                return
+
+    dataset = job(rank)
+    pids = [None] * 3
+    dist.all_gather_object(pids, os.getpid())
+    if rank == victim:
+        time.sleep(0.2)
+        die()
+    while psutil.pid_exists(pids[victim]):
+        time.sleep(0.01)
+    return failure(read)
+
+
+def test_a_machine_is_lost_with_its_first_rank_and_with_no_other():
+    assert survivors(3, 2, a_mate_goes, 2) == [None, None]
+    assert all("lost contact with rank 1" in error for error in survivors(3, 1, a_mate_goes, 1))
 
 
 def one_leaves(rank, is_killed):
-    service._LINGER = 300 if is_killed else 1
+    row_server.LINGER = 300 if is_killed else 1
     on_machines(rank, (0, 1))
     dataset = PreloadedDataset(range(9), shared="job")
     if rank:
         multiprocessing.util._run_finalizers(10)  # as its exit does
-        return dataset[8]
+        return dataset[8], psutil.Process().children()
     if is_killed:
         time.sleep(1)
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
     return dataset[8]
 
 
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_a_rank_that_exits_does_not_wait_for_an_idle_or_dead_one(is_killed):
-    found = on_ranks(2, one_leaves, is_killed, timeout=40, group_timeout=300, may_die=[0])
-    assert found == [DIED if is_killed else 8, 8]
+def test_a_rank_that_exits_does_not_wait_for_an_idle_or_dead_one():
+    options = {"timeout": 40, "group_timeout": 300}
+    assert on_ranks(2, one_leaves, False, **options) == [8, (8, [])]
+    assert survivors(2, 0, one_leaves, True, **options) == [(8, [])]
 
 
 TRAIN = """

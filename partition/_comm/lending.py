@@ -1,0 +1,122 @@
+"""LentStore: what a row server does with one dataset. It runs none of the user's code."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from partition._store.block import Block, Lists, Struct, Union, union
+from partition._store.forms import Form
+from partition._store.lengths import Lengths, lengths_of
+from partition._store.schema import Schema
+from partition._store.spans import Index
+from partition._store.store import Store
+
+
+class SamplerFailure(NamedTuple):
+    rank: int
+    pass_number: int
+    step: int
+    message: str
+
+
+class LentStore:
+    """Its public methods are the requests that a rank can make."""
+
+    def __init__(self, store: Store, world_size: int) -> None:
+        self._rows = store.rows
+        self._holders = set(range(world_size))
+        self._passes = np.zeros(world_size, np.int64)
+        self._failures: dict[int, SamplerFailure] = {}
+
+    def take(self, positions: Index) -> Block:
+        return self._rows.take(positions).pack()
+
+    def take_field(self, key: object, positions: Index | slice) -> Block:
+        return _with_only(self._rows, key, positions).pack()
+
+    def lengths(self, positions: slice) -> Lengths:
+        return lengths_of(self._rows.take(positions))
+
+    def drop(self, rank: int) -> None:
+        self._holders.discard(rank)
+
+    @property
+    def is_dropped(self) -> bool:
+        return not self._holders
+
+    def begin(self, rank: int, pass_number: int) -> None:
+        self._passes[rank] = pass_number
+
+    def passes(self) -> Index:
+        """Return the number of each rank's newest pass over a sampler of the user's."""
+        return self._passes
+
+    def fail(self, failure: SamplerFailure) -> None:
+        # This machine's ranks may be waiting in an all-reduce, and never get to raise it.
+        os.write(2, f"{failure.message}\n".encode(errors="replace"))
+        # A rank may go on after a bad batch, and the others stop at its first.
+        earlier = self._failures.get(failure.rank)
+        if earlier is None or earlier.pass_number < failure.pass_number:
+            self._failures[failure.rank] = failure
+
+    def failures(self) -> list[SamplerFailure]:
+        """Return those whose rank has not gone on to another pass."""
+        newest = list(self._failures.values())
+        return [each for each in newest if each.pass_number >= self._passes[each.rank]]
+
+
+def _with_only(block: Block, key: Any, rows: Index | slice) -> Block:
+    """Return these rows with just the one field, wherever it can be told from the others."""
+    column = None
+    if isinstance(block, Struct) and key is not None:
+        keys = block.form.detail or ()
+        is_tuple = block.form.kind in ("tuple", "namedtuple")
+        if key in keys:
+            column = block.columns[keys.index(key)].take(rows)
+        elif is_tuple and isinstance(key, int) and -len(keys) <= key < len(keys):
+            column = block.columns[key].take(rows)
+    elif isinstance(block, Lists) and isinstance(key, int):
+        lengths = block.lengths[rows].astype(np.int64)
+        if ((-lengths <= key) & (key < lengths)).all():
+            column = block.members.take(block.starts[rows].astype(np.int64) + key % lengths)
+    elif isinstance(block, Union):
+        tags = block.tags[rows]
+        slots = block.slots[rows]
+        groups = [(np.flatnonzero(tags == tag), block.parts[tag]) for tag in np.unique(tags)]
+        return union([(own, _with_only(part, key, slots[own])) for own, part in groups])
+    if column is None:
+        return block.take(rows)
+    return Struct(Form("dict", (key,)), len(column), [column])
+
+
+@dataclass(frozen=True)
+class _Sealed:
+    """A class or key of the user's, which stays a pickle until it has left the server."""
+
+    data: bytes
+    is_on_server: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (pickle.loads, (self.data,)) if self.is_on_server else (_Sealed, (self.data, True))
+
+
+def seal(value: object) -> object:
+    is_plain = value is None or type(value) in (str, int, bool, bytes, float)
+    return value if is_plain else _Sealed(pickle.dumps(value))
+
+
+def sealed(schema: Schema) -> Schema:
+    """Return the schema for a server, which may not be able to import the user's classes."""
+    result = {}
+    for form, variant in schema.items():
+        detail = tuple(map(seal, form.detail)) if isinstance(form.detail, tuple) else form.detail
+        columns = tuple(map(sealed, variant.columns))
+        result[form._replace(detail=detail, type=seal(form.type))] = variant._replace(
+            columns=columns
+        )
+    return result

@@ -1,0 +1,288 @@
+"""The process that lends a machine's rows to the others, and borrows theirs for its ranks.
+
+    rank --pipe--> server --gloo--> the other machines' servers
+         <-memory-
+
+It has a GIL of its own, so it answers whatever its ranks are doing, and it never waits for one.
+Only servers connect across machines, so a rank needs one descriptor in a job of any size.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing import reduction
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from partition._comm import wire
+from partition._comm.lending import LentStore
+from partition._comm.mesh import Gloo, Work
+from partition._comm.rendezvous import Rendezvous
+from partition._comm.wire import Bytes
+from partition._store.store import Store
+from partition._system.segment import Segment
+
+LINGER = 60.0  # seconds without a request, after which a server whose host has finished leaves
+_INBOX_START = 4096
+_KEPT_BYTES = 64 << 20
+
+# A message is a head, with its size and its tag, and then whatever did not fit into that.
+_HEAD_BYTES = 1024
+_FIRST_BYTES = _HEAD_BYTES - 16
+_FINISHED, _REQUEST, _FIRST_TAG = range(3)
+_TAGS_EACH = 3  # for a rank: the rest of its request, and the head and the rest of the reply
+_FOREVER = timedelta(days=3650)
+_TICK = 0.25  # seconds
+
+
+def main(descriptors: list[int]) -> None:
+    """Serve the ranks at the other ends of these pipes. The first is the host, our parent."""
+    pipes = list(map(Connection, descriptors))
+    host = pipes[0]
+    host.send(None)
+    number, count, timeout, linger = host.recv()
+    store = _HostsStore(host)
+    try:
+        (gloo,) = Rendezvous(store, number, count, timeout).connect([range(count)])
+    except Exception as error:
+        host.send(error)
+        return
+    host.send(None)
+    _Server(gloo, number, count, timeout).run(pipes, linger)
+
+
+class _HostsStore(dist.Store):
+    """The process group's store, whatever its kind: the host makes each call."""
+
+    def __init__(self, host: Connection) -> None:
+        super().__init__()
+        self._host = host
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        self._host.send((method, arguments))
+        return self._host.recv()
+
+    def set(self, key: str, value: str) -> None:
+        self._call("set", key, value)
+
+    def get(self, key: str) -> bytes:
+        return bytes(self._call("get", key))
+
+    def add(self, key: str, value: int) -> int:
+        return int(self._call("add", key, value))
+
+    def check(self, keys: list[str]) -> bool:
+        return bool(self._call("check", keys))
+
+    def wait(self, keys: list[str], *timeout: timedelta) -> None:  # type: ignore[override]
+        self._call("wait", keys, *timeout)
+
+
+class Inbox:
+    """The memory in which one rank reads its replies. Its first word counts failed samplers."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self._memory = np.empty(0, np.uint8)
+        self.failures = self.view(0, _INBOX_START)[:8].view(np.int64)
+
+    def view(self, start: int, stop: int) -> Bytes:
+        if stop > len(self._memory):
+            descriptor = self.segment.fileno()
+            if os.fstat(descriptor).st_size < stop:
+                os.ftruncate(descriptor, 2 * stop)
+            self._memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+        return self._memory[start:stop]
+
+    def trim(self) -> None:
+        """Give back what a reply that was larger than any window has taken."""
+        if len(self._memory) > _KEPT_BYTES:
+            self.segment.release(_KEPT_BYTES, len(self._memory))
+
+
+class _Server:
+    def __init__(self, gloo: Gloo, number: int, count: int, timeout: timedelta) -> None:
+        self._gloo = gloo
+        self._number = number
+        self._peers = [peer for peer in range(count) if peer != number]
+        self._timeout = timeout
+        self._lent: dict[int, LentStore] = {}
+        self._inboxes: list[Inbox] = []
+        self._replies_under_way: SimpleQueue[list[Work]] = SimpleQueue()
+        self._last_request = time.monotonic()
+
+    def run(self, pipes: list[Connection], linger: float) -> None:
+        """Return when the host has finished, and the others have too or have gone quiet."""
+        _start(self._lend)
+        _start(self._retire_replies)
+        tags = range(_FIRST_TAG, _FIRST_TAG + _TAGS_EACH * len(pipes), _TAGS_EACH)
+        attendants = [_start(self._attend, *pair) for pair in zip(pipes, tags, strict=True)]
+        attendants[0].join()
+        self._last_request = time.monotonic()
+        waiter = _start(self._await_the_job, attendants)
+        while waiter.is_alive() and time.monotonic() - self._last_request < linger:
+            pipes[0].send(None)  # the host waits for as long as it hears from us
+            waiter.join(_TICK)
+
+    def _await_the_job(self, attendants: list[threading.Thread]) -> None:
+        for attendant in attendants:
+            attendant.join()
+        works = []
+        for peer in self._peers:
+            with contextlib.suppress(RuntimeError):  # a server that is gone has finished too
+                works.append(self._gloo.recv(_tensors(np.zeros(1, np.uint8)), peer, _FINISHED))
+                works.append(self._gloo.send(_tensors(np.zeros(1, np.uint8)), peer, _FINISHED))
+        for work in works:
+            with contextlib.suppress(RuntimeError):
+                work.wait(_FOREVER)
+
+    def _attend(self, pipe: Connection, tag: int) -> None:
+        """Act for one of this machine's ranks, until it leaves or dies."""
+        with contextlib.suppress(EOFError, ConnectionError):
+            inbox = Inbox(Segment(_receive_descriptor(pipe), None))
+            self._inboxes.append(inbox)
+            while (message := pipe.recv()) is not None:
+                self._last_request = time.monotonic()
+                if isinstance(message, dict):
+                    pipe.send(self._borrow(message, inbox, tag))
+                else:
+                    self._adopt(_receive_descriptor(pipe), *message)
+                    pipe.send(None)
+
+    def _adopt(self, descriptor: int, number: int, world_size: int, *layout: Any) -> None:
+        folder, schema, room = layout
+        self._lent[number] = LentStore(Store(Segment(descriptor, folder), schema, room), world_size)
+
+    def _borrow(
+        self, requests: dict[int, bytes], inbox: Inbox, tag: int
+    ) -> dict[int, tuple[int, int] | str]:
+        """Return where in the inbox each server's reply lies, or why there is none."""
+        places: dict[int, tuple[int, int] | str] = {}
+        heads = {peer: np.empty(_HEAD_BYTES, np.uint8) for peer in requests if peer != self._number}
+        works: dict[int, list[Work]] = {}
+
+        def attempt(peer: int, step: Callable[[int], list[Work]]) -> None:
+            """Let the peer's last step end, and start the next."""
+            try:
+                for work in works.pop(peer, []):
+                    work.wait(self._timeout)
+                works[peer] = step(peer)
+            except RuntimeError as error:
+                places[peer] = str(error)
+
+        def ask(peer: int) -> list[Work]:
+            awaited = self._gloo.recv(_tensors(heads[peer]), peer, tag + 1)
+            request = np.frombuffer(bytearray(requests[peer]), np.uint8)
+            return [awaited, *self._send(peer, request, _REQUEST, tag)]
+
+        def place(peer: int, size: int) -> Bytes:
+            nonlocal end
+            start = end + -end % wire.LINE
+            end = start + size
+            places[peer] = start, end
+            return inbox.view(start, end)
+
+        def receive(peer: int) -> list[Work]:
+            return self._receive_rest(peer, heads[peer], place(peer, _size(heads[peer])))
+
+        end = _INBOX_START
+        for peer in heads:
+            attempt(peer, ask)
+        if self._number in requests:
+            reply = self._answer(requests[self._number])
+            place(self._number, len(reply))[:] = reply
+        for step in (receive, lambda peer: []):
+            for peer in list(works):
+                attempt(peer, step)
+        return places
+
+    def _lend(self) -> None:
+        faults = 0  # a peer that dies in the middle of a request costs one
+        while faults <= len(self._peers):
+            head = np.empty(_HEAD_BYTES, np.uint8)
+            try:
+                arrival = self._gloo.recv_anysource(_tensors(head), _REQUEST)
+                arrival.wait(_FOREVER)
+                peer = arrival._source_rank()
+                request = np.empty(_size(head), np.uint8)
+                for work in self._receive_rest(peer, head, request):
+                    work.wait(self._timeout)
+                self._last_request = time.monotonic()
+                tag = _tag(head)
+                reply = self._answer(request.data)
+                # Waiting here could deadlock: the asker may be waiting for another server first.
+                self._replies_under_way.put(self._send(peer, reply, tag + 1, tag + 2))
+                del reply
+            except RuntimeError:
+                faults += 1
+
+    def _retire_replies(self) -> None:
+        while True:
+            with contextlib.suppress(RuntimeError):
+                all(work.wait(self._timeout) for work in self._replies_under_way.get())
+
+    def _answer(self, request: bytes | memoryview) -> Bytes:
+        """Return the result and None, or None and what went wrong."""
+        try:
+            number, method, arguments = pickle.loads(request)
+            lent = self._lent[number]
+            result = getattr(lent, method)(*arguments)
+            if lent.is_dropped:
+                self._lent.pop(number, None)
+            if method == "fail":
+                for inbox in self._inboxes:
+                    inbox.failures += 1
+            return np.concatenate(wire.encode((result, None)))
+        except Exception as error:
+            return np.concatenate(wire.encode((None, f"{type(error).__name__}: {error}")))
+
+    def _send(self, peer: int, data: Bytes, head_tag: int, tag: int) -> list[Work]:
+        head = np.zeros(_HEAD_BYTES, np.uint8)
+        head[_FIRST_BYTES:].view("<i8")[:] = len(data), tag
+        head[: min(len(data), _FIRST_BYTES)] = data[:_FIRST_BYTES]
+        works = [self._gloo.send(_tensors(head), peer, head_tag)]
+        if len(data) > _FIRST_BYTES:
+            works.append(self._gloo.send(_tensors(data[_FIRST_BYTES:]), peer, tag))
+        return works
+
+    def _receive_rest(self, peer: int, head: Bytes, data: Bytes) -> list[Work]:
+        data[:_FIRST_BYTES] = head[: min(len(data), _FIRST_BYTES)]
+        if len(data) <= _FIRST_BYTES:
+            return []
+        return [self._gloo.recv(_tensors(data[_FIRST_BYTES:]), peer, _tag(head))]
+
+
+def _receive_descriptor(pipe: Connection) -> int:
+    descriptor = reduction.recv_handle(pipe)
+    os.set_blocking(pipe.fileno(), True)  # which socket.setdefaulttimeout() has just undone
+    return descriptor
+
+
+def _size(head: Bytes) -> int:
+    return int(head[_FIRST_BYTES:].view("<i8")[0])
+
+
+def _tag(head: Bytes) -> int:
+    return int(head[_FIRST_BYTES:].view("<i8")[1])
+
+
+def _tensors(data: Bytes) -> list[torch.Tensor]:
+    return [torch.from_numpy(data)]
+
+
+def _start(target: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,114 @@
+"""The process that lends a machine's rows: what it holds, and what it can serve."""
+
+import enum
+import gc
+import os
+import socket
+import time
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch.distributed as dist
+
+from partition import FoldLoader, PreloadedDataset
+from partition._comm import mesh
+from partition._system import helper
+from support.containers import join, meet
+from support.data import assert_same
+from support.ranks import on_machines, on_ranks
+
+pytestmark = pytest.mark.usefixtures("linux")
+
+Pair = namedtuple("Pair", "tokens label")
+Key = enum.Enum("Key", "ONE")
+
+
+def mixed(row):
+    return [Pair(np.arange(row), row), (np.arange(row), row), [np.arange(row), row]][row % 3]
+
+
+LOADS = [
+    (lambda row: Pair(np.arange(row), row), ["label", 1, -1]),
+    (lambda row: [np.arange(row), row], [1, -1]),
+    (lambda row: {Key.ONE: row, "tokens": np.arange(row)}, [Key.ONE]),
+    (mixed, [1]),
+]
+
+
+def own_classes(rank, may_fork):
+    helper.MOST_FORKED = float("inf") if may_fork else 0
+    on_machines(rank, (0, 1, 0))
+    socket.setdefaulttimeout(30)  # as downloaders do
+    for load, names in LOADS:
+        dataset = PreloadedDataset(range(20), load, shared="job")
+        assert_same(list(dataset), list(map(load, range(20))))
+        for name in names:
+            assert dataset.array(name).tolist() == list(range(20))
+            assert dataset.column(name).tolist() == list(dataset.fold)
+    dataset = PreloadedDataset(range(20), LOADS[0][0], shared="job")
+    assert all(batch.tokens.numel() <= 40 for batch in FoldLoader(dataset, max_tokens=40, pad=0))
+    return ["-c" in child.cmdline()[:2] and "helper" in child.cmdline()[2] for child in children()]
+
+
+def children():
+    return psutil.Process().children()
+
+
+@pytest.mark.parametrize("may_fork", [True, False])
+def test_one_server_a_machine_lends_classes_that_it_cannot_import(may_fork):
+    assert on_ranks(3, own_classes, may_fork) == [[not may_fork], [not may_fork], []]
+
+
+def held():
+    """Return the bytes of the memory files that this rank or its server has open or mapped."""
+    sizes = {}
+    for process in (psutil.Process(), *children()):
+        for folder in ("fd", "map_files"):
+            for link in list(Path(f"/proc/{process.pid}/{folder}").iterdir()):
+                try:
+                    if "memfd:" in os.readlink(link):
+                        sizes[link.stat().st_ino] = link.stat().st_blocks * 512
+                except OSError:
+                    continue
+    return sum(sizes.values())
+
+
+def dropped(rank):
+    def megabytes(**options):
+        return PreloadedDataset(range(30), lambda row: bytes(1 << 20), **options)
+
+    on_machines(rank, (0, 1, 1))
+    earlier = megabytes()  # which the server is forked with
+    dataset = megabytes(shared="job")
+    assert held() > 20 << 20
+    del earlier, dataset
+    gc.collect()
+    deadline = time.monotonic() + 30
+    while held() > 1 << 20 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return held() >> 20
+
+
+def test_the_rows_are_freed_once_every_rank_has_dropped_them():
+    assert on_ranks(3, dropped) == [0] * 3
+
+
+def descriptors(rank, size, folder):
+    mesh.MOST_DIRECT = 2
+    store = join(rank, size, folder, "fake")
+    on_machines(rank, range(size))
+    before = len(psutil.Process().net_connections("all"))
+    dataset = PreloadedDataset(range(50), shared="job")
+    assert dataset[list(range(50))].tolist() == list(range(50))
+    opened = len(psutil.Process().net_connections("all")) - before
+    meet(store, "done", size)
+    dist.destroy_process_group()
+    return opened
+
+
+def test_a_rank_has_sockets_for_its_row_and_column_and_one_for_its_server(tmp_path):
+    peers, listeners, server = 2 + 2, 2, 1
+    assert max(on_ranks(9, descriptors, 9, tmp_path, group=False)) <= peers + listeners + server
