@@ -19,10 +19,17 @@ def _counts(path: str) -> Counter[str]:
     return Counter()
 
 
+def _text(path: Path) -> str:
+    with contextlib.suppress(OSError):  # a thread may have just ended
+        return path.read_text()
+    return ""
+
+
 def family(pid: int) -> list[int]:
     """Return a process and its descendants."""
     with contextlib.suppress(OSError):
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        lists = Path(f"/proc/{pid}/task").glob("*/children")
+        children = [child for each in lists for child in _text(each).split()]
         return [pid, *(member for child in children for member in family(int(child)))]
     return []
 
@@ -32,7 +39,7 @@ def shared_memory() -> int:
 
 
 def cpu_seconds() -> float:
-    """Return the CPU time of this process and its living workers."""
+    """Return the CPU time of this process and its living workers or server."""
     # Linux numbers the CPU clock of a process like this; see clock_getcpuclockid(3).
     return sum(time.clock_gettime((~pid << 3) | 2) for pid in family(os.getpid()))
 

@@ -79,9 +79,11 @@ def _repeat_with_workers(comparison: Comparison, rows: Rows, names: Iterable[str
         rows[name] += runs
 
 
-def _race(comparison: Comparison, rows: Rows, others: list[str]) -> dict[str, list[float]]:
+def _race(
+    comparison: Comparison, rows: Rows, others: list[str], ours: str = FOLDS
+) -> dict[str, list[float]]:
     """Return our speed over each of the others', for each run."""
-    names = [FOLDS, *others]
+    names = [ours, *others]
     runs = [comparison.race(list(map(named, names))) for _ in range(comparison.setting.repeats)]
     for name in names:
         rows[name] += [{"per_cpu_second 0": run[name]} for run in runs]
@@ -133,8 +135,10 @@ def _hold_table(findings: Findings, comparison: Comparison, listed: Rows) -> Non
         findings.hold(Topic.RAM, f"Table, {how}: copies of the data", copies, AT_MOST, 1.2)
 
     speeds = _race(comparison, rows, [BARE, MEMORY_MAP])
-    findings.hold(Topic.SPEED, "Table / a bare NumPy gather loop", speeds[BARE], AT_LEAST, 0.9)
+    findings.hold(Topic.SPEED, "Table / a bare NumPy gather loop", speeds[BARE], AT_LEAST, 0.95)
     findings.hold(Topic.SPEED, "Table / a NumPy memory map", speeds[MEMORY_MAP], AT_LEAST, 1.5)
+    lent = _race(comparison, rows, [MEMORY_MAP], 'shared="job"')[MEMORY_MAP]
+    findings.hold(Topic.SPEED, 'Table, `shared="job"` / a NumPy memory map', lent, AT_LEAST, 0.5)
     for name, how in (
         (FOLDS, "both in 2 workers"),
         (UNFORCED, "both given `num_workers=2`, for which we start no worker"),
