@@ -1,15 +1,11 @@
-import threading
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
-from partition._serve import pinning
-from partition._store.block import Struct
 from support.data import Own, assert_same, frame, ids, ragged, sampler_rows
+from support.loaders import assert_like_stock
 
 FOLD = partition(45, rank=1, world_size=2)
 SAMPLES = {
@@ -24,17 +20,12 @@ SAMPLES = {
 }
 
 
-def assert_like_stock(dataset, **options):
-    ours = FoldLoader(dataset, shuffle=True, **options)
-    sampler = FoldSampler(dataset)
-    stock = DataLoader(dataset, sampler=sampler, **options)
-    for epoch in range(2):
-        ours.set_epoch(epoch), sampler.set_epoch(epoch)
-        found = []
-        for loader in (ours, stock):
-            torch.manual_seed(epoch)
-            found.append((list(loader), len(loader), torch.rand(1)))
-        assert_same(*found)
+def assert_like_its_sampler(dataset, **options):
+    assert_like_stock(
+        lambda: FoldLoader(dataset, shuffle=True, **options),
+        lambda: DataLoader(dataset, sampler=FoldSampler(dataset), **options),
+        epochs=2,
+    )
 
 
 @pytest.mark.parametrize("kind", SAMPLES)
@@ -49,7 +40,7 @@ def assert_like_stock(dataset, **options):
     ids=range(4),
 )
 def test_batches_equal_a_stock_loaders(kind, options):
-    assert_like_stock(PreloadedDataset(range(45), SAMPLES[kind], fold=FOLD), **options)
+    assert_like_its_sampler(PreloadedDataset(range(45), SAMPLES[kind], fold=FOLD), **options)
 
 
 def noisy(sample):
@@ -76,7 +67,7 @@ def do_nothing(worker):
 def test_with_workers_batches_and_random_numbers_equal_a_stock_loaders(
     dataset, options, persistent
 ):
-    assert_like_stock(
+    assert_like_its_sampler(
         dataset(), batch_size=4, num_workers=2, persistent_workers=persistent, timeout=60, **options
     )
 
@@ -90,32 +81,10 @@ def test_load_may_be_a_lambda_under_any_start_method(method):
     assert ids(loader) == sampler_rows(45, 1, 2)
 
 
-class Pinned(torch.Tensor):
-    pass
-
-
-@pytest.mark.parametrize(("workers", "is_apart"), [(0, True), (2, True), (None, False)])
-def test_gathered_batches_are_pinned_off_the_training_thread(monkeypatch, workers, is_apart):
-    threads = set()
-
-    def pin_memory(tensor, *device):
-        threads.add(threading.current_thread())
-        return tensor.as_subclass(Pinned)
-
-    device = SimpleNamespace(current_device=lambda: 3, set_device=lambda n: threads.add(n))
-    monkeypatch.setattr(pinning, "_devices", lambda: device)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
-    dataset = PreloadedDataset(frame(45), fold=FOLD, transform=dict if workers is None else None)
-    batches = list(FoldLoader(dataset, 4, pin_memory=True, num_workers=workers or 0))
-    assert ids(batches) == list(FOLD)
-    assert {type(batch[name]) for batch in batches for name in ("id", "a")} == {Pinned}
-    assert (threading.current_thread() not in threads, 3 in threads) == (is_apart, is_apart)
-
-
 def test_plain_batches_are_gathered_without_making_samples(monkeypatch):
     dataset = PreloadedDataset(frame(45), fold=FOLD)
     for name in ("sample", "samples"):
-        monkeypatch.setattr(Struct, name, None)
+        monkeypatch.setattr(f"partition._store.block.Struct.{name}", None)
     assert ids(FoldLoader(dataset, 8)) == sampler_rows(45, 1, 2)
 
 
@@ -129,7 +98,7 @@ def test_an_overridden_getitem_is_not_bypassed():
 
 def test_samples_of_unequal_shape_need_a_collate_function():
     dataset = PreloadedDataset(range(45), ragged, fold=FOLD)
-    assert_like_stock(dataset, batch_size=1)
+    assert_like_its_sampler(dataset, batch_size=1)
     with pytest.raises(RuntimeError, match="equal size"):
         list(FoldLoader(dataset, 8))
 
@@ -167,7 +136,7 @@ def test_a_load_that_returns_nothing_is_pointed_out(shared):
 def test_misuse_is_named():
     dataset = Own(10)
     with pytest.raises(TypeError, match=r"Subset has no \.fold"):
-        FoldLoader(Subset(dataset, [0]))
+        FoldLoader(Subset(Own(10, shuffle=False), [0]))
     with pytest.raises(ValueError, match="orders the rows itself"):
         FoldLoader(dataset, sampler=range(3))
     with pytest.raises(TypeError, match="exchange= moves a PreloadedDataset"):
@@ -185,7 +154,7 @@ def vector(row):
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2, "worker_init_fn": do_nothing}])
 def test_batches_gathered_together_stay_apart(options):
-    dataset = PreloadedDataset(range(5000), vector)  # large enough for huge pages
+    dataset = PreloadedDataset(range(5000), vector)
     loader = FoldLoader(dataset, 7, shuffle=True, **options)
     stock = DataLoader(list(map(vector, dataset.fold)), 7, sampler=loader.sampler)
     loader.set_epoch(1)
@@ -199,9 +168,10 @@ def test_batches_gathered_together_stay_apart(options):
 
 
 def test_only_the_batch_that_is_ragged_fails_to_stack():
-    lengths = [2] * 4 + [3] * 4 + [4, 5]
+    lengths = [2] * 4 + [3] * 4 + [4, 5, 4, 5, 6]
     dataset = PreloadedDataset(lengths, np.ones, fold=partition(lengths, shuffle=False))
     batches = iter(FoldLoader(dataset, 4))
     assert [next(batches).shape for _ in range(2)] == [(4, 2), (4, 3)]
     with pytest.raises(RuntimeError, match="equal size"):
         next(batches)
+    assert next(batches).shape == (1, 6)

@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -8,54 +9,47 @@ from hypothesis import strategies as st
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
 from support.data import Own, frame, ids, sampler_rows
+from support.loaders import assert_resumes, train
 from support.ranks import on_ranks
 
-COUNT, BATCH, EPOCHS = 61, 4, 3
+COUNT, BATCH = 61, 4
 MODES = {
     "fixed": ({}, {}),
     "exchange": ({}, {"exchange": 1.0}),
     "partial": ({}, {"exchange": 0.3}),
     "shared": ({"shared": True}, {}),
+    "unshuffled": ({}, {"shuffle": False}),
+    "unshuffled and shared": ({"shared": True}, {"shuffle": False}),
     "workers": ({"transform": int}, {"exchange": 1.0, "num_workers": 1, "drop_last": True}),
 }
 
 
 def build(mode):
     dataset_options, loader_options = MODES[mode]
-    return FoldLoader(
-        PreloadedDataset(range(COUNT), **dataset_options), BATCH, True, **loader_options
-    )
+    dataset = PreloadedDataset(range(COUNT), **dataset_options)
+    return FoldLoader(dataset, BATCH, **{"shuffle": True} | loader_options)
 
 
-def train(loader, first=0):
-    """Yield each batch with its epoch, and the state that a checkpoint would then hold."""
-    for epoch in range(first, EPOCHS):
-        loader.set_epoch(epoch)
-        for batch in loader:
-            yield (epoch, batch.tolist()), json.dumps(loader.state_dict())
+@pytest.mark.quick
+def test_a_state_from_any_step_continues_exactly():
+    assert_resumes(lambda: FoldLoader(PreloadedDataset(range(13)), 4, True), every_step=True)
 
 
-def resumed(mode, state, first=None):
-    loader, state = build(mode), json.loads(state)
-    loader.load_state_dict(state)
-    assert loader.state_dict() == state
-    return list(train(loader, state["epoch"] if first is None else first))
+def resume_everywhere(rank):
+    found = {}
+    for mode in MODES:
+        steps, found[mode] = assert_resumes(partial(build, mode), every_step=mode != "workers")
+        # A script may also go on with the epoch that it was in.
+        loader, length = build(mode), len(steps) // 3
+        loader.load_state_dict(json.loads(found[mode][length - 1]))
+        assert ids(batch for _, batch, _ in train(loader)) == ids(s[1] for s in steps[length:])
+    return found
 
 
-def resume_everywhere(rank, mode):
-    whole = list(train(build(mode)))
-    for step, ((epoch, _), state) in enumerate(whole):
-        if mode != "workers" or step in (1, 5, 6):
-            # A script may go on with the epoch that the state names, or with the one it was in.
-            assert resumed(mode, state) == resumed(mode, state, epoch) == whole[step + 1 :]
-    return [state for _, state in whole]
-
-
-@pytest.mark.parametrize("mode", MODES)
-def test_a_state_from_any_step_continues_exactly_and_is_the_same_on_every_rank(mode):
-    states = on_ranks(3, resume_everywhere, mode)
+def test_every_mode_resumes_from_a_small_state_that_all_ranks_share():
+    states = on_ranks(3, resume_everywhere)
     assert states[0] == states[1] == states[2]
-    assert max(map(len, states[0])) < 400
+    assert max(len(state) for own in states[0].values() for state in own) < 400
 
 
 def some_steps(rank, mode, state, steps):
@@ -68,7 +62,7 @@ def some_steps(rank, mode, state, steps):
     return batches, state, ids(loader) if steps is None else None
 
 
-@pytest.mark.parametrize("mode", ["fixed", "exchange", "partial", "shared"])
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "workers"])
 def test_other_worlds_cover_the_rest_of_the_epoch_in_equal_steps(mode):
     state, seen = None, []
     for world, steps in ((3, 1), (2, 2), (4, None)):
@@ -77,7 +71,10 @@ def test_other_worlds_cover_the_rest_of_the_epoch_in_equal_steps(mode):
         state = results[0][1]
         seen += [row for batches, _, _ in results for row in ids(batches)]
     assert set(seen) == {row for *_, after in results for row in after} == set(range(COUNT))
-    if mode != "fixed":  # where rows can move, the padding is less than one a rank
+    if mode not in (
+        "fixed",
+        "unshuffled",
+    ):  # where rows can move, the padding is less than one a rank
         assert len(seen) - COUNT < 4
     if mode in ("exchange", "shared"):
         assert [after for *_, after in results] == [sampler_rows(COUNT, r, 4, 2) for r in range(4)]

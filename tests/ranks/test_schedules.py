@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -16,6 +17,7 @@ from partition._order.sharding import Sharding
 from partition._order.state import LoaderState
 from partition._order.tokens import TokenBudget, TokenSchedule
 from support.data import Own, ids, sampler_rows
+from support.loaders import assert_resumes
 from support.ranks import failure, on_machines, on_ranks
 from support.samples import tokens
 
@@ -44,32 +46,21 @@ def build(mode, order, **changes):
     return FoldLoader(dataset, pad=-1, **MODES[mode][1], **ORDERS[order] | changes)
 
 
-def train(loader, first=0):
-    for epoch in range(first, 3):
-        loader.set_epoch(epoch)
-        for batch in loader:
-            assert (batch["ids"][:, 0] == batch["id"]).all()
-            assert loader.max_tokens is None or batch["ids"].numel() <= 60
-            yield (epoch, batch["id"].tolist()), json.dumps(loader.state_dict())
-
-
 def whole_runs(rank):
     on_machines(rank, (0, 1, 1))
     found = {}
     for mode in MODES:
         for order in ORDERS:
-            loader = build(mode, order)
-            length, whole = len(loader), list(train(loader))
-            assert len(whole) == 3 * length
-            for step in (0, length - 1, length + 1):
-                # A loaded state keeps its own seed.
-                loader, state = build(mode, order, seed=None), json.loads(whole[step][1])
-                loader.load_state_dict(state)
-                assert list(train(loader, state["epoch"])) == whole[step + 1 :]
-            found[mode, order] = (
-                [[rows for (e, rows), _ in whole if e == epoch] for epoch in range(3)],
-                whole[length + 1][1],
-            )
+            make = partial(build, mode, order)
+            # A loaded state keeps its own seed.
+            steps, states = assert_resumes(make, build_later=partial(make, seed=None))
+            length = len(make())
+            assert len(steps) == 3 * length
+            for _, batch, _ in steps:
+                assert (batch["ids"][:, 0] == batch["id"]).all()
+                assert "max_tokens" not in ORDERS[order] or batch["ids"].numel() <= 60
+            rows = [[b["id"].tolist() for e, b, _ in steps if e == epoch] for epoch in range(3)]
+            found[mode, order] = rows, states[length + 1]
     return found
 
 
@@ -152,8 +143,42 @@ def test_weights_are_by_index_through_subsets_and_own_classes():
     assert set(
         ids(FoldLoader(Subset(dataset + dataset, [3, 4, 107]), weights="weight", pad=0))
     ) == {4}
-    own = Own(10)
+    own = Own(20, rank=1, world_size=2)
     assert set(ids(FoldLoader(own, weights=torch.eye(10)[2]))) == {own[2]}
+
+
+def by_source_row(rank):
+    weights = np.arange(COUNT) % 3
+    for dataset_options, options in MODES.values():
+        dataset = PreloadedDataset(range(COUNT), weighed, **dataset_options)
+        by_row = FoldLoader(dataset, 4, weights=weights, pad=0, **options)
+        found = [ids(by_row) for _ in range(3)]
+        dataset = PreloadedDataset(range(COUNT), weighed, **dataset_options)
+        by_field = FoldLoader(dataset, 4, weights="weight", pad=0, **options)
+        assert found == [by_field.set_epoch(epoch) or ids(by_field) for epoch in range(3)]
+        assert all(row % 3 for rows in found for row in rows)
+    return True
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_weights_as_long_as_the_source_go_by_its_rows(world):
+    assert all(on_ranks(world, by_source_row))
+
+
+def test_weights_that_could_mean_other_rows_are_refused():
+    shuffled = PreloadedDataset(range(10), fold=partition(10))
+    with pytest.raises(ValueError, match="different orders.*name of that field"):
+        FoldLoader(shuffled, weights=np.arange(10))
+    assert len(ids(FoldLoader(shuffled, weights=np.ones(10)))) == 10
+    chosen = PreloadedDataset(range(10), fold=partition(10, rows=[7, 2, 4]))
+    assert set(ids(FoldLoader(chosen, weights=np.eye(10)[4]))) == {4}
+    with pytest.raises(ValueError, match="exchange= changes the rows"):
+        FoldLoader(chosen, weights=[1, 0, 0], exchange=1.0)
+    loader = FoldLoader(chosen, weights=[1, 0, 0])
+    assert set(ids(loader)) == {chosen[0]}
+    chosen.exchange(1)
+    with pytest.raises(RuntimeError, match="no longer holds the rows of weights="):
+        ids(loader)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +190,6 @@ def test_weights_are_by_index_through_subsets_and_own_classes():
         ({"weights": [0] * 101}, "is 0 for each"),
         ({"weights": "name"}, "one number for each"),
         ({"weights": "wait"}, "no field 'wait'"),
-        ({"weights": [1] * 101, "exchange": 1.0}, "name of that field"),
         ({"max_tokens": 18}, r"Row \d+ has length 19, which is more than max_tokens=18"),
         ({"max_tokens": 99, "pad": {"id": 0}}, "no such field 'id'"),
     ],

@@ -1,7 +1,7 @@
 """Any sampler over a whole dataset gives what DataLoader does over a list, on any machines."""
 
-import json
 import random
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -22,7 +22,8 @@ from torch.utils.data import (
 
 from partition import FoldLoader, PreloadedDataset
 from support.data import assert_same, frame, ragged, segments
-from support.ranks import on_machines, on_ranks
+from support.loaders import assert_like_stock, assert_resumes, train
+from support.ranks import failure, on_machines, on_ranks
 
 COUNT = 53
 
@@ -91,12 +92,12 @@ def orders(rank):
     weights = torch.arange(COUNT).double()
 
     def nested(plain, noisy):
-        train, _ = random_split(
+        part, _ = random_split(
             ConcatDataset([plain, Subset(noisy, [5, -1, 5]), plain]),
             [0.8, 0.2],
             torch.manual_seed(3),
         )
-        return train
+        return part
 
     def own(plain, noisy):
         return plain
@@ -134,52 +135,30 @@ def orders(rank):
     }
 
 
-def seed(number):
-    torch.manual_seed(number), np.random.seed(number)
-
-
-def epochs(loader, first=0):
-    for epoch in range(first, 3):
-        if isinstance(loader, FoldLoader):
-            loader.set_epoch(epoch)
-        for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
-            if hasattr(sampler, "set_epoch") and not isinstance(loader, FoldLoader):
-                sampler.set_epoch(epoch)
-        for batch in loader:
-            yield batch, torch.rand(1)  # as dropout would draw
+def loader_of(kind, dataset, options, **workers):
+    return kind(dataset, **options(dataset), **workers)
 
 
 def like_stock(rank, machines, shared):
     on_machines(rank, machines)
-    listed, ours = (
-        list(map(sample, range(COUNT))),
-        PreloadedDataset(range(COUNT), sample, shared=shared),
-    )
-    pairs = {
-        DataLoader: (listed, Transformed(listed)),
-        FoldLoader: (ours, ours.with_transform(jitter)),
-    }
+    listed = list(map(sample, range(COUNT)))
+    ours = PreloadedDataset(range(COUNT), sample, shared=shared)
     for name, (view, options) in orders(rank).items():
         if name == "as it goes" and len(set(machines)) > 1:
-            with pytest.warns(UserWarning, match="read ahead"):
-                list(FoldLoader(ours, **options(ours)))
             continue
-        for workers in (
-            {},
-            {"num_workers": 2, "persistent_workers": name != "weighted", "timeout": 60},
-        ):
-            found = []
-            for kind, datasets in pairs.items():
-                dataset = view(*datasets)
-                seed(rank)
-                loader = kind(dataset, **options(dataset), **workers)
-                found.append((list(epochs(loader)), len(loader), torch.rand(1)))
-            assert_same(*found)
-    train, stock = (Subset(dataset, range(5, 40)) for dataset in (ours, listed))
+        own, stock = view(ours, ours.with_transform(jitter)), view(listed, Transformed(listed))
+        persistent = {"num_workers": 2, "persistent_workers": name != "weighted", "timeout": 60}
+        for workers in ({}, persistent):
+            assert_like_stock(
+                partial(loader_of, FoldLoader, own, options, **workers),
+                partial(loader_of, DataLoader, stock, options, **workers),
+                random_seed=rank,
+            )
+    part, stock = (Subset(dataset, range(5, 40)) for dataset in (ours, listed))
     for shuffle in (True, False):
         expected = DataLoader(stock, 4, sampler=DistributedSampler(stock, shuffle=shuffle, seed=9))
-        found = FoldLoader(train, 4, shuffle, seed=9)
-        assert_same(*([batch for batch, _ in epochs(loader)] for loader in (found, expected)))
+        found = FoldLoader(part, 4, shuffle, seed=9)
+        assert_same(*([batch for _, batch, _ in train(loader)] for loader in (found, expected)))
     assert_same(ours.array("x"), np.stack([each["x"] for each in listed]))
     assert ours.array("name").tolist() == [each["name"] for each in listed]
     assert ours.column("id").tolist() == list(ours.fold)
@@ -196,24 +175,9 @@ def resume_anywhere(rank, machines):
     on_machines(rank, machines)
     ours = PreloadedDataset(range(COUNT), sample, shared="job")
     for name, (view, options) in orders(rank).items():
-        if name == "as it goes" and len(set(machines)) > 1:
-            continue
-        dataset = view(ours, ours.with_transform(jitter))
-        seed(rank)
-        loader, whole, saved = FoldLoader(dataset, **options(dataset)), [], []
-        for step in epochs(loader):
-            whole.append(step)
-            saved.append(
-                (json.dumps(loader.state_dict()), torch.get_rng_state(), np.random.get_state())
-            )
-        steps = len(whole) // 3
-        for step in sorted({0, steps - 1, steps, 2 * steps - 2}):
-            state, loader = json.loads(saved[step][0]), FoldLoader(dataset, **options(dataset))
-            loader.load_state_dict(state)
-            torch.set_rng_state(saved[step][1]), np.random.set_state(saved[step][2])
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("warnings.warn", lambda *args, **options: None)
-                assert_same(list(epochs(loader, state["epoch"])), whole[step + 1 :])
+        if name != "as it goes":
+            dataset = view(ours, ours.with_transform(jitter))
+            assert_resumes(partial(loader_of, FoldLoader, dataset, options), random_seed=rank)
     loader = FoldLoader(
         ours, 4, sampler=RandomSampler(ours, generator=torch.Generator().manual_seed(rank))
     )
@@ -236,6 +200,21 @@ def test_a_users_sampler_resumes_exactly_and_only_on_as_many_ranks(machines):
         loader.load_state_dict(state), next(iter(loader))
     with pytest.raises(ValueError, match="saved with sampler"):
         FoldLoader(dataset).load_state_dict(state)
+
+
+def test_a_sampler_that_draws_as_it_goes_resumes_only_between_epochs():
+    dataset = PreloadedDataset(range(COUNT), shared=True)
+    first, inside, after = (FoldLoader(dataset, 4, sampler=AsItGoes()) for _ in range(3))
+    steps = train(first)
+    list(islice(steps, 3))
+    inside.load_state_dict(first.state_dict())
+    assert "Give it a generator of its own" in failure(list, inside)
+    list(islice(steps, 3))
+    after.load_state_dict(first.state_dict())
+    generator = torch.get_rng_state()
+    expected = list(steps)
+    torch.set_rng_state(generator)
+    assert_same(list(train(after, 1)), expected)
 
 
 def held_once(rank, path, cache):

@@ -1,0 +1,105 @@
+"""Only a loader shuffles, and it does so in every pass."""
+
+from itertools import islice
+
+import pytest
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+
+from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
+from support.data import Own, ids, sampler_rows
+from support.ranks import on_machines, on_ranks
+
+COUNT = 41
+
+
+def orders(rank, world):
+    on_machines(rank, (0, 1, 1))
+    dealt = sampler_rows(COUNT, rank, world)
+    real = len(range(rank, COUNT, world))
+    fold = PreloadedDataset(range(COUNT))
+    assert ids(FoldLoader(fold, 4)) == sorted(dealt[:real]) + dealt[real:]
+    assert ids(FoldLoader(fold, 4, shuffle=True)) == dealt
+    for options, exchange in (({"shared": True}, 0), ({"shared": "job"}, 0), ({}, 1.0)):
+        dataset = PreloadedDataset(range(COUNT), **options)
+        if not exchange:
+            assert ids(FoldLoader(dataset, 4)) == sampler_rows(COUNT, rank, world, shuffle=False)
+        loader = FoldLoader(dataset, 4, shuffle=True, exchange=exchange)
+        for epoch in range(3):  # with no set_epoch
+            assert ids(loader) == sampler_rows(COUNT, rank, world, epoch)
+    found = {}
+    for exchange in (0, 1.0):
+        unshuffled = PreloadedDataset(range(COUNT), fold=partition(COUNT, shuffle=False))
+        loader = FoldLoader(unshuffled, 4, shuffle=True, exchange=exchange)
+        found[exchange] = [ids(loader) for _ in range(3)]
+    return found
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_orders_are_the_sources_or_the_samplers_and_unshuffled_folds_are_shuffled(world):
+    results = on_ranks(world, orders, world)
+    for exchange in (0, 1.0):
+        for epoch in range(3):
+            assert {row for own in results for row in own[exchange][epoch]} == set(range(COUNT))
+        for epochs in (own[exchange] for own in results):
+            assert len({tuple(rows) for rows in (*epochs, sorted(epochs[0]))}) == 4
+            assert (set(epochs[1]) != set(epochs[2])) == (exchange and world > 1)
+
+
+LOADERS = {
+    "ours": lambda dataset: FoldLoader(dataset, 4, True),
+    "stock": lambda dataset: DataLoader(dataset, 4, sampler=FoldSampler(dataset)),
+    "batch sampler": lambda dataset: FoldLoader(
+        dataset, batch_sampler=BatchSampler(FoldSampler(dataset), 4, False)
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_only_a_finished_pass_begins_the_next_epoch_and_only_without_set_epoch(kind):
+    told, untold = (LOADERS[kind](Own(COUNT)) for _ in range(2))
+    sampler = told.batch_sampler.sampler
+    epochs = [sampler.set_epoch(epoch) or ids(told) for epoch in range(3)]
+    assert ids(told) == epochs[2]
+    next(iter(untold))
+    iter(untold)
+    assert ids(islice(untold, len(untold))) == epochs[0]
+    assert [ids(untold), ids(untold)] == epochs[1:]
+
+
+def test_epochs_go_on_from_a_loaded_state():
+    first, later = (FoldLoader(Own(COUNT), 4, True) for _ in range(2))
+    ids(first)
+    batches = iter(first)
+    next(batches)
+    later.load_state_dict(first.state_dict())
+    assert [ids(later), ids(later)] == [ids(batches), ids(first)]
+
+
+def test_a_generator_or_the_samplers_seed_seeds_the_order():
+    dataset = PreloadedDataset(range(COUNT), shared=True)
+    generator = torch.Generator().manual_seed(7)
+    sampler = FoldSampler(dataset)
+    sampler.seed = 7
+    expected = sampler_rows(COUNT, 0, 1, seed=7)
+    assert ids(FoldLoader(dataset, 4, True, generator=generator)) == list(sampler) == expected
+    assert ids(FoldLoader(dataset, 4, True, generator=torch.Generator(), seed=7)) == expected
+    assert ids(FoldLoader(dataset, 4, generator=generator)) == list(range(COUNT))
+
+
+def with_own_generator(rank):
+    dataset = PreloadedDataset(range(COUNT), shared=True)
+    return ids(FoldLoader(dataset, 4, True, generator=torch.Generator().manual_seed(1 + rank)))
+
+
+def test_the_generators_of_several_ranks_leave_the_order_alone():
+    assert on_ranks(2, with_own_generator) == [sampler_rows(COUNT, rank, 2) for rank in range(2)]
+
+
+def test_a_subclass_of_the_sampler_keeps_its_own_iteration():
+    class Backwards(FoldSampler):
+        def __iter__(self):
+            return reversed(list(super().__iter__()))
+
+    dataset = Own(COUNT)
+    assert ids(FoldLoader(dataset, 4, sampler=Backwards(dataset))) == list(dataset.fold)[::-1]
