@@ -34,6 +34,7 @@ class SamplerPass(Pass):
     def __init__(self, cursor: SamplerCursor, saved: Mapping[str, Any] | None = None) -> None:
         super().__init__(cursor.epoch)
         self._sampler = cursor.sampler
+        self._keeper = _keeper_of(cursor.sampler)
         self._is_batched = cursor.is_batched
         self._length = cursor.length
         self._to_replay = [] if saved is None else saved["drawn"]
@@ -68,8 +69,9 @@ class SamplerPass(Pass):
         self.drawn.append({name: state for name, state in before.items() if state != after[name]})
 
     def _read_first(self) -> None:
-        if (told := _epoch_of(self._sampler)) not in (None, self.epoch_left):
-            self.epoch = told or 0  # frameworks may call iter() before set_epoch()
+        self._keeper = _keeper_of(self._sampler)
+        if (told := _epoch_of(self._sampler)) is not None and told != self.epoch_left:
+            self.epoch = told  # frameworks may call iter() before set_epoch()
         with self._noting_draws():
             self._read()
         self.epoch_left = _epoch_of(self._sampler)
@@ -112,11 +114,12 @@ class SamplerPass(Pass):
                 self.read, self.error, self.is_read = before, error, True
 
     def keep_up(self, batches: int) -> None:
+        epoch = getattr(self._keeper, "epoch", None)
         while self.read < batches and not self.is_read:
             self._read_more()
         if self.ahead is not None:
             self.ahead.reveal(batches)
-        if self.is_read and self.read < batches and not self.is_over:
+        if getattr(self._keeper, "epoch", None) is not epoch:
             self.epoch_left = _epoch_of(self._sampler)
 
     def runs(self, rows: int) -> Iterator[Run]:
@@ -178,9 +181,14 @@ def _with_epochs(sampler: Any) -> list[Any]:
     return [part for part in parts if callable(getattr(part, "set_epoch", None))]
 
 
+def _keeper_of(sampler: Any) -> Any:
+    """Return the part of a sampler that keeps its epoch, or None."""
+    parts = _with_epochs(sampler)
+    return next((part for part in parts if type(getattr(part, "epoch", None)) is int), None)
+
+
 def _epoch_of(sampler: Any) -> int | None:
-    epochs = (getattr(part, "epoch", None) for part in _with_epochs(sampler))
-    return next((epoch for epoch in epochs if type(epoch) is int), None)
+    return getattr(_keeper_of(sampler), "epoch", None)
 
 
 def _length(sampler: Any) -> int | None:

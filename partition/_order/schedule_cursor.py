@@ -376,8 +376,10 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
 
     def _pack(self) -> dict[str, Any]:
         current, reached = self.current, self.reached
-        if current is not None and (current.is_finished or current.is_ordered):
-            reached = self._state() if current.is_counted else None
+        if current is not None and current.is_finished:
+            reached = current.following
+        elif current is not None and current.is_counted and current.is_ordered:
+            reached = self.position(current)
         return {name: getattr(self, name) for name in self._SETTINGS} | {
             "batching": tuple(self.batching),
             "budget": self.budget and self.budget.as_tuple(),

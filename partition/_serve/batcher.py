@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from torch._utils import ExceptionWrapper
@@ -33,10 +33,15 @@ class Failure:
             caught = type(error), error, error.__traceback__
             self._errors = [ExceptionWrapper(caught, where)]  # type: ignore[no-untyped-call]
 
-    def reraise(self) -> NoReturn:
-        if isinstance(self._errors[0], ExceptionWrapper):
+    def reraise(self) -> None:
+        """Raise it so that no frame keeps it, or its traceback would keep the workers alive."""
+        if not isinstance(self._errors[0], ExceptionWrapper):
+            raise self._errors.pop()
+        try:
             self._errors.pop().reraise()
-        raise self._errors.pop()  # no frame keeps it, or its traceback would keep the workers
+        except Exception as error:
+            error.__traceback__ = None
+            raise
 
 
 class Batcher(Dataset[Any]):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from partition._load.placements import Placement
+from partition._load.placement import Placement
 from partition._order.fold import Fold
 from partition._order.shuffles import Index
 from partition._serve.dataset import PreloadedDataset, placement_of

@@ -30,7 +30,7 @@ def fetched_ahead(current: Pass, batcher: Batcher, rows: int, is_sent: bool) -> 
     is_sampled = current.steps is None
     if is_sampled:
         runs = _joined(_reported(runs, current, remote), rows)
-    nbytes = max(getattr(placement, "window_bytes", 3 << 20) for placement in remote)
+    nbytes = max(placement.window_bytes for placement in remote)
     planned = _windows(runs, max(1, min(_WINDOW_ROWS, int(nbytes / batcher.row_bytes))))
     first = list(islice(planned, _AHEAD + 1))
     for placement in remote if is_sampled else ():  # while the network is still free

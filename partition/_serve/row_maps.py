@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from partition._load.placements import Placement
+from partition._load.placement import Placement
 from partition._order.fold import Fold, FoldSpec, spec_of
 from partition._order.row_map import RowMap
 from partition._order.sharding import History, Sharding

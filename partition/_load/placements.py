@@ -1,3 +1,0 @@
-from partition._load.placement import Placement
-
-__all__ = ["Placement"]
