@@ -167,7 +167,7 @@ def test_weights_as_long_as_the_source_go_by_its_rows(world):
 
 def test_weights_that_could_mean_other_rows_are_refused():
     shuffled = PreloadedDataset(range(10), fold=partition(10))
-    with pytest.raises(ValueError, match="different orders.*name of that field"):
+    with pytest.raises(ValueError, match=r"different orders.*name of that field"):
         FoldLoader(shuffled, weights=np.arange(10))
     assert len(ids(FoldLoader(shuffled, weights=np.ones(10)))) == 10
     chosen = PreloadedDataset(range(10), fold=partition(10, rows=[7, 2, 4]))
