@@ -2,6 +2,7 @@ import bz2
 import csv
 import gzip
 import lzma
+import pickle
 
 import pyarrow as pa
 import pytest
@@ -77,33 +78,12 @@ def test_headers(write, text, expected):
     assert content(write(text)) == expected
 
 
-def test_a_real_guess_about_the_header_warns_and_can_be_overridden(write):
-    path = write("apple,red\nlime,green\nplum,blue\n")
-    with pytest.warns(UserWarning, match="header=None"):
-        Table(path)
-    assert (len(Table(path, header=0)), len(Table(path, header=None))) == (2, 3)
-
-
-def test_two_separators_that_both_fit_warn(write):
-    path = write("a.jpg,cat|dog\nb.jpg,cow|hen\n")
-    with pytest.warns(UserWarning, match="sep="):
-        Table(path, header=None)
-    assert content(path, sep=",", header=None)["column_1"] == ["cat|dog", "cow|hen"]
-
-
 def test_stray_quotes_far_down_do_not_swallow_the_rows_between(write):
     texts = [f"sentence number {n}" for n in range(9000)]
     texts[7000], texts[8000] = '"he began', 'she said "no'
     path = write("".join(f"{n}.wav|{text}\n" for n, text in enumerate(texts)))
     assert content(path)["column_1"] == texts
     assert f"quoting={csv.QUOTE_NONE}" in repr(Table(path))
-
-
-def test_stray_quotes_that_pair_up_perfectly_keep_their_rows_and_warn(write):
-    path = write('id,text\n1,"he began\n2,and went on\n3,and ended"\n4,done\n')
-    with pytest.warns(UserWarning, match="line 2.*2 rows if.*4 if"):
-        assert content(path)["id"] == [1, 2, 3, 4]
-    assert content(path, quoting=csv.QUOTE_MINIMAL)["id"] == [1, 4]
 
 
 @pytest.mark.parametrize(
@@ -142,13 +122,6 @@ def test_text_may_begin_as_bz2_does(write):
     assert content(write("BZh91\nx\n", "ids.txt")) == {"text": ["BZh91", "x"]}
 
 
-def test_cp1252_far_down_is_read_with_a_warning(write):
-    path = write(("name,n\n" + "plain,1\n" * 20000 + "café – 5€,2\n").encode("cp1252"))  # noqa: RUF001
-    with pytest.warns(UserWarning, match=r"line 20002.*cp1252"):
-        assert content(path)["name"][-1] == "café \u2013 5€"
-    assert content(path, encoding="cp1252")["name"][-1].endswith("€")
-
-
 @pytest.mark.parametrize(
     ("text", "options", "expected"),
     [
@@ -179,7 +152,9 @@ def test_repr_shows_what_was_decided(write):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_what_was_decided_can_be_passed_back(write, spelling):
     path = write(SPELLINGS[spelling])
-    assert content(path, **Table(path)._reader.decisions()) == EXPECTED
+    table = Table(path)
+    keywords = eval(f"dict({repr(table).partition(', ')[2]}")
+    assert content(path, **keywords) == content(pickle.loads(pickle.dumps(table))) == EXPECTED
 
 
 def test_a_name_matches_loosely_only_where_one_column_fits(write):

@@ -12,7 +12,7 @@ from partition import Table
 from partition._sources.tables import limits, reader_of
 from partition._sources.tables.infer import json_types
 from partition._sources.tables.text import chunk_reader, delimited, json_readers
-from partition._sources.tables.text.splitting import Split, Syntax
+from partition._sources.tables.text.splitting import RowSpans, Syntax
 
 INTEGERS = st.integers(0, 127).map(str)
 FLOATS = st.floats(-1e30, 1e30).map(repr) | st.integers(0, 10**25).map("{0}.{0}".format)
@@ -25,7 +25,7 @@ ODD = st.text("019.-+eEx ", max_size=5) | st.sampled_from(
 @given(st.lists(st.integers(0, 400), max_size=12), st.sampled_from([b"\n", b"\r", b"\r\n"]))
 def test_line_ends_are_found_whether_rare_or_common(lengths, end):
     lines = [b"x" * length for length in lengths]
-    split = Split(b"".join(line + end for line in [b"y", *lines]), Syntax(keep_empty=True), True)
+    split = RowSpans(b"".join(line + end for line in [b"y", *lines]), Syntax(keep_empty=True), True)
     assert split.texts(np.arange(len(split))).to_pylist() == [b"y", *lines]
 
 

@@ -33,9 +33,12 @@ def test_ids_beyond_int64_stay_distinct(write):
     assert read(write, [{"id": 2**64}, {"id": 2**64 + 1}])["id"] == [str(2**64), str(2**64 + 1)]
 
 
-def test_values_of_several_kinds_are_text_with_a_warning(write):
-    with pytest.warns(UserWarning, match="'a' holds values of several kinds"):
-        assert read(write, [{"a": 1}, {"a": "x"}, {"a": [2]}])["a"] == ["1", "x", "[2]"]
+def test_values_of_several_kinds_are_as_written(write):
+    values = [1, "1", [2, 3], True, None, 0.5, {"b": "x"}]
+    found = read(write, [{"a": value} for value in values])["a"]
+    assert json.dumps(found) == json.dumps(values)
+    texts = read(write, [{"a": 1}, {"a": "x"}, {"a": [2]}], dtype={"a": str})
+    assert texts["a"] == ["1", "x", "[2]"]
 
 
 def test_an_ambiguous_object_says_which_option_settles_it(write):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from partition._sources.tables.infer import numerals
 from partition._sources.tables.infer.numerals import count_numerals
-from partition._sources.tables.text.splitting import Split, Syntax
+from partition._sources.tables.text.splitting import RowSpans, Syntax
 
 WHOLE = r"-?(0|[1-9]\d*)"
 KINDS = (r"-?(0|[1-9]\d{0,14})", rf"{WHOLE}(\.\d*|(\.\d*)?[eE](-\d+|\+?\d\d?))", "")
@@ -44,7 +44,7 @@ def test_the_counts_are_those_of_a_regular_expression(cells, width, end):
         [sum(bool(re.fullmatch(kind, cell)) for cell in column) for kind in KINDS]
         for column in rows.T
     ]
-    split = Split(data, Syntax(";", keep_hollow=True, keep_empty=True), True)
+    split = RowSpans(data, Syntax(";", keep_hollow=True, keep_empty=True), True)
     for piece in (24, 1 << 18):
         with mock.patch.object(numerals, "_PIECE", piece):
             assert count_numerals(split, width).tolist() == expected
@@ -53,9 +53,12 @@ def test_the_counts_are_those_of_a_regular_expression(cells, width, end):
 def test_a_run_of_digits_longer_than_a_word_is_never_an_integer():
     for length in range(60, 200):
         data = f"{'7' * length},1\n0.{'7' * length}x,2\n".encode()
-        assert count_numerals(Split(data, Syntax(","), True), 2).tolist() == [[0, 0, 0], [2, 0, 0]]
+        assert count_numerals(RowSpans(data, Syntax(","), True), 2).tolist() == [
+            [0, 0, 0],
+            [2, 0, 0],
+        ]
 
 
 def test_rows_that_are_not_simply_lines_are_left_to_the_parser():
     for data in (b'"1,2",3\n', b"1,2\n\n", b",\n1\n", b"1,2,3\n4\n", b"1\n2,3,4\n", b"1,\r2\n"):
-        assert count_numerals(Split(data, Syntax(",", '"'), True), 2) is None
+        assert count_numerals(RowSpans(data, Syntax(",", '"'), True), 2) is None

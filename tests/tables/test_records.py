@@ -102,11 +102,6 @@ def test_files_of_one_table_keep_their_own_keys(write, tmp_path):
     assert content(tmp_path / "t")["c"] == [{"a": 1}, None, {"b": [2]}]
 
 
-def test_an_integer_that_a_float_column_rounds_is_named(write):
-    with pytest.warns(UserWarning, match=r"'c' holds floats and long integers.*raw=True"):
-        assert column(write, [2**60 + 1, 0.5]) == [2.0**60, 0.5]
-
-
 def test_an_object_that_wraps_keyed_rows_names_record_path(write):
     items = {key: {"n": n} for n, key in enumerate("abc")}
     path = write(json.dumps({"name": "v1", "items": items}), "a.json")
@@ -114,7 +109,7 @@ def test_an_object_that_wraps_keyed_rows_names_record_path(write):
         Table(path)
     assert content(path, record_path="items") == {"key": ["a", "b", "c"], "n": [0, 1, 2]}
     for wrapper in ({"items": items}, {"info": {"year": 1}, "items": items}):
-        with pytest.warns(UserWarning, match="record_path="):
+        with pytest.raises(ValueError, match="record_path='items'"):
             Table(write(json.dumps(wrapper), "b.json"))
     assert len(Table(write(json.dumps(items), "c.json"))) == 3
 

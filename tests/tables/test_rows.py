@@ -28,18 +28,6 @@ def test_the_reading_of_quotes_that_keeps_the_types_wins(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    "text",
-    ["a,b\n1,2\n,\n3,4\n", "a\tb\n1\t2\n\t\n3\t4\n", "a;b\r\n1;2\r\n ; \r\n3;4", "a\n1\n\n3"],
-)
-def test_a_row_of_empty_cells_between_others_is_named(write, text):
-    path = write(text)
-    with pytest.warns(UserWarning, match="line 3: a row of only empty cells"):
-        assert content(path)["a"] == [1, 3]
-    assert content(path, skip_blank_lines=True)["a"] == [1, 3]
-    assert content(path, skip_blank_lines=False)["a"] == [1, None, 3]
-
-
-@pytest.mark.parametrize(
     "line",
     [
         "utt{0} sox {0}.flac -t wav - |",

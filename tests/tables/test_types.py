@@ -51,28 +51,6 @@ def test_decimal_commas(write):
     assert column(write, ["1,5", "2"], ",", decimal=",") == [1.5, 2]
 
 
-@pytest.mark.parametrize(("sep", "value"), [(",", 1234), (";", 1.234)])
-def test_a_comma_before_three_digits_is_a_guess(write, sep, value):
-    with pytest.warns(UserWarning, match=r"line 3.*'1,234'.*decimal="):
-        assert column(write, ["5", "1,234"], sep) == [5, value]
-
-
-@pytest.mark.parametrize("odd", ["#DIV/0!", "Total", "kg", "3,17", "True"])
-def test_a_nearly_numeric_column_names_its_first_odd_cell(write, odd):
-    cells = ["1.5"] * 40 + [odd] + ["2"] * 5
-    with pytest.warns(UserWarning, match=f"line 42: column 'value' holds '{odd}'"):
-        assert column(write, cells) == cells
-    assert column(write, cells, dtype={"value": str}) == cells
-    assert column(write, cells, na_values=[odd])[39:42] == [1.5, None, 2]
-
-
-def test_a_totals_row_is_named_even_if_its_numbers_are_numbers(write):
-    path = write("path,n\na.jpg,1\nb.jpg,2\nTotal,3\n\n")
-    with pytest.warns(UserWarning, match=r"line 4.*'Total'.*skipfooter=1"):
-        assert len(Table(path)) == 3
-    assert (len(Table(path, skipfooter=1)), len(Table(path, skipfooter=0))) == (2, 3)
-
-
 def test_a_row_that_one_rank_holds_sets_the_type_for_every_rank(write):
     table = Table(write("a,b,c\n" + "1,1,1\n" * 99 + "0.5,,1\n"))
     for rows in ([0], [99], []):
@@ -111,8 +89,8 @@ def test_an_id_that_would_overflow_keeps_the_column_text(write, quote, above):
 
 def test_no_number_overflows_to_infinity(write):
     assert column(write, ["1.5"] * 50 + ["1e308", "inf"])[-2:] == [1e308, np.inf]
-    with pytest.warns(UserWarning, match=r"line 52.*'1.5e999'"):
-        assert column(write, ["1.5"] * 50 + ["1.5e999"])[-1] == "1.5e999"
+    with pytest.raises(ValueError, match=r"line 52.*'1.5e999'"):
+        column(write, ["1.5"] * 50 + ["1.5e999"])
     assert column(write, ["1", "-Infinity"], dtype="float32") == [1, -np.inf]
     with pytest.raises(ValueError, match=r"line 3.*'1e39'"):
         column(write, ["inf", "1e39"], dtype="float32")

@@ -12,9 +12,8 @@ import pytest
 import torch
 
 from partition import Files, PreloadedDataset, Table, partition
-from partition._sources.scratch import Scratch
-from partition._sources.tables.binary import mapping
-from partition._sources.tables.remote import failures, spool
+from partition._io import failures, scratch, spool
+from partition._io.scratch import Scratch
 from support.servers import serving
 from support.tables import content
 from support.trees import TREE, rows_of, tarred, zipped
@@ -83,21 +82,23 @@ def test_a_server_without_ranges_is_read_too(web):
 
 @pytest.mark.parametrize("lack", ["folder", "room"])
 def test_a_table_streams_without_a_disk_and_past_the_spool(web, monkeypatch, tmp_path, lack):
-    def full(*_):
-        raise OSError(28, "No space left on device")
+    def full(self, data, append=Scratch.append):
+        if not self.in_memory:
+            raise OSError(28, "No space left on device")
+        return append(self, data)
 
-    monkeypatch.setattr(spool, "_FEWEST_BLOCKS", 5)
+    monkeypatch.setattr(spool, "_LEAST_BYTES", 5 << 16)
     if lack == "folder":
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "none"))
     else:
-        monkeypatch.setattr(Scratch, "write", full)
+        monkeypatch.setattr(Scratch, "append", full)
     assert Table(web.put("a.csv", saved(SAVERS["a.csv"]))).take(DATA.index).equals(DATA)
 
 
 def test_downloads_go_with_their_table(web):
     def count():
         gc.collect()
-        return sum(type(each) in (Scratch, mapping._Copy) for each in gc.get_objects())
+        return sum(type(each) is Scratch for each in gc.get_objects())
 
     before = count()
     kept = [PreloadedDataset(web.put(n, saved(SAVERS[n]))) for n in ("a.arrow", "a.parquet")]
@@ -105,7 +106,7 @@ def test_downloads_go_with_their_table(web):
 
 
 def test_arrays_are_read_where_a_copy_needs_a_name(web, monkeypatch, tmp_path):
-    monkeypatch.setattr(mapping, "NEEDS_NAME", True)
+    monkeypatch.setattr(scratch, "NEEDS_NAME", True)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     table = Table(web.put("a.npy", saved(lambda file: np.save(file, [1, 2]))))
     assert (content(table), len(list(tmp_path.iterdir()))) == ({"column_0": [1, 2]}, 1)

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from partition._io import File
 from partition._sources.tables.arrow_types import unify
-from partition._sources.tables.files import File
+from partition._sources.tables.keywords import AskedType
 
 Indices = NDArray[np.int64]
 RawRows = Generator[list[Any], None, None]
@@ -17,7 +18,7 @@ RecordBatches = Generator[pa.RecordBatch, None, None]
 _Rows = TypeVar("_Rows", pa.RecordBatch, NDArray[Any])
 
 
-class Reader(ABC):
+class FileReader(ABC):
     """One file of one format."""
 
     format: ClassVar[str]
@@ -29,6 +30,10 @@ class Reader(ABC):
     @abstractmethod
     def names(self) -> list[str]:
         """Return all column names."""
+
+    def top_names(self) -> list[str]:
+        """Return the names that a header gives, or that stand in for one."""
+        return []
 
     def early_names(self) -> list[str]:
         """Return the names that are known without a scan of types."""
@@ -55,8 +60,8 @@ class Reader(ABC):
         return None
 
     @classmethod
-    def settle(cls, readers: Sequence[Any], name: str, quiet: bool) -> pa.Field:
-        """Return a column's type over several files. `quiet` leaves out warnings."""
+    def settle(cls, readers: Sequence[Any], name: str, asked: AskedType) -> pa.Field:
+        """Return a column's type over several files, or raise if that is left open."""
         return unify(name, [(reader.file.label, reader.field(name)) for reader in readers])
 
     @abstractmethod
@@ -66,6 +71,15 @@ class Reader(ABC):
     def records(self, rows: Indices, names: Sequence[str] | None) -> RawRows:
         """Yield these sorted rows as the format's own library gives them, a few at a time."""
         raise ValueError(f"{self.file.label} reads as {self.format}, which has no raw rows.")
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether `decisions` is known without reading more."""
+        return True
+
+    def layout(self) -> dict[str, Any]:
+        """Return keywords that give the same rows, with nothing left to decide about them."""
+        return self.decisions()
 
     def decisions(self) -> dict[str, Any]:
         """Return what was decided, under the keywords that override it."""

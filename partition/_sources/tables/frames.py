@@ -56,14 +56,6 @@ def frames(
             yield _frame(source, columns, dtypes, part)
 
 
-def frames_of(source: Any, rows: Any, schema: Any, scan: Any, next_size: Any) -> Frames:
-    if not (rows[1:] <= rows[:-1]).any():
-        yield from frames(source, rows, list(schema), next_size)
-        return
-    whole = take(source, rows)[list(schema)]
-    yield from (whole.iloc[part] for part in _parts(np.arange(len(rows)), next_size))
-
-
 def _parts(rows: Indices, next_size: Callable[[], int]) -> Iterator[Indices]:
     while len(rows):
         part, rows = np.split(rows, [next_size()])
@@ -145,7 +137,7 @@ def _is_pandas_time(kind: pa.DataType) -> bool:
 
 def _asked(source: TableReader, name: str) -> Any:
     """Return the dtype of pandas' own that a column is to have, if any."""
-    dtype = source.wanted(name).pandas
+    dtype = source.asked_of(name).pandas
     if isinstance(dtype, pd.CategoricalDtype) and dtype.categories is None:
         # Categories taken from one fold would give each rank its own codes.
         seen: set[Any] = set()

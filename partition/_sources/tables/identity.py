@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from partition._sources.tables.dtypes import Wanted
-from partition._sources.tables.files import File, verify_all
+from partition._io import File, verify_all
+from partition._sources.tables.keywords import AskedType
 
 _KEYWORD_ORDER = (
     *("format", "sep", "header", "names", "skiprows", "skipfooter", "skip_blank_lines"),
@@ -18,8 +18,8 @@ _KEYWORD_ORDER = (
 def identity(
     files: Sequence[File],
     columns: list[str] | None,
-    dtypes: Mapping[str, Wanted],
-    one_dtype: Wanted | None,
+    dtypes: Mapping[str, AskedType],
+    one_dtype: AskedType | None,
     keywords: Mapping[str, Any],
 ) -> str:
     """Return a digest of where the files are, their times, and all that the user asked."""
@@ -30,7 +30,7 @@ def identity(
                 "be cached. Download it first."
             )
     verify_all(files)
-    places = [(_place(file), file.size, _marks(file), file.hive) for file in files]
+    places = [(_place(file), file.size, file.own_marks(), file.hive) for file in files]
     named = sorted(f"({name!r}, {_spelled(dtype)})" for name, dtype in dtypes.items())
     given = {key: keywords[key] for key in sorted(keywords, key=_KEYWORD_ORDER.index)}
     text = f"({places}, {columns}, {named}, {_spelled(one_dtype)}, {given})"
@@ -50,14 +50,7 @@ def _place(file: File) -> str:
     return f"{scheme}://{host}{slash}{path}{mark}{query}"
 
 
-def _marks(file: File) -> tuple[str, ...]:
-    """Return the marks that a look at this file alone gives, as a listing may spell others."""
-    if file.blob is None or file.blob.remote.kind == "file" or file.blob.remote.lists_alike:
-        return file.marks
-    return file.blob.remote.stat(file.blob.path).marks
-
-
-def _spelled(dtype: Wanted | None) -> str:
+def _spelled(dtype: AskedType | None) -> str:
     return "None" if dtype is None else f"Wanted(arrow={dtype.arrow!r}, pandas={dtype.pandas!r})"
 
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from difflib import get_close_matches
 
+from partition._io import brief
+
 
 def match(asked: Sequence[str], names: Sequence[str], label: str) -> list[str]:
     """Return the real names: the exact one, or the only one equal but for case and outer spaces.
@@ -26,12 +28,6 @@ def match(asked: Sequence[str], names: Sequence[str], label: str) -> list[str]:
             raise ValueError(f"{label} has no column {name!r}. It has {brief(names)}.{hint}")
         real.append(fits[0])
     return real
-
-
-def brief(names: Sequence[str]) -> str:
-    """Return the first names, for a message."""
-    shown = ", ".join(repr(name[:60]) for name in names[:20]) or "none"
-    return shown + (f" and {len(names) - 20} more" if len(names) > 20 else "")
 
 
 def numbered(count: int) -> list[str]:

@@ -1,13 +1,21 @@
-"""Which of the files in a folder or under a glob are the table, and what to say of the others."""
+"""Which of the files in a folder or under a glob are the table. In doubt, the user is asked."""
 
-import glob
-import os
+import json
+import posixpath
 import re
-import warnings
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatch
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from posixpath import basename, dirname, splitext
 
-from partition._sources.tables.names import brief
+from partition._io import Folder, brief
+from partition._sources.file_names import (
+    is_aside,
+    is_media,
+    is_metadata,
+    is_never_data,
+    splits_among,
+)
 
 FORMAT_OF = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "csv"),
@@ -21,31 +29,20 @@ FORMAT_OF = {
 }
 # In a folder, these are the table only where nothing else is.
 LAST_RESORT = {".npz": "npz", ".zip": "zip", **dict.fromkeys((".h5", ".hdf5", ".hdf"), "hdf5")}
-_MEDIA = re.compile(
-    r"(?i).*\.(jpe?g|png|gif|bmp|tiff?|webp|p[bgp]m|dcm|wav|flac|mp[34]|ogg|opus|avi|mkv|webm)"
-)
 _WRAPPERS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".snappy")
 _MAY_HOLD_ROWS = {*FORMAT_OF, *LAST_RESORT, ".xlsx", ".xls", ".orc", ".avro", ".dat", ".data"}
 
-_NEVER_DATA = re.compile(
-    r"(?i:readme(\.\w+)?|.*\.(md|crc)|.*\$folder\$)|LICEN[CS]E(\.\w+)?"
-    r"|dataset_(infos?|dict)\.json|\..*"
-)
-# Most likely not data, but left out in silence only where the table has another format.
-_NOTES = re.compile(
-    r"(?i:(licen[cs]e|notice|changelog|citation|manifest|success)([-_]\w+|\.txt|\.rst)?"
-    r"|readme[-_]\w+(\.txt)?)|LICEN[CS]E[-_]\w+\.txt|state\.json|_.*"
-)
 # What Hugging Face's `map` leaves beside the rows that it has read.
 _MAPPED = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
-_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
-_SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?)(?![a-z])")
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(-[0-9a-f]{16})?\.[^/]*")
+# Tables that keep old versions, by the folder that marks each and a file in it.
 _VERSIONED = {
-    "a Delta Lake": ("_delta_log", ""),
-    "a Hudi": (".hoodie", ""),
-    "an Iceberg": ("metadata", "*.metadata.json*"),
-    "a Paimon": ("snapshot", "snapshot-*"),
+    "_delta_log": ("a Delta Lake", "*"),
+    ".hoodie": ("a Hudi", "*"),
+    "metadata": ("an Iceberg", "[v0-9]*.metadata.json*"),
+    "snapshot": ("a Paimon", "snapshot-*"),
 }
+_CHOOSE = "To choose, pass a narrower glob or a list of files."
 
 
 def suffix(path: str) -> str:
@@ -54,86 +51,52 @@ def suffix(path: str) -> str:
     >>> suffix("data/META.CSV.gz")
     '.csv'
     """
-    return os.path.splitext(_unwrapped(path))[1].lower()
+    return splitext(_unwrapped(path))[1].lower()
 
 
 def _unwrapped(path: str) -> str:
-    stem, last = os.path.splitext(path)
+    stem, last = splitext(path)
     return stem if last.lower() in _WRAPPERS else path
 
 
-def select(below: Mapping[str, list[str]], label: str, any_format: bool) -> list[str]:
-    """Return the table's paths in order, given each path's steps below the folder.
-
-    `any_format` says that the user has not chosen the files by their extension.
-    """
-    _refuse_versioned(list(below.values()), label)
-    shown = {
-        path: "/".join(steps)
-        for path, steps in sorted(below.items(), key=lambda item: "/".join(item[1]))
-        if not _NEVER_DATA.fullmatch(steps[-1])
-        and not any(step.startswith((".", "_")) and "=" not in step for step in steps[:-1])
-    }
-    notes = {path for path in shown if _NOTES.fullmatch(below[path][-1])}
-    mapped = {path for path in shown if _MAPPED.fullmatch(below[path][-1])}
-    notes |= mapped if len(mapped | notes) < len(shown) else set()
-    paths = [path for path in shown if path not in notes]
-    if any_format:
+def select(folder: Folder, found: list[str], label: str) -> list[str]:
+    """Return the table's files among the sorted paths that a walk of the folder has found."""
+    _refuse_versioned(folder, found, label)
+    shown = [
+        path
+        for path in found
+        if not is_never_data(basename(path))
+        and not any(step[:1] == "_" and "=" not in step for step in path.split("/")[:-1])
+    ]
+    paths = [path for path in shown if not is_aside(basename(path))]
+    paths = [path for path in paths if not _MAPPED.fullmatch(basename(path))] or paths
+    if not folder.glob or not suffix(folder.glob[-1]):  # the user has chosen no extension
         paths = _of_one_format(paths, label, FORMAT_OF) or _of_one_format(paths, label, LAST_RESORT)
-    media = [name for name in shown.values() if _MEDIA.fullmatch(name)] if any_format else []
-    if media and not any(suffix(path) in FORMAT_OF for path in paths):
-        paths = [path for path in paths if suffix(path) not in LAST_RESORT]
+        paths = _unless_beside_samples(paths, shown, label)
     if not paths:
-        names = list(shown.values())
         hint = (
-            f"It holds {brief(names[:3])}{' and more' * (len(names) > 3)}. To have one sample a "
+            f"It holds {brief(shown[:3])}{' and more' * (len(shown) > 3)}. To have one sample a "
             f"file, use partition.Files({label!r}); to read tables, pass a list."
         )
         raise FileNotFoundError(
             f"No data files were found at {label}. {hint if shown else 'Check the path.'}"
         )
-    if len(media) > len(paths) and all(suffix(path) in ("", ".txt") for path in paths):
-        warnings.warn(
-            f"{label} is read as the text in {brief([shown[path] for path in paths[:3]])}, without "
-            f"{brief(media[:3])} and the like. To have one sample a file, use partition.Files.",
-            stacklevel=2,
+    if left := _left_out(paths, shown):
+        raise ValueError(
+            f"{label} holds {brief(left)} beside {paths[0]!r}, which may be more rows of the same "
+            f"table, or not. {_CHOOSE}"
         )
-
-    kept, suffixes = set(paths), set(map(suffix, paths)) - {""}
-    left = [
-        name
-        for path, name in shown.items()
-        if path not in kept and suffix(path) in (suffixes if path in notes else _MAY_HOLD_ROWS)
-    ]
-    if left:
-        _warn(f"{label} is read without {brief(left)}.")
-    if twice := [shown[path] for path in paths if path != _unwrapped(path) in kept]:
-        _warn(f"{label} holds {brief(twice)} also unpacked, and both copies are read.")
-    is_dict = any(steps == ["dataset_dict.json"] for steps in below.values())
-    splits = sorted({below[p][0] if is_dict else _split_of(below[p]) for p in paths} - {""})
+    paths = _of_the_last_save(folder, paths, set(found))
+    _refuse_copies(paths, label)
+    splits = splits_among(paths)
+    if "dataset_dict.json" in found:
+        splits = sorted({path.partition("/")[0] for path in paths})
     if len(splits) > 1:
-        _warn(f"{label} holds the splits {brief(splits)}, which are read as one table.")
+        raise ValueError(
+            f"{label} holds several splits, such as {brief(splits)}, and a model would be trained "
+            f"on them all. {_CHOOSE}"
+        )
     return paths
-
-
-def is_note(name: str) -> bool:
-    """Whether a file of this name describes the data beside it, as a README does."""
-    return bool(_NEVER_DATA.fullmatch(name) or _NOTES.fullmatch(name))
-
-
-def is_split(name: str) -> bool:
-    return bool(_SPLIT.fullmatch(name.lower().rstrip("0123456789")))
-
-
-def _warn(finding: str) -> None:
-    warnings.warn(f"{finding} To choose, pass a narrower glob or a list of files.", stacklevel=3)
-
-
-def _split_of(steps: Sequence[str]) -> str:
-    """Return the split that a path names. A `split=train` folder becomes a column instead."""
-    found = _SPLIT.search("/".join(step for step in steps if "=" not in step).lower())
-    shard = _SHARD.match(steps[-1])
-    return shard[1] if shard and (not found or found[0] in shard[1]) else found[0] if found else ""
 
 
 def _of_one_format(paths: list[str], label: str, format_of: Mapping[str, str]) -> list[str]:
@@ -157,30 +120,106 @@ def _of_one_format(paths: list[str], label: str, format_of: Mapping[str, str]) -
 
 
 def _is_shard(path: str, kinds: set[str]) -> bool:
-    is_numbered = bool(re.search(r"\d", os.path.basename(path)))
-    return "jsonl" in kinds and suffix(path) == ".json" and is_numbered
+    return "jsonl" in kinds and suffix(path) == ".json" and bool(re.search(r"\d", basename(path)))
 
 
-def _refuse_versioned(paths: Sequence[list[str]], label: str) -> None:
-    for kind, (folder, pattern) in _VERSIONED.items():
-        if any(folder in steps[:-1] and fnmatch(steps[-1], pattern or "*") for steps in paths):
+def _unless_beside_samples(paths: list[str], shown: list[str], label: str) -> list[str]:
+    """A few text files or a zip among pictures are no table."""
+    media = list(filter(is_media, shown))
+    if media and not any(suffix(path) in FORMAT_OF for path in paths):
+        paths = [path for path in paths if suffix(path) not in LAST_RESORT]
+    if 0 < len(paths) < len(media) and all(suffix(path) in ("", ".txt") for path in paths):
+        raise ValueError(
+            f"{label} holds {brief(paths[:3])} among {brief(media[:3])} and the like. To read the "
+            "text, pass its path. To have one sample a file, use partition.Files."
+        )
+    return paths
+
+
+def _left_out(paths: list[str], shown: list[str]) -> list[str]:
+    """Return the other files that may hold rows of the table."""
+    suffixes = set(map(suffix, paths)) - {""}
+    is_binary = all(FORMAT_OF.get(own) not in ("csv", "jsonl", "json", "lines") for own in suffixes)
+    kept = {*paths, *(splitext(_unwrapped(path))[0] for path in paths)}
+
+    def may_hold_rows(path: str) -> bool:
+        name = basename(path)
+        # The same table in another form has the same name.
+        if path in kept or splitext(_unwrapped(path))[0] in kept or _MAPPED.fullmatch(name):
+            return False
+        if is_aside(name):
+            return suffix(name) in suffixes and not is_metadata(name)
+        if suffix(name) in (".json", ".txt") and suffixes and is_binary:
+            return False
+        return suffix(name) in _MAY_HOLD_ROWS and not is_metadata(name)
+
+    return list(filter(may_hold_rows, shown))
+
+
+def _of_the_last_save(folder: Folder, paths: list[str], found: set[str]) -> list[str]:
+    """Hugging Face saves beside an earlier save's shards, and lists its own in `state.json`."""
+    arrows = defaultdict(list)
+    for path in paths:
+        if path.endswith(".arrow"):
+            arrows[dirname(path)].append(path)
+    stale = set()
+    for parent, own in arrows.items():
+        state = posixpath.join(parent, "state.json")
+        if state in found or _of_two_saves(own):
+            with suppress(FileNotFoundError, KeyError, TypeError, ValueError):
+                file = folder.file(state)
+                listed = json.loads(file.read(0, file.size))["_data_files"]
+                current = {posixpath.join(parent, shard["filename"]) for shard in listed}
+                if current.intersection(own):
+                    stale |= set(own) - current
+    return [path for path in paths if path not in stale]
+
+
+def _of_two_saves(paths: list[str]) -> list[str]:
+    """Return two shards that cannot be of one series, such as 0 of 3 and 0 of 1."""
+    series: dict[str, re.Match[str]] = {}
+    numbers: dict[tuple[str, str], str] = {}
+    for shard in filter(None, map(_SHARD.fullmatch, paths)):
+        first = series.setdefault(shard[1], shard)
+        if first[3] != shard[3]:
+            return [first[0], shard[0]]
+        if (same := numbers.setdefault((shard[1], shard[2]), shard[0])) != shard[0]:
+            return [same, shard[0]]
+    return []
+
+
+def _refuse_copies(paths: list[str], label: str) -> None:
+    unpacked: dict[str, str] = {}
+    for path in paths:
+        if (first := unpacked.setdefault(_unwrapped(path), path)) != path:
             raise ValueError(
-                f"{label} is {kind} table, whose folder also keeps deleted and replaced rows. "
-                "Pass the list of its current files."
+                f"{label} holds both {first!r} and {path!r}, so its rows would be read twice. "
+                + _CHOOSE
             )
+    if shards := _of_two_saves(paths):
+        raise ValueError(
+            f"{label} holds the shards of two saves, such as {brief(shards)}. Delete the earlier "
+            "ones, or pass a narrower glob or a list of files."
+        )
 
 
-def warn_if_in_versioned(folder: str, label: str) -> None:
-    """Warn if a local folder is a table that keeps old versions, or holds some of one's data."""
-    folder = os.path.abspath(folder)
-    while True:
-        for kind, marks in _VERSIONED.items():
-            if glob.glob(os.path.join(glob.escape(folder), *marks)):
-                warnings.warn(
-                    f"{label} lies in {kind} table, so it may hold deleted and replaced rows. "
-                    "Pass the list of its current files.",
-                    stacklevel=2,
+def _refuse_versioned(folder: Folder, found: list[str], label: str) -> None:
+    marks = [
+        (folder, path)
+        for path in sorted(folder.entered | folder.passed)
+        if basename(path) in _VERSIONED
+        and any(name.startswith(posixpath.join(dirname(path), "")) for name in found)
+    ]
+    # The folder may be some of a table's data.
+    with suppress(PermissionError, FileNotFoundError):
+        while (above := folder.above()) and (above[1] == "data" or "=" in above[1]):
+            folder = above[0]
+            marks += [(folder, name) for name in folder.subfolders() if name in _VERSIONED]
+    for holder, path in marks:
+        kind, pattern = _VERSIONED[basename(path)]
+        with suppress(PermissionError):
+            if holder.has_match(path, [pattern]):
+                raise ValueError(
+                    f"{label} lies in {kind} table, whose folder also keeps deleted and replaced "
+                    "rows. Pass the list of its current files."
                 )
-        folder, step = os.path.split(folder)
-        if step != "data" and "=" not in step:
-            return

@@ -1,22 +1,24 @@
 """The public face of the readers."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from multiprocessing.context import get_spawning_popen
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from partition._order import guards
+from partition._io import Location, brief, label_of
 from partition._order.fold import Fold
+from partition._order.held import mark_taken
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.frames import take
-from partition._sources.tables.listing import Location
-from partition._sources.tables.names import brief
-from partition._sources.tables.options import Options
+from partition._sources.tables.keywords import Keywords
+from partition._sources.tables.listing import find
 from partition._sources.tables.table_reader import TableReader
+from partition._system.pickles import Stored
 
 
-class Table:
+class Table(Stored, stored_as="Table"):
     r"""The rows of a file, folder, glob, URL or list of files, read only when taken.
 
     Names, types and the row count are decided by the whole source, so every rank gets the same.
@@ -41,8 +43,8 @@ class Table:
         names: Names for the columns of delimited text or plain lines.
         skiprows: The number of lines above the table.
         skipfooter: The number of lines below the table.
-        skip_blank_lines: False keeps rows of bare separators, and the empty lines of a file
-            with one column.
+        skip_blank_lines: True leaves out rows of bare separators, and the empty lines of a file
+            with one column. False keeps also those at the end of the file.
         skipinitialspace: Whether spaces around unquoted values are padding.
         quoting: `csv.QUOTE_NONE` if quotes are plain characters, else `csv.QUOTE_MINIMAL`.
         quotechar: The quote, if it is not `"`.
@@ -57,6 +59,8 @@ class Table:
         storage_options: Passed to fsspec for a URL.
         raw: Give JSON, Parquet and Arrow rows as `json.loads` or Arrow's `to_pylist` would.
     """
+
+    _packed = ("_reader",)
 
     def __init__(
         self,
@@ -84,7 +88,7 @@ class Table:
         storage_options: Mapping[str, Any] | None = None,
         raw: bool = False,
     ) -> None:
-        options = Options(
+        keywords = Keywords(
             format=format,
             sep=sep,
             header=header,
@@ -104,9 +108,16 @@ class Table:
             record_path=record_path,
             raw=bool(raw),
         )
-        self._reader = TableReader(
-            path, _texts("columns", columns), dtype, options, storage_options
-        )
+        chosen = _texts("columns", columns)
+        if chosen == ():
+            raise ValueError("columns= is empty. Name at least one column, or pass None for all.")
+        if raw and dtype is not None:
+            raise ValueError(
+                "raw=True keeps the file's own values, so dtype= cannot apply. Pass one."
+            )
+        files = find(path, storage_options)
+        self._reader = TableReader(files, label_of(path), chosen, dtype, keywords)
+        self._reader.check()
 
     def __len__(self) -> int:
         return self._reader.count()
@@ -120,19 +131,33 @@ class Table:
         """Return a Fold's rows, or these row numbers, in their order and with their repeats."""
         taken = take(self._reader, _row_numbers(rows, len(self), self._reader.label))
         if isinstance(rows, Fold):
-            guards.mark_taken(taken, rows)
+            mark_taken(taken, rows)
         return taken
 
     def _content_digest(self) -> str:
         return self._reader.signature()
 
-    def __getattr__(self, name: str) -> Any:
-        # One pickled by the first release opens its files on first use: they may not be here.
-        if name != "_reader" or "_rows" not in vars(self):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        Table.__init__(self, **vars(self)["_rows"].arguments())
-        del vars(self)["_rows"]
-        return self._reader
+    def _pack(self) -> dict[str, Any]:
+        if get_spawning_popen() is not None:  # a worker should not count the rows again
+            return {"reader": self._reader}
+        return {"defaults": self._reader.defaults, "arguments": self._reader.arguments()}
+
+    def _unpack(self, values: dict[str, Any]) -> None:
+        if "reader" in values:
+            self._reader = values["reader"]
+            return
+        kind = TableReader
+        if values["defaults"] != TableReader.defaults:
+            from partition._legacy.tables import reader_class
+
+            kind = reader_class(values["defaults"])
+        arguments = values["arguments"]
+        self._reader = kind(**arguments | {"keywords": Keywords(**arguments["keywords"])})
+
+    def _upgrade(self, state: Any) -> None:
+        from partition._legacy.tables import upgraded
+
+        vars(self).update(upgraded(state))
 
     def __repr__(self) -> str:
         try:

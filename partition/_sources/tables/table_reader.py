@@ -2,79 +2,97 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from itertools import islice
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
+from partition._io import File, brief, verify_all
 from partition._sources.tables import limits
-from partition._sources.tables.arrow_types import TEXT, has_no_nan, unify, with_element
-from partition._sources.tables.batches import blanks, checked, conformed, small
-from partition._sources.tables.dtypes import Wanted, wanted
+from partition._sources.tables.arrow_types import TEXT, conform, has_no_nan, unify, with_element
 from partition._sources.tables.file_reader import (
+    FileReader,
     Indices,
-    Reader,
     RecordBatches,
     as_record,
     by_group,
 )
-from partition._sources.tables.files import File, verify_all
 from partition._sources.tables.formats import open_reader
 from partition._sources.tables.identity import identity, signature
-from partition._sources.tables.infer.inferred_type import hive_type
-from partition._sources.tables.listing import Location, find, label_of
-from partition._sources.tables.names import brief, match
-from partition._sources.tables.options import Options
-from partition._sources.tables.text.byte_ranges import Pool, share
-from partition._sources.tables.text.chunk_reader import ChunkReader
+from partition._sources.tables.infer.column_types import hive_type
+from partition._sources.tables.keywords import AskedType, Keywords, asked_type
+from partition._sources.tables.names import match
+from partition._sources.tables.text.chunk_reader import AllGather, ChunkReader, share
 from partition._system.stamps import LocalFile
 
 
 class TableReader:
     """What a `Table` reads through. Whole-file passes happen on first need, once."""
 
+    # Goes up when the same keywords may give other rows or values. Pickles and cache keys hold it.
+    defaults: ClassVar[int] = 2
+
     def __init__(
         self,
-        path: Location | Sequence[Location],
+        files: Sequence[File],
+        label: str,
         columns: Sequence[str] | None,
         dtype: Any,
-        options: Options,
-        storage: Mapping[str, Any] | None,
+        keywords: Keywords,
+        layouts: list[dict[str, Any]] | None = None,
     ) -> None:
-        self._files = find(path, storage)
-        self.label = label_of(path)
-        self._options, self.raw = options, options.raw
-        if self.raw and dtype is not None:
-            raise ValueError(
-                "raw=True keeps the file's own values, so dtype= cannot apply. Pass one."
-            )
+        """Opens no file. `layouts` are each file's keywords as they were settled before."""
+        self._files = files
+        self.label = label
         self._columns = None if columns is None else list(columns)
-        self._dtype: dict[str, Wanted] = {}
+        self._keywords = keywords
+        self._layouts = layouts or [{}] * len(files)
+        self.raw = keywords.raw
+        self._dtype: dict[str, AskedType] = {}
         self._one_dtype = None
         if isinstance(dtype, Mapping) or hasattr(dtype, "to_dict"):
-            self._dtype = {name: wanted(spec) for name, spec in dtype.items()}
+            self._dtype = {name: asked_type(spec) for name, spec in dtype.items()}
         elif dtype is not None:
-            self._one_dtype = wanted(dtype)
+            self._one_dtype = asked_type(dtype)
         self._fields: dict[str, pa.Field] = {}
-        self._first = self._open(self._files[0])
-        self.columnar = False
-        self.is_parsed = self._first.format in ("csv", "json", "jsonl")
-        self.is_local_parquet = self._first.format == "parquet" and all(
-            f.is_local for f in self._files
-        )
-        if self._columns == []:
-            raise ValueError("columns= is empty. Name at least one column, or pass None for all.")
-        if len(self._files) == 1 and not self._first.finds_names_late:
+
+    def check(self) -> None:
+        """Raise what the top of the first file shows to be wrong."""
+        if not self._first.finds_names_late and len(self._files) == 1:
             self._real([*self.names, *self._dtype])
 
-    def _open(self, file: File) -> Reader:
+    def arguments(self) -> dict[str, Any]:
+        """Return what makes the same reader, with all that has been settled, as plain values."""
+        layouts = list(self._layouts)
+        for number, reader in enumerate(vars(self).get("_readers", ())):
+            if reader.is_settled:
+                layouts[number] = layouts[number] | reader.layout()
+        dtypes = {name: asked.spec for name, asked in self._dtype.items()}
+        return {
+            "files": list(self._files),
+            "label": self.label,
+            "columns": self._columns,
+            "dtype": self._one_dtype.spec if self._one_dtype else dtypes,
+            "keywords": self._keywords.given(),
+            "layouts": layouts,
+        }
+
+    def _open(self, file: File, layout: dict[str, Any], expected: Sequence[str]) -> FileReader:
         with file.unchanged():
-            return open_reader(file, self._options, self._columns)
+            return open_reader(file, replace(self._keywords, **layout), self._columns, expected)
 
     @cached_property
-    def _readers(self) -> list[Reader]:
-        readers = [self._first, *map(self._open, self._files[1:])]
+    def _first(self) -> FileReader:
+        return self._open(self._files[0], self._layouts[0], [*(self._columns or ()), *self._dtype])
+
+    @cached_property
+    def _readers(self) -> list[FileReader]:
+        readers = [self._first]
+        for file, layout in islice(zip(self._files, self._layouts, strict=True), 1, None):
+            readers.append(self._open(file, layout, self._first.top_names()))
         for reader in readers[1:]:
             if reader.format != self._first.format:
                 raise ValueError(
@@ -117,19 +135,19 @@ class TableReader:
         return self._real(names) if self._columns is None else match(names, self.names, self.label)
 
     @cached_property
-    def _wanted(self) -> dict[str, Wanted]:
+    def _asked(self) -> dict[str, AskedType]:
         return dict(zip(self._real(list(self._dtype)), self._dtype.values(), strict=True))
 
-    def wanted(self, name: str) -> Wanted:
+    def asked_of(self, name: str) -> AskedType:
         """Return what `dtype=` asks of a column."""
-        want = self._wanted.get(name, self._one_dtype) or Wanted(None)
+        want = self._asked.get(name, self._one_dtype) or AskedType()
         if want.pandas == np.dtype(object) and self._first.format == "csv":
-            return Wanted(TEXT, want.pandas)
+            return AskedType(TEXT, want.pandas)
         return want
 
     def _is_settled(self, name: str) -> bool:
         # Elsewhere the column may hold lists, of which `dtype=` names only the element.
-        return self._first.format == "csv" and self.wanted(name).settles
+        return self._first.format == "csv" and self.asked_of(name).settles
 
     @cached_property
     def _sizes(self) -> Indices:
@@ -157,7 +175,7 @@ class TableReader:
         return pa.schema([self._fields[name] for name in names])
 
     def _field(self, name: str) -> pa.Field:
-        want = self.wanted(name)
+        want = self.asked_of(name)
         if self._is_settled(name):
             return pa.field(name, want.arrow, not want.refuses_missing)
         holders = [r for r, held in zip(self._readers, self._held, strict=True) if name in held]
@@ -168,7 +186,7 @@ class TableReader:
                 kind = field.type if pa.types.is_null(field.type) else want.arrow
                 found.append((reader.file.label, field.with_type(with_element(field.type, kind))))
         elif holders:
-            field = self._first.settle(holders, name, quiet=want.arrow is not None)
+            field = self._first.settle(holders, name, want)
             found.append((holders[0].file.label, field.with_type(want.arrow or field.type)))
         values = [
             file.hive.get(name)
@@ -215,7 +233,7 @@ class TableReader:
                 reader = self._readers[number]
                 hive = reader.file.hive
                 spelled = {k: pa.scalar(hive[k]).cast(kinds[k]).as_py() for k in hive if k in keys}
-                for _, found in checked(reader, reader.records(local, names), len(local), confirm):
+                for _, found in _checked(reader, reader.records(local, names), len(local), confirm):
                     # The second union leaves a record's own keys first.
                     yield (
                         [(r := as_record(row)) | spelled | r for row in found] if spelled else found
@@ -247,7 +265,7 @@ class TableReader:
         verify_all(
             file
             for number, file in enumerate(self._files)
-            if file.blob is not None and (file.blob.is_unconfirmed or number in numbers)
+            if not file.is_local and (file.is_unconfirmed or number in numbers)
         )
 
     def _scan_file(
@@ -255,10 +273,10 @@ class TableReader:
     ) -> Iterator[pa.RecordBatch]:
         reader = self._readers[number]
         own = pa.schema([field for field in schema if field.name in self._held[number]])
-        source = reader.scan(rows, own) if len(own) else blanks(len(rows))
+        source = reader.scan(rows, own) if len(own) else _blanks(len(rows))
         strict = [position for position, field in enumerate(schema) if not field.nullable]
-        for done, batch in checked(reader, source, len(rows), confirm):
-            batch = conformed(reader.file, batch, schema)
+        for done, batch in _checked(reader, source, len(rows), confirm):
+            batch = _conformed(reader.file, batch, schema)
             for position in strict:
                 if batch.column(position).null_count:
                     row = rows[done + batch.column(position).is_null().index(True).as_py()]
@@ -267,7 +285,7 @@ class TableReader:
                         "has a missing value. Pass a dtype that allows it, such as 'Int64'. Rows "
                         "count from 0, without a header."
                     )
-            yield from small(batch)
+            yield from _small(batch)
 
     def expect_types(self, names: Sequence[str] | None) -> None:
         """Let the count of rows gather what it can of these columns' types, to spare a pass.
@@ -283,11 +301,12 @@ class TableReader:
         for reader in () if self.raw else self._readers:
             reader.expect_types(is_untyped)
 
-    def cooperate(self, part: int, parts: int, pool: Pool, names: Sequence[str] | None) -> None:
+    def cooperate(
+        self, part: int, parts: int, all_gather: AllGather, names: Sequence[str] | None
+    ) -> None:
         """Do the whole-file passes together, each rank reading about 1/parts of the bytes.
 
-        Every rank calls this, with an all-gather as `pool`. Earlier passes are not reused, since
-        other ranks may lack them.
+        Every rank calls this. Earlier passes are not reused, since other ranks may lack them.
         """
         readers = [reader for reader in self._readers if isinstance(reader, ChunkReader)]
         if not readers:
@@ -307,16 +326,16 @@ class TableReader:
             return readers[number].scan_types(start, stop, unsettled(number))
 
         files = [reader.file for reader in readers]
-        for number, found in share(files, index, part, parts, pool).items():
+        for number, found in share(files, index, part, parts, all_gather).items():
             readers[number].accept_indexes(found)
         if not self.raw:
-            for number, found in share(files, scan_types, part, parts, pool).items():
+            for number, found in share(files, scan_types, part, parts, all_gather).items():
                 readers[number].accept_types(found, unsettled(number))
         self._confirm()
 
     def identity(self) -> str:
         """Return a digest that changes with the files, the columns, the types or an override."""
-        given = self._options.given()
+        given = self._keywords.given()
         return identity(self._files, self._columns, self._dtype, self._one_dtype, given)
 
     def cache_identity(self) -> Any:
@@ -325,8 +344,9 @@ class TableReader:
         for file in self._files:
             if file.is_local:
                 file.verify()
-        remote, given = [f for f in self._files if not f.is_local], self._options.given()
-        return places, identity(remote, self._columns, self._dtype, self._one_dtype, given)
+        remote, given = [f for f in self._files if not f.is_local], self._keywords.given()
+        facts = places, identity(remote, self._columns, self._dtype, self._one_dtype, given)
+        return facts if self.defaults <= 2 else (*facts, self.defaults)
 
     def signature(self) -> str:
         """Return a short digest that is the same for a copy of the files elsewhere."""
@@ -335,8 +355,62 @@ class TableReader:
     def request(self) -> Any:
         """Return what the user asked of the files, which decides the values as much as they do."""
         dtypes = sorted((name, repr(want)) for name, want in self._dtype.items())
-        return self._columns, dtypes, repr(self._one_dtype), self._options.given()
+        return self._columns, dtypes, repr(self._one_dtype), self._keywords.given(), self.defaults
 
     def decisions(self) -> dict[str, Any]:
         """Return the first file's format and dialect, under the keywords that override them."""
         return self._first.decisions() | ({"raw": True} if self.raw else {})
+
+
+def _checked(
+    reader: FileReader, source: Generator[Any, None, None], rows: int, confirm: Callable[[], None]
+) -> Iterator[tuple[int, Any]]:
+    """Yield each batch with the count of rows before it, if the file is whole and unchanged."""
+    done = 0
+    with reader.file.unchanged(), closing(source):
+        for batch in source:
+            # The caller may stop at its last row, so the check cannot wait for the end.
+            after = done + len(batch)
+            if reader.file.is_local:
+                reader.file.verify()
+            if after >= rows:
+                confirm()
+            yield done, batch
+            done = after
+        if done != rows:
+            raise reader.file.damaged(reader.format, "it has fewer rows than it declares")
+
+
+def _conformed(file: File, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Return a batch in the table's types, with its folders' values and nulls for what it lacks."""
+    if batch.schema.equals(schema):
+        return batch
+    found = dict(zip(batch.schema.names, batch.columns, strict=True))
+    arrays = []
+    for field in schema:
+        array = found.get(field.name)
+        if array is None:
+            array = pa.repeat(pa.scalar(file.hive.get(field.name)), len(batch))
+        try:
+            arrays.append(conform(array, field.type))
+        except (pa.ArrowException, OverflowError) as error:
+            raise ValueError(
+                f"{file.label}: column {field.name!r} cannot be read as {field.type}: "
+                f"{error}. Pass a dtype that holds its values."
+            ) from None
+    return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch
+
+
+def _blanks(rows: int) -> RecordBatches:
+    """Yield rows of a file that has none of the columns asked for."""
+    for start in range(0, rows, 1 << 16):
+        yield pa.record_batch({"": pa.nulls(min(1 << 16, rows - start))}).select([])
+
+
+def _small(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    large = batch.get_total_buffer_size() > 2 * limits.BATCH_BYTES
+    if large and len(batch) > 1 and batch.nbytes > 2 * limits.BATCH_BYTES:
+        yield from _small(batch.slice(0, len(batch) // 2))
+        yield from _small(batch.slice(len(batch) // 2))
+    elif len(batch):
+        yield batch

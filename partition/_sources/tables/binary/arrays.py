@@ -11,17 +11,16 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from partition._io import File, brief
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import normalise
-from partition._sources.tables.binary.mapping import mappable
-from partition._sources.tables.file_reader import Indices, Reader, RecordBatches
-from partition._sources.tables.files import File
-from partition._sources.tables.names import brief, match, numbered
+from partition._sources.tables.file_reader import FileReader, Indices, RecordBatches
+from partition._sources.tables.names import match, numbered
 
 _LONGEST_LIST = 16
 
 
-class Arrays(Reader):
+class Arrays(FileReader):
     record_path: str | None = None
 
     def __init__(self, file: File, arrays: Mapping[str, Any], columns: Sequence[str] | None):
@@ -109,7 +108,7 @@ class Npy(_Mapped):
 
     def _map(self) -> dict[str, Any]:
         try:
-            array = np.lib.format.open_memmap(mappable(self.file), mode="r")
+            array = np.lib.format.open_memmap(self.file.local_path(), mode="r")
         except (ValueError, EOFError, SyntaxError, TypeError) as error:
             if "Python objects" in str(error):
                 raise pickled(self.file.label) from None
@@ -130,7 +129,7 @@ class Pt(_Mapped):
                 "cannot be mapped. If you trust it, load it and save it again."
             )
         try:
-            held = torch.load(mappable(self.file), "cpu", weights_only=True, mmap=True)
+            held = torch.load(self.file.local_path(), "cpu", weights_only=True, mmap=True)
         except pickle.UnpicklingError:
             raise ValueError(
                 f"{label} holds objects other than tensors, and reading those could run code. "

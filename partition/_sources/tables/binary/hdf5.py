@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from partition._io import File
 from partition._sources.tables.binary.arrays import column_of, no_such_key
-from partition._sources.tables.binary.mapping import mappable
 from partition._sources.tables.binary.streamed import Picks, Streamed, outline, row_bytes, windows
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.files import File
-from partition._sources.tables.zipped import Zipped
 
 _MOST_CHUNK_BYTES = 256 << 20
 _OBJECT_BYTES = 1024  # what a text or a list is taken to need
@@ -26,6 +24,7 @@ class Hdf5(Streamed):
         self._places: dict[str, tuple[str, str | None]] = {}  # each column's dataset and field
         self._outside: set[str] = set()
         self._ragged: dict[str, pa.DataType] = {}
+        self.fixed_text: set[str] = set()  # of UTF-8, which NumPy takes for bytes
         with self._open() as opened:
             outlines = self._outlines(opened)
         super().__init__(file, outlines, columns)
@@ -34,8 +33,8 @@ class Hdf5(Streamed):
     def _open(self) -> Iterator[Any]:
         file, h5py = self.file, _h5py(self.file)
         with file.read_as("HDF5", (OSError, KeyError)), ExitStack() as stack:
-            is_copied = file.is_local or isinstance(file, Zipped)
-            source = mappable(file) if is_copied else stack.enter_context(file.open())
+            is_copied = not file.is_ranged
+            source = file.local_path() if is_copied else stack.enter_context(file.open())
             yield stack.enter_context(h5py.File(source, "r"))
 
     def _outlines(self, opened: Any) -> dict[str, Any]:
@@ -72,7 +71,10 @@ class Hdf5(Streamed):
                 self._places[column] = held.name, field
                 outlines[column] = whole if field is None else whole[field]
                 self._outside |= {column} if name in self._outside else set()
-                item = h5py.check_vlen_dtype(held.dtype if field is None else held.dtype[field])
+                dtype = held.dtype if field is None else held.dtype[field]
+                item, text = h5py.check_vlen_dtype(dtype), h5py.check_string_dtype(dtype.base)
+                if text and text.length and text.encoding == "utf-8":
+                    self.fixed_text.add(column)
                 if item in (str, bytes):
                     self._ragged[column] = pa.large_string() if item is str else pa.large_binary()
                 elif item is not None:
@@ -95,7 +97,9 @@ class Hdf5(Streamed):
         return super()._type(name, array)
 
     def _arrow(self, name: str, rows: Any) -> pa.Array:
-        return column_of(rows, self._ragged.get(name))
+        item = pa.large_string() if name in self.fixed_text else self._ragged.get(name)
+        with self.file.read_as("HDF5", (pa.ArrowInvalid,)):
+            return column_of(rows, item)
 
     def _pick(self, opened: Any, name: str, rows: Indices, room: int) -> Picks:
         path, field = self._places[name]

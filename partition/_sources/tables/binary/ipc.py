@@ -6,11 +6,10 @@ from functools import cached_property
 
 import pyarrow as pa
 
+from partition._io import File
 from partition._sources.tables import limits
-from partition._sources.tables.binary.mapping import mappable
 from partition._sources.tables.binary.typed import TypedReader, picked
 from partition._sources.tables.file_reader import Indices, RecordBatches
-from partition._sources.tables.files import File
 
 
 class Ipc(TypedReader):
@@ -53,7 +52,7 @@ class Ipc(TypedReader):
 
 
 def _map(file: File) -> mmap.mmap:
-    with open(mappable(file), "rb") as stream:
+    with open(file.local_path(), "rb") as stream:
         return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
 

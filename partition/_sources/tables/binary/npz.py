@@ -10,12 +10,12 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from partition._io import File
+from partition._io.zips import data_offset, members_by_path, name_crc, obstacle, open_zip
 from partition._sources.tables import limits
 from partition._sources.tables.binary.arrays import pickled
 from partition._sources.tables.binary.streamed import Picks, Streamed, outline, row_bytes, windows
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.files import File
-from partition._sources.tables.zipped import data_offset, name_crc, obstacle, open_zip
 
 _GLANCE = 1000  # a read of less than one row in so many does not wait for the checksum
 
@@ -39,7 +39,8 @@ class Npz(Streamed):
     def __init__(self, file: File, columns: Sequence[str] | None) -> None:
         self.file = file
         with open_zip(file) as archive:
-            members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
+            listed = members_by_path(archive, file.label, bool).values()
+            members = [m for m in listed if m.filename.endswith(".npy")]
             self._arrays = {m.filename[:-4]: self._header(archive, m) for m in members}
         if len(members) == 1 and (only := next(iter(self._arrays.values()))).dtype.names:
             self._arrays = {name: only._replace(field=name) for name in only.dtype.names}
@@ -53,9 +54,11 @@ class Npz(Streamed):
         npy = np.lib.format
         with archive.open(member) as stream:
             with self.file.read_as(".npz", (ValueError, SyntaxError, TypeError, TokenError)):
-                is_first = npy.read_magic(stream) == (1, 0)
-                read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+                version = npy.read_magic(stream)[0]
+                read = npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0
                 shape, is_fortran, dtype = read(stream)
+                if version == 3 and dtype.names:  # its header is UTF-8, and was read as Latin-1
+                    dtype.names = tuple(name.encode("latin-1").decode() for name in dtype.names)
             start = stream.tell()
         if not dtype.hasobject and start + math.prod(shape) * dtype.itemsize > member.file_size:
             raise self.file.damaged(".npz", f"{member.filename} is shorter than its shape {shape}")

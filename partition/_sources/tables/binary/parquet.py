@@ -9,13 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from partition._io import File
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import is_plain
-from partition._sources.tables.binary.mapping import mappable
 from partition._sources.tables.binary.typed import TypedReader, picked
 from partition._sources.tables.file_reader import Indices, RecordBatches, by_group, side_by_side
-from partition._sources.tables.files import File
-from partition._sources.tables.zipped import Zipped
 
 _MOST_ROWS = 1 << 16
 _OPEN_COLUMNS = 16
@@ -123,7 +121,7 @@ def _drained(batches: deque[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 def _prefetch(file: File, group: pq.RowGroupMetaData, columns: list[int]) -> None:
     """Download neighbouring columns together, since they are read a page at a time in turn."""
-    if file.blob is None or isinstance(file, Zipped):
+    if not file.is_ranged:
         return
     spans: list[list[int]] = []
     for chunk in map(group.column, sorted(columns)):
@@ -133,7 +131,7 @@ def _prefetch(file: File, group: pq.RowGroupMetaData, columns: list[int]) -> Non
         spans[-1][1] = start + chunk.total_compressed_size
     for start, stop in spans:
         if start >= 0:
-            file.blob.prefetch(start, stop)
+            file.prefetch(start, stop)
 
 
 def _rows_in_batch(row_bytes: float) -> int:
@@ -147,7 +145,7 @@ def _batches(source: pq.ParquetFile, group: int, columns: list[int], rows: int) 
 
 def _stream(file: File) -> Any:
     # Columns are read side by side, and a zip's member can only be read forwards.
-    return pa.OSFile(mappable(file)) if file.is_local or isinstance(file, Zipped) else file.open()
+    return pa.OSFile(file.local_path()) if not file.is_ranged else file.open()
 
 
 @contextmanager

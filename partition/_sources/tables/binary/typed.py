@@ -1,5 +1,7 @@
 """What Parquet and Arrow files have in common: a schema, which does not say where nulls are."""
 
+import json
+import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,19 +10,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from partition._io import File
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import conform, has_no_nan, normalise
-from partition._sources.tables.file_reader import Indices, RawRows, Reader, RecordBatches
-from partition._sources.tables.files import File
+from partition._sources.tables.file_reader import FileReader, Indices, RawRows, RecordBatches
 
 _MOST_RECORDS = 4096
 
 
-class TypedReader(Reader):
+class TypedReader(FileReader):
     def __init__(self, file: File, schema: pa.Schema) -> None:
         limits.check_width(len(schema), file.label)
         self.file = file
-        self.types = {field.name: normalise(field.type) for field in schema}
+        self.schema = schema
+        self.types = {field.name: _shaped(field) for field in schema}
         if len(self.types) < len(schema):
             name = Counter(schema.names).most_common(1)[0][0]
             raise ValueError(f"{file.label} has several columns named {name!r}. Rename them.")
@@ -58,6 +61,22 @@ class TypedReader(Reader):
         for batch in self.read(rows, own or self.names()[:1]):
             for start in range(0, len(batch), _MOST_RECORDS):
                 yield batch.slice(start, _MOST_RECORDS).select(own).to_pylist()
+
+
+def _shaped(field: pa.Field) -> pa.DataType:
+    """Return a column's type. Hugging Face stores `Array2D` as plain lists, with a shape aside."""
+    kind, notes = normalise(field.type), field.metadata or {}
+    name, note = notes.get(b"ARROW:extension:name", b""), notes.get(b"ARROW:extension:metadata")
+    if isinstance(field.type, pa.ExtensionType):  # once `datasets` is imported
+        name, note = field.type.extension_name.encode(), field.type.__arrow_ext_serialize__()
+    if not note or not re.fullmatch(rb"datasets\..*Array\dDExtensionType", name):
+        return kind
+    shape = json.loads(note)[0]
+    for _ in shape:
+        kind = kind.value_type
+    for size in reversed(shape):
+        kind = pa.large_list(kind) if size is None else pa.list_(kind, size)
+    return kind
 
 
 def picked(batches: Iterable[pa.RecordBatch], rows: Indices, mapped: bool = False) -> RecordBatches:

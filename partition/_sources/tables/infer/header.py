@@ -4,23 +4,36 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import filterfalse, pairwise
 
-from partition._sources.tables.infer.spellings import MISSING
+from partition._sources.tables.infer.spellings import MISSING, SPACED
 
 SURE = 2  # a score this far from 0 is not a guess
 
-_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?|(?i:[-+]?inf|true|false)")
+_NUMBER = re.compile(
+    rf"[-+]?(\d[\d.,]*|[.,]\d+|{SPACED}(,\d+)?)([eE][-+]?\d+)?|(?i:[-+]?inf|true|false)"
+)
 _is_missing = frozenset(MISSING).__contains__
 _NAME = re.compile(r"[^\W\d][\w ()%/.-]{0,39}")
 _USUAL_NAME = re.compile(
     r"(?i)(.*[ _-])?(id|idx|index|key|name|(file|image|img)?_?(path|name)?|url|uri|audio|wav|video"
-    r"|mask|label|class|category|target|source|src|tgt|split|text|sentence|caption|prompt|title"
+    r"|mask|label|class|category|target|source|src|tgt|spans|text|sentence|caption|prompt|title"
     r"|question|answer|input|output|response|transcript(ion)?|description|speaker|date|value"
+    r"|review|sentiment|comment|content|summary|document|query|premise|hypothesis|instruction"
+    r"|context|completion|translation|word|token|language|country|city|author|user|product|item"
     r"|type|tag|x|y)s?[ _]?\d?"
 )
 _TRAITS: tuple[Callable[[str], object], ...] = (
     re.compile(r"\d").search,
     re.compile(r"[/\\]").search,
     re.compile(r"\.\w{2,5}$").search,
+)
+# What sets names apart from the values below them, if none of those is so.
+_NAME_TRAITS: tuple[Callable[[str], object], ...] = (
+    lambda text: text[:1].islower(),
+    lambda text: " " not in text,
+    lambda text: text[-1:].isalnum(),
+    lambda text: "_" in text,
+    str.isascii,
+    str.istitle,
 )
 
 
@@ -66,25 +79,36 @@ def _numbers_score(numbers: list[tuple[str, list[str]]]) -> int:
     if not numbers:
         return 0
     values = [int(cell) for cell, _ in numbers if cell.isdecimal() and len(cell) < 10]
-    if len(values) == len(numbers) > 1 and all(b == a + 1 for a, b in pairwise(values)):
-        if all(column and not any(map(str.isdecimal, column)) for _, column in numbers):
-            return SURE
-        return 0 if len(values) > 3 or 1900 < values[0] < 2100 else -1 if len(values) > 2 else -SURE
-    return -SURE - len(numbers)
+    if len(values) < len(numbers) or any(b != a + 1 for a, b in pairwise(values)):
+        return -SURE - len(numbers)
+    if all(column and not any(map(str.isdecimal, column)) for _, column in numbers):
+        return SURE if len(values) > 1 else -1 if values == [0] else -SURE - 1
+    if len(values) > 3 or (len(values) > 1 and 1900 < values[0] < 2100):
+        return 0
+    # Ids, and the edges of a graph, go on from 0.
+    goes_on = numbers[0][1][:2] in (["0"], ["1"], *([a, b] for a, b in ("00", "01", "11", "12")))
+    is_default = values == [0, 1, 2] or (values == [0, 1] and not goes_on)
+    return -1 if is_default else -SURE - (len(values) == 1)
 
 
 def _text_score(cell: str, column: list[str]) -> int:
     column = [text for text in column if text]
     if cell in column:
         return -SURE
-    if _USUAL_NAME.fullmatch(cell) and not any(map(_USUAL_NAME.fullmatch, column)):
+    if _USUAL_NAME.fullmatch(cell) and _share(_USUAL_NAME.fullmatch, column) < 0.1:
         return SURE if len(cell.split()) < 3 else 0
     shared = [trait for trait in _TRAITS if column and all(map(trait, column))]
     if shared:
         return -SURE if all(trait(cell) for trait in shared) else SURE
     if not _NAME.fullmatch(cell) or len(cell.split()) > 4:
         return -1 if len(cell) < 20 else -SURE
-    is_prose = sum(len(text.split(None, 3)) > 3 for text in column) > len(column) / 2
+    is_prose = _share(lambda text: len(text.split(None, 3)) > 3, column) > 0.5
     # In a column of few labels, the first would most likely come again.
     is_labels = len(column) >= 20 and len(set(column)) <= len(column) / 5
-    return int((is_prose and " " not in cell) or is_labels)
+    own = sum(bool(trait(cell)) and not any(map(trait, column)) for trait in _NAME_TRAITS)
+    hints = ((is_prose and " " not in cell) or is_labels) + own * (len(column) > 1)
+    return min(hints, SURE)
+
+
+def _share(test: Callable[[str], object], column: Sequence[str]) -> float:
+    return sum(bool(test(text[-200:])) for text in column) / max(1, len(column))

@@ -2,21 +2,20 @@
 
 import json
 import re
-import warnings
 from itertools import islice
 
+from partition._io import brief
 from partition._sources.tables import limits
-from partition._sources.tables.names import brief
-from partition._sources.tables.options import Options
+from partition._sources.tables.keywords import Keywords, ambiguous
 from partition._sources.tables.text.json_outline import members_of
 from partition._sources.tables.text.stream import Text
 
 _FEW_KEYS = 64
 
 
-def json_format(text: Text, named: str | None, options: Options) -> str | None:
+def json_format(text: Text, named: str | None, keywords: Keywords) -> str | None:
     """Tell JSON Lines from one document. Either hides behind `.json`, and behind no name."""
-    if options.orient or options.record_path:
+    if keywords.orient or keywords.record_path:
         return "json"
     start = b"".join(text.read(text.start, limits.HEAD_BYTES).lstrip()[:256].split())
     if named != "json" and not start.startswith((b'{"', b'[{"')):
@@ -57,21 +56,21 @@ def refuse_document(text: Text) -> None:
         )
 
 
-def find_rows(text: Text, options: Options) -> tuple[int, str | None]:
+def find_rows(text: Text, keywords: Keywords) -> tuple[int, str | None]:
     """Return the offset of the bracket that holds the rows, and its key unless it is the root."""
     label = text.label
     offset, data = next(chunk for chunk in text.pieces(text.start, 1 << 16) if chunk[1].strip())
     root, bracket = offset + len(data) - len(data.lstrip()), data.lstrip()[:1]
     if bracket not in b"[{":
         raise text.file.damaged("JSON", "it is neither an array nor an object")
-    if options.record_path is not None:
+    if keywords.record_path is not None:
         for member in members_of(text, root) if bracket == b"{" else ():
-            if member.key == options.record_path and member.preview[:1] in (b"[", b"{"):
+            if member.key == keywords.record_path and member.preview[:1] in (b"[", b"{"):
                 return member.offset, member.key
         raise ValueError(
-            f"{label} has no array or object under {options.record_path!r}. Check record_path=."
+            f"{label} has no array or object under {keywords.record_path!r}. Check record_path=."
         )
-    if bracket == b"[" or options.orient == "index":
+    if bracket == b"[" or keywords.orient == "index":
         return root, None
     members = list(islice(members_of(text, root), _FEW_KEYS + 1))
     keys = [member.key for member in members]
@@ -85,7 +84,7 @@ def find_rows(text: Text, options: Options) -> tuple[int, str | None]:
     objects = [member for member in members if member.preview.startswith(b"{")]
     # Rows are alike, so an object beside a name or a version is a wrapper's content.
     is_uneven = 0 < len(objects) < sum(not m.preview.startswith(b"null") for m in members)
-    if is_by_column or (are_words and (any(is_list) or is_uneven)) or options.orient == "records":
+    if is_by_column or (are_words and (any(is_list) or is_uneven)) or keywords.orient == "records":
         raise ValueError(
             f"{label} is an object with the keys {brief(keys)}. If each key is a row, pass "
             "orient='index'. If one holds the rows, pass it as record_path=. If each is a "
@@ -93,9 +92,11 @@ def find_rows(text: Text, options: Options) -> tuple[int, str | None]:
         )
     first_keys = [member.preview.partition(b'":')[0] for member in objects]
     if are_words and 0 < len(first_keys) == len(set(first_keys)):
-        warnings.warn(
-            f"{label} is read as one row for each of the keys {brief(keys)}. Pass orient='index' "
-            "to confirm that, or record_path= if one of them holds the rows.",
-            stacklevel=2,
+        raise ambiguous(
+            f"{label} is an object with the keys {brief(keys)}.",
+            {
+                "if each key is a row": {"orient": "index"},
+                "if that key holds the rows": {"record_path": objects[-1].key},
+            },
         )
     return root, None

@@ -95,8 +95,8 @@ def merge(one: Form, other: Form) -> Form:
 def fits_arrow(form: Form) -> bool:
     """Whether a column is single values, or lists that `arrow_type` holds as they are."""
     if isinstance(form, list):
-        return form[0] not in (MIXED, HUGE, ROUNDED) and fits_arrow(form[0])
-    return not isinstance(form, dict) and form != MAP
+        return form[0] not in (HUGE, ROUNDED) and fits_arrow(form[0])
+    return not isinstance(form, dict) and form not in (MAP, MIXED)
 
 
 def arrow_type(form: Form) -> pa.DataType:

@@ -12,35 +12,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.text.quotes import Bytes
-from partition._sources.tables.text.splitting import Split
+from partition._sources.tables.text.splitting import RowSpans
+from partition._sources.tables.text.syntax import Bytes
 
 Bits = NDArray[np.uint64]
 _PIECE = 1 << 18  # of bytes, whose flags stay in the processor's cache
 _WORD, _HALF = np.dtype("<u8"), np.uint64(32)
 
 
-def count_numerals(split: Split, width: int) -> Indices | None:
+def count_numerals(spans: RowSpans, width: int) -> Indices | None:
     r"""Return each column's count of integers, floats and blanks, or None if the rows are unusual.
 
     Ragged rows are unusual. A cell that is none of these for sure, such as 007, +1, 1e999 or 17
     digits, is not counted.
 
-    >>> from partition._sources.tables.text.splitting import Syntax
-    >>> count_numerals(Split(b"1,2.5,x\n007,,3e8\n", Syntax(","), True), 3).tolist()
+    >>> from partition._sources.tables.text.syntax import Syntax
+    >>> count_numerals(RowSpans(b"1,2.5,x\n007,,3e8\n", Syntax(","), True), 3).tolist()
     [[1, 0, 0], [0, 1, 1], [0, 1, 0]]
     """
-    rows, mark = len(split), split.syntax.mark
-    if split.has_quotes or mark in b" 0123456789.eE+-" or not 0 < rows == len(split.breaks):
+    rows, mark = len(spans), spans.syntax.mark
+    if spans.has_quotes or mark in b" 0123456789.eE+-" or not 0 < rows == len(spans.breaks):
         return None
-    view = np.frombuffer(split.data, np.uint8, int(split.breaks[-1]) + 1)
+    view = np.frombuffer(spans.data, np.uint8, int(spans.breaks[-1]) + 1)
     marks = _stream(view, lambda piece: piece == mark[0])
-    ends = marks | _bits_at(split.stops, len(marks))
-    below, words = np.cumsum(_population(ends)), split.stops >> 6
-    later = ends[words] >> (split.stops & 63).astype(np.uint64) >> np.uint64(1)
+    ends = marks | _bits_at(spans.stops, len(marks))
+    below, words = np.cumsum(_population(ends)), spans.stops >> 6
+    later = ends[words] >> (spans.stops & 63).astype(np.uint64) >> np.uint64(1)
     if ((below[words] - _population(later)).view(np.int64) != np.arange(1, rows + 1) * width).any():
         return None
-    starts = _next(marks) | _bits_at(split.starts, len(marks))
+    starts = _next(marks) | _bits_at(spans.starts, len(marks))
     kinds = _stops(view, starts, ends)
     # Only the rarer kinds are located one by one. The commonest is what they leave.
     kinds.append(ends ^ (kinds[0] | kinds[1] | kinds[2]))

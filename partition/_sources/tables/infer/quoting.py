@@ -1,6 +1,6 @@
 """Decide, from the whole file, whether quotes are syntax or plain characters."""
 
-import warnings
+import csv
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,10 +8,11 @@ import numpy as np
 
 from partition._sources.tables.infer.header import traits
 from partition._sources.tables.infer.spellings import MISSING
-from partition._sources.tables.options import Options
+from partition._sources.tables.keywords import Keywords, ambiguous
 from partition._sources.tables.text.row_index import RAGGED, RowIndex
-from partition._sources.tables.text.splitting import Split, Syntax
+from partition._sources.tables.text.splitting import RowSpans
 from partition._sources.tables.text.stream import Text
+from partition._sources.tables.text.syntax import Syntax
 
 _SAMPLE = 200
 
@@ -21,7 +22,7 @@ def choose_quoting(
     syntax: Syntax,
     index: RowIndex,
     recount: Callable[[Syntax], RowIndex],
-    options: Options,
+    keywords: Keywords,
     width: int,
 ) -> tuple[Syntax, RowIndex]:
     """Return the syntax that fits best, given the `index` with quotes as syntax.
@@ -33,12 +34,12 @@ def choose_quoting(
         return syntax, index
     if not seen["quoted"] and (fault is None or fault.kind == RAGGED):
         return syntax, index  # no value begins with a quote, so both readings are the same
-    if fault and options.escapechar is None:
+    if fault and keywords.escapechar is None:
         escaping = replace(syntax, escape="\\")
         escaped = recount(escaping)
         if not escaped.fault and not escaped.seen["needless"]:
             return escaping, escaped
-    if options.quoting is not None or options.quotechar is not None:
+    if keywords.quoting is not None or keywords.quotechar is not None:
         return syntax, index
     # Stray quotes do not wrap a value in nearly every row. A writer does.
     is_habit = seen["quoted"] >= max(2, 0.9 * index.rows)
@@ -53,15 +54,15 @@ def choose_quoting(
         return literal, plain
     if (seen["doubled"] and seen["quoted"] > 1) or _lines_spoil_types(text, syntax, index):
         return syntax, index
-    warnings.warn(
-        f"{text.label}, line {index.first['quoted break']}: a quote that closes on a later line. "
-        f"The file has {index.rows} rows if quotes are syntax and {plain.rows} if they are plain "
-        f"characters; it is read as {index.rows if width == 1 else plain.rows}. "
-        "Pass quoting=csv.QUOTE_MINIMAL or quoting=csv.QUOTE_NONE to settle it.",
-        stacklevel=2,
+    readings = [
+        (f"for {plain.rows} rows with quotes as plain characters", {"quoting": csv.QUOTE_NONE}),
+        (f"for {index.rows} rows with line breaks in values", {"quoting": csv.QUOTE_MINIMAL}),
+    ]
+    raise ambiguous(
+        f"{text.label}, line {index.first['quoted break']}: a quote closes on a later line.",
+        # With one column any line is a valid row, so that they all are proves nothing.
+        dict(readings if width > 1 else reversed(readings)),
     )
-    # With one column any line is a valid row, so that they all are proves nothing.
-    return (syntax, index) if width == 1 else (literal, plain)
 
 
 def _lines_spoil_types(text: Text, syntax: Syntax, index: RowIndex) -> bool:
@@ -71,12 +72,14 @@ def _lines_spoil_types(text: Text, syntax: Syntax, index: RowIndex) -> bool:
     """
     chunk = [chunk for chunk in index.chunks if chunk.lines < index.first["quoted break"]][-1]
     data = text.read(chunk.offset, chunk.size)
-    quoted, plain = Split(data, syntax, True), Split(data, replace(syntax, quote=""), True)
+    quoted, plain = RowSpans(data, syntax, True), RowSpans(data, replace(syntax, quote=""), True)
     broken = np.unique(np.searchsorted(quoted.stops, quoted.quoted_breaks))[:_SAMPLE]
     # Padding may move a row, but not to another line.
     lines = np.searchsorted(plain.breaks, plain.starts)
-    spans = np.searchsorted(quoted.breaks, [quoted.starts[broken], quoted.stops[broken]])
-    rows = [row for a, b in spans.T for row in range(*np.searchsorted(lines, (a, b + 1)))][:_SAMPLE]
+    broken_lines = np.searchsorted(quoted.breaks, [quoted.starts[broken], quoted.stops[broken]])
+    rows = [row for a, b in broken_lines.T for row in range(*np.searchsorted(lines, (a, b + 1)))][
+        :_SAMPLE
+    ]
     sample = [quoted.values(row) for row in range(min(len(quoted), _SAMPLE))]
     tests = [traits(column) for column in zip(*sample, strict=True)]
 
@@ -84,5 +87,5 @@ def _lines_spoil_types(text: Text, syntax: Syntax, index: RowIndex) -> bool:
         cells = zip(plain.values(row), tests, strict=True)
         return any(not test(cell) for cell, own in cells for test in own if cell not in MISSING)
 
-    added = sum(not np.isin(lines[row], spans[0]) for row in rows)
+    added = sum(not np.isin(lines[row], broken_lines[0]) for row in rows)
     return sum(map(is_odd, rows)) > added / 2

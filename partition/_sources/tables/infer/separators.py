@@ -1,27 +1,33 @@
 """Which character separates values, judged by the top of the file."""
 
+import csv
 import re
-import warnings
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 
+from partition._io import brief
 from partition._sources.tables import limits
+from partition._sources.tables.infer.encoding import lenient
 from partition._sources.tables.infer.header import is_numeric
-from partition._sources.tables.options import SPACES, Options, is_long
-from partition._sources.tables.text.splitting import Split, Syntax
+from partition._sources.tables.keywords import SPACES, Keywords, ambiguous, is_long
+from partition._sources.tables.text.splitting import RowSpans, first_rows
+from partition._sources.tables.text.syntax import Syntax
 
 _MARKS = "\t|;,"  # the rarer in ordinary text, the earlier
 _ROWS, _VALUES = 100, 200
 _PATH = re.compile(r"\S*(/\S*|\.\w{2,5})")
+_PATH_AND_NUMBERS = re.compile(r"[^,]+\.[A-Za-z]\w{1,4}( +-?[\d.]+(,-?[\d.]+)*)* *")
 
 
 class Reading:
     """The top of a file under one syntax."""
 
     def __init__(self, head: bytes, is_whole: bool, syntax: Syntax) -> None:
-        self.syntax, self.split = syntax, Split(head, syntax, is_whole)
-        self.widths: list[int] = self.split.widths()[:1000].tolist()
+        self.syntax = syntax
+        is_long_line = len(head) > 64 * limits.HEAD_BYTES
+        self.spans = (first_rows if is_long_line else RowSpans)(head, syntax, is_whole)
+        self.widths: list[int] = self.spans.widths()[:1000].tolist()
         counts = Counter(width for width in self.widths if width > 1)
         self.width: int = counts.most_common(1)[0][0] if counts else 1
         self.matches = counts[self.width]
@@ -30,7 +36,7 @@ class Reading:
     @cached_property
     def rows(self) -> list[list[str]]:
         """The first values of the first rows."""
-        return [self.split.values(row, _VALUES) for row in range(min(_ROWS, len(self.split)))]
+        return [self.spans.values(row, _VALUES) for row in range(min(_ROWS, len(self.spans)))]
 
     @cached_property
     def columns(self) -> list[tuple[str, ...]]:
@@ -43,38 +49,40 @@ class Reading:
         return any(is_numeric(c) or all(map(_PATH.fullmatch, c)) for c in self.columns)
 
 
-def asked_syntax(sep: str, options: Options) -> Syntax:
+def asked_syntax(sep: str, keywords: Keywords) -> Syntax:
     """Return the syntax that the keywords spell, before any guess."""
     return Syntax(
         sep=sep,
-        quote="" if options.quoting == 3 or is_long(sep) else options.quotechar or '"',
-        escape=options.escapechar or "",
-        padded=bool(options.skipinitialspace),
-        keep_hollow=options.skip_blank_lines is False,
+        quote=""
+        if keywords.quoting == csv.QUOTE_NONE or is_long(sep)
+        else keywords.quotechar or '"',
+        escape=keywords.escapechar or "",
+        padded=bool(keywords.skipinitialspace),
+        keep_hollow=keywords.skip_blank_lines is False,
     )
 
 
-def read_with(sep: str, head: bytes, is_whole: bool, options: Options) -> Reading:
+def read_with(sep: str, head: bytes, is_whole: bool, keywords: Keywords) -> Reading:
     """Return the best reading with this separator."""
-    syntax = asked_syntax(sep, options)
-    if options.skipinitialspace is None and sep not in (" ", SPACES) and b" " in head:
+    syntax = asked_syntax(sep, keywords)
+    if keywords.skipinitialspace is None and sep not in (" ", SPACES) and b" " in head:
         sample = head[: limits.HEAD_BYTES]
-        bare = Split(sample, replace(syntax, padded=True), is_whole and sample == head)
+        bare = RowSpans(sample, replace(syntax, padded=True), is_whole and sample == head)
         pairs = [p for p in zip(sample.splitlines(), bare.data.splitlines(), strict=False) if p[1]]
         syntax = replace(syntax, padded=sum(a != b for a, b in pairs) >= max(1, len(pairs) / 2))
     best = Reading(head, is_whole, syntax)
-    if syntax.quote and options.quoting is None and (best.split.quotes.is_open or best.share < 1):
+    if syntax.quote and keywords.quoting is None and (best.spans.quotes.is_open or best.share < 1):
         for other in (replace(syntax, escape="\\"), replace(syntax, quote="")):
             reading = Reading(head, is_whole, other)
             # One more row may be only the last of a truncated file.
-            is_longer = len(reading.split) > 1.1 * len(best.split) + bool(len(best.split))
+            is_longer = len(reading.spans) > 1.1 * len(best.spans) + bool(len(best.spans))
             if reading.share > best.share or (reading.share == best.share and is_longer):
                 best = reading
     return best
 
 
 def best_reading(
-    head: bytes, is_whole: bool, options: Options, label: str, is_table: bool
+    head: bytes, is_whole: bool, keywords: Keywords, label: str, is_table: bool
 ) -> Reading | None:
     """Return the reading whose rows agree best on their width, or None for one column.
 
@@ -82,29 +90,39 @@ def best_reading(
     not a reason to read plain lines.
     """
     marks = [mark for mark in _MARKS if mark.encode() in head]
-    readings = [read_with(mark, head, is_whole, options) for mark in marks]
+    readings = [read_with(mark, head, is_whole, keywords) for mark in marks]
     readings = [r for r in readings if (_could_be if is_table else _must_be)(r)]
     if ending := [r for r in readings if _ends_lines(r, is_table)]:
         readings = [r for r in readings if r not in ending]
         if not readings:
             return None
-    readings = [r for r in readings if r.syntax.sep != options.decimal] or [
+    readings = [r for r in readings if r.syntax.sep != keywords.decimal] or [
         r for r in readings if r.widths[0] > 1 and not all(map(str.isdecimal, r.rows[0]))
     ]
     best = max(readings, key=lambda reading: reading.share, default=None)
     if (best is None or best.share < 0.9) and b" " in head:
-        spaced = read_with(SPACES, head, is_whole, options)
+        spaced = read_with(SPACES, head, is_whole, keywords)
         fits = _agrees(spaced) and spaced.holds_data
         if fits and (best is None or (spaced.share > best.share and best.widths[0] == 1)):
             return spaced
     for other in readings:
         if best and other is not best and other.share == best.share and _is_rival(other, best):
-            warnings.warn(
-                f"{label} divides evenly by both {best.syntax.sep!r} and {other.syntax.sep!r}. "
-                "It is read with the first; pass sep= to confirm or correct that.",
-                stacklevel=2,
+            raise ambiguous(
+                f"{label} divides evenly by both {best.syntax.sep!r} and {other.syntax.sep!r}.",
+                {f"for {brief(r.rows[0])}": {"sep": r.syntax.sep} for r in (best, other)},
             )
     return best
+
+
+def lists_numbers(head: bytes) -> bool:
+    r"""Whether each line is a path and lists of numbers, whose commas do not separate columns.
+
+    >>> lists_numbers(b"a.jpg 10,20,30,40,1\nb.jpg\n"), lists_numbers(b"a.jpg,10,20\n")
+    (True, False)
+    """
+    lines = [line for line in lenient(head[: limits.HEAD_BYTES]).splitlines() if line]
+    whole = lines[: min(_ROWS, max(1, len(lines) - 1))]
+    return b"," in head and all(map(_PATH_AND_NUMBERS.fullmatch, whole))
 
 
 def _could_be(reading: Reading) -> bool:

@@ -1,28 +1,42 @@
 """What the text readers share: a list of chunks, of which only the needed ones are read."""
 
-import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from partition._io import File
 from partition._sources.tables import limits
-from partition._sources.tables.file_reader import Indices, Reader, by_group
-from partition._sources.tables.infer.encoding import LEGACY, choose_encoding
-from partition._sources.tables.text.row_index import Chunk, RowIndex, Shape, build_index
-from partition._sources.tables.text.splitting import Syntax
+from partition._sources.tables.arrow_types import TEXT
+from partition._sources.tables.file_reader import FileReader, Indices, RecordBatches, by_group
+from partition._sources.tables.infer.encoding import WESTERN, is_western, lenient, unknown_encoding
+from partition._sources.tables.keywords import Keywords
+from partition._sources.tables.text.row_index import (
+    Chunk,
+    RowIndex,
+    Shape,
+    below,
+    build_index,
+    footer_start,
+)
+from partition._sources.tables.text.splitting import RowSpans, without_blank_end
 from partition._sources.tables.text.stream import ForwardReader, Text
+from partition._sources.tables.text.syntax import Syntax
 
+AllGather = Callable[[Any], list[Any]]
 _MOST_JOINED = 2.2  # blocks, each of which is a little longer or shorter than its limit
 
 
-class ChunkReader(Reader):
+class ChunkReader(FileReader):
     """Rows lie from `start`, which is `lines` lines down, to `stop` or the end.
 
     There are two passes over the whole file: one indexes the rows, and one scans the types that
-    the first has left open. Each is split in a step that reads a range of bytes and changes
+    the first has left open. Each is spans in a step that reads a range of bytes and changes
     nothing, and a step that takes in the results of all ranges. One rank alone and many together
     therefore run the same code.
     """
@@ -54,7 +68,14 @@ class ChunkReader(Reader):
             return self._index(self._assumed, self._start, self._stop) if start == 0 else RowIndex()
         end = self.file.size if self._stop is None else self._stop
         start, stop = (self.text.next_line(at) if at else 0 for at in (start, stop))
-        return self._index(self._assumed, max(start, self._start), min(stop, end))
+        start = max(start, self._start)
+        stop = min(stop, end)
+        syntax = self._assumed
+        if syntax.trims_end and stop < end:
+            rest = takewhile(lambda piece: piece[0] < end, self.text.pieces(stop, 1 << 16))
+            goes_on = any(without_blank_end(data[: end - at], syntax) for at, data in rest)
+            syntax = replace(syntax, trims_end=not goes_on)
+        return self._index(syntax, start, stop)
 
     def _index(self, syntax: Syntax, start: int, stop: int | None) -> RowIndex:
         return build_index(self.text, syntax, self._shape, start, stop, self._untyped)
@@ -72,6 +93,7 @@ class ChunkReader(Reader):
         index = self._judge(index)
         self._settle_encoding(index)
         self._chunks = [chunk for chunk in index.chunks if chunk.rows]
+        self._check_last_row(*index.last_row)
         self._count = index.rows
 
     def _judge(self, index: RowIndex) -> RowIndex:
@@ -80,25 +102,25 @@ class ChunkReader(Reader):
             raise limits.row_too_long(f"{self.file.label}, line {index.fault.line}")
         return index
 
+    def _check_last_row(self, line: int, start: bytes) -> None:
+        """Raise if the last row, which begins so, may be no sample."""
+
     def _settle_encoding(self, index: RowIndex) -> None:
         text, line = self.text, index.first.get("invalid")
         if "zero" in index.first:
             raise text.zero_byte(index.first["zero"])
-        if not line or text.legacy:
+        if not line:
             return
         # Text that is mostly valid UTF-8 is damaged UTF-8, and cp1252 would garble all of it.
-        if not (text.declared or text.start or index.seen["valid"] >= index.seen["invalid"]):
-            text.legacy = choose_encoding(index.foreign, [LEGACY])
-        if not text.legacy:
+        seen = index.seen
+        if text.declared or text.start or seen["valid"] >= seen["invalid"]:
             raise ValueError(
                 f"{text.label}, line {line}: bytes that are not UTF-8. "
                 "Repair the line, or pass the file's encoding=."
             )
-        warnings.warn(
-            f"{text.label} is not UTF-8 (line {line}), so it is read as {text.legacy}. "
-            "Pass encoding= to confirm or correct that.",
-            stacklevel=2,
-        )
+        if seen["not cp1252"] or not is_western(seen["words"], seen["garbled"]):
+            raise unknown_encoding(f"{text.label}, line {line}", index.foreign)
+        text.is_western = True
 
     def _learn_types(self, names: Sequence[str]) -> None:
         self.count()
@@ -114,8 +136,8 @@ class ChunkReader(Reader):
 
     def _read(self, stream: ForwardReader, chunk: Chunk) -> bytes:
         stream.skip_to(chunk.offset)
-        data, legacy = stream.read(chunk.size), self.text.legacy
-        return data.decode(legacy).encode() if legacy else data
+        data = stream.read(chunk.size)
+        return data.decode(WESTERN).encode() if self.text.is_western else data
 
     def read_share(
         self, start: int, stop: int, is_needed: Callable[[Chunk], bool] | None = None
@@ -135,6 +157,10 @@ class ChunkReader(Reader):
         with self.text.open(0) as stream:
             for chunk, local in _joined(wanted) if self._joins_chunks else wanted:
                 yield chunk, self._read(stream, chunk), local
+
+    @property
+    def is_settled(self) -> bool:
+        return self._count is not None
 
     def decisions(self) -> dict[str, Any]:
         self.count()
@@ -156,7 +182,67 @@ def _joined(wanted: Iterator[tuple[Chunk, Indices]]) -> Iterator[tuple[Chunk, In
         yield chunk, local
 
 
-def line_syntax(text: Text, keep_empty: bool = False) -> Syntax:
+def line_syntax(text: Text, skip_blank_lines: bool | None = True) -> Syntax:
     """Return the syntax of plain lines. Among line feeds, a lone CR is part of the text."""
     has_feeds = b"\n" in text.read(text.start, limits.HEAD_BYTES)
-    return Syntax(cr_ends_line=not has_feeds, keep_empty=keep_empty)
+    return Syntax(
+        cr_ends_line=not has_feeds,
+        keep_empty=not skip_blank_lines,
+        trims_end=skip_blank_lines is None,
+    )
+
+
+class Lines(ChunkReader):
+    format = "lines"
+
+    def __init__(self, text: Text, keywords: Keywords) -> None:
+        lines, name = keywords.skiprows or 0, "text"
+        start = below(text, text.start, lines)
+        if isinstance(keywords.header, int):
+            top = below(text, start, keywords.header)
+            start, lines = below(text, top, 1), lines + keywords.header + 1
+            name = lenient(text.read(top, start - top)).strip()
+        if keywords.names and len(keywords.names) > 1:
+            raise ValueError(
+                f"{text.label} reads as plain lines, which are one column, but names= has "
+                f"{len(keywords.names)}. Pass the sep= that divides them."
+            )
+        self._name = keywords.names[0] if keywords.names else name
+        syntax = line_syntax(text, keywords.skip_blank_lines)
+        super().__init__(text, syntax, start, lines, footer_start(text, start, keywords.skipfooter))
+
+    def names(self) -> list[str]:
+        return [self._name]
+
+    def field(self, name: str) -> pa.Field:
+        return pa.field(name, TEXT)
+
+    def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
+        for _, data, local in self.read_rows(rows):
+            texts = RowSpans(data, self.syntax, True).texts(local)
+            yield pa.RecordBatch.from_arrays([texts.view(TEXT)], names=[self._name])
+
+
+def share(
+    files: Sequence[File],
+    work: Callable[[int, int, int], Any],
+    part: int,
+    parts: int,
+    all_gather: AllGather,
+) -> dict[int, list[Any]]:
+    """Run `work(file, start, stop)` on this part of the files' bytes, laid end to end.
+
+    Calls `all_gather` exactly once, and returns the results of all parts by file, in order.
+    """
+    total, mine = sum(file.size for file in files), []
+    low, high = total * part // parts, total * (part + 1) // parts
+    for number, file in enumerate(files):
+        start, stop = max(low, 0), min(high, file.size)
+        if start < stop:
+            with file.unchanged():
+                mine.append((number, work(number, start, stop)))
+        low, high = low - file.size, high - file.size
+    results = defaultdict(list)
+    for number, result in chain.from_iterable(all_gather(mine)):
+        results[number].append(result)
+    return results

@@ -1,9 +1,7 @@
 """CSV and its relatives."""
 
 import csv
-import re
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,16 +9,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from partition._io import brief
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import is_plain
 from partition._sources.tables.file_reader import Indices, RecordBatches
+from partition._sources.tables.infer.cell_counts import CellCounts, TypeScan
+from partition._sources.tables.infer.column_types import TextColumn
 from partition._sources.tables.infer.dialect import Dialect
-from partition._sources.tables.infer.inferred_type import infer_type
+from partition._sources.tables.infer.encoding import lenient
 from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.infer.quoting import choose_quoting
 from partition._sources.tables.infer.spellings import Kind, Notation
-from partition._sources.tables.infer.type_scan import Evidence, TypeScan
-from partition._sources.tables.options import SPACES, Options
+from partition._sources.tables.infer.totals import is_totals, may_be_totals
+from partition._sources.tables.keywords import SPACES, AskedType, Keywords, ambiguous
 from partition._sources.tables.text.chunk_reader import ChunkReader
 from partition._sources.tables.text.parsing import convert, first_unconvertible, has_codes, parse
 from partition._sources.tables.text.row_index import (
@@ -30,32 +31,30 @@ from partition._sources.tables.text.row_index import (
     Chunk,
     Fault,
     RowIndex,
+    below,
     footer_start,
+    lines_below,
 )
-from partition._sources.tables.text.splitting import Split
+from partition._sources.tables.text.splitting import RowSpans
 from partition._sources.tables.text.stream import Text
-
-_TOTALS = re.compile(
-    rb'[\s,;|"]*((?:grand |sub)?totals?|sum|summe|gesamt):?"?( *[\t,;|].*| +)\d', re.I
-)
 
 
 class Delimited(ChunkReader):
     format = "csv"
 
-    def __init__(self, text: Text, dialect: Dialect, options: Options) -> None:
-        stop = footer_start(text, dialect.start, options.skipfooter)
+    def __init__(self, text: Text, dialect: Dialect, keywords: Keywords) -> None:
+        stop = footer_start(text, dialect.start, keywords.skipfooter)
         super().__init__(text, dialect.syntax, dialect.start, dialect.lines, stop)
-        self.dialect, self._options, self._shape = dialect, options, dialect.shape
+        self.dialect, self._keywords, self._shape = dialect, keywords, dialect.shape
         self._positions = {name: position for position, name in enumerate(dialect.names)}
         self._width = dialect.shape.width
-        self._missing = options.na_values or ()
+        self._missing = keywords.na_values or ()
         self._notation = None
-        if options.decimal or options.thousands is not None:
-            decimal = options.decimal or ("," if options.thousands == "." else dialect.decimal)
-            self._notation = Notation(decimal, options.thousands or "")
+        if keywords.decimal or keywords.thousands is not None:
+            decimal = keywords.decimal or ("," if keywords.thousands == "." else dialect.decimal)
+            self._notation = Notation(decimal, keywords.thousands or "")
         self._numerals = np.zeros((self._width, 3), np.int64)  # that the row index has counted
-        self.evidence: dict[str, Evidence] = {}
+        self.cells: dict[str, CellCounts] = {}
         self.notations: dict[str, Notation] = {}
 
     def names(self) -> list[str]:
@@ -63,39 +62,52 @@ class Delimited(ChunkReader):
             self.count()  # the last columns are dropped only if they are empty throughout
         return self.dialect.names[: self._width]
 
+    def top_names(self) -> list[str]:
+        return self.dialect.names[: self._shape.width - self._shape.tail]
+
     def _judge(self, index: RowIndex) -> RowIndex:
         width, tail = self._shape
         syntax, index = choose_quoting(
-            self.text, self._assumed, index, self.whole_index, self._options, width
+            self.text, self._assumed, index, self.whole_index, self._keywords, width
         )
         if index.fault:
             raise self._error(index.fault, width)
         without_tail = index.first.get("without tail")
         if without_tail and 0 < self.dialect.header_width < width:
             raise self._error(Fault(without_tail, RAGGED, width), width - tail)
-        line, last = index.last_row
-        if self._options.skip_blank_lines is None and index.first.get("hollow", line) < line:
-            warnings.warn(
-                f"{self.file.label}, line {index.first['hollow']}: a row of only empty cells. Such "
-                "rows are left out. Pass skip_blank_lines=False to keep them, or True to confirm.",
-                stacklevel=2,
-            )
-        if self._options.skipfooter is None and (totals := _TOTALS.match(last)):
-            warnings.warn(
-                f"{self.file.label}, line {line}: the last row begins with {totals[1].decode()!r} "
-                "and is read as a sample. Pass skipfooter=1 to leave it out, or 0 to keep it.",
-                stacklevel=2,
-            )
         # Quotes and padding take many times a chunk's size to find.
         self._joins_chunks = not (index.seen["quoted"] or syntax.padded or syntax.sep == SPACES)
         self._numerals[:] = index.numerals
         self.syntax, self._width = syntax, width if without_tail else width - tail
         return index
 
+    def _check_last_row(self, line: int, start: bytes) -> None:
+        if self._keywords.skipfooter is not None or self._shape.width == 1:
+            return
+        if not may_be_totals(lenient(start), self.syntax.mark.decode()):
+            return
+        last = self._chunks[-1]
+        [(_, data)] = self.read_share(0, self.file.size, lambda chunk: chunk is last)
+        spans = RowSpans(data, self.syntax, True)
+        row = spans.values(len(spans) - 1)[: self._width]
+        decimal = self._notation.decimal if self._notation else self.dialect.decimal
+        if is_totals(row, self._texts, decimal):
+            lines = lines_below(self.text, below(self.text, last.offset, line - 1 - last.lines))
+            raise ambiguous(
+                f"{self.file.label}, line {line}: the last row ({brief(row)}) looks like totals.",
+                {"if it is a sample": {"skipfooter": 0}, "to leave it out": {"skipfooter": lines}},
+            )
+
+    def _texts(self, positions: list[int]) -> Iterator[list[pa.Array]]:
+        for _, data in self.read_share(0, self.file.size):
+            spans = RowSpans(data, self.syntax, True)
+            yield self._parse(spans, np.arange(len(spans)), dict.fromkeys(positions, pa.string()))
+
     def _error(self, fault: Fault, width: int) -> ValueError:
         where, sep = f"{self.file.label}, line {fault.line}", self.syntax.sep.replace(SPACES, " ")
         if fault.kind == TOO_LONG:
             return limits.row_too_long(where)
+        limits.check_width(fault.width, where)
         if fault.kind != RAGGED:
             found = (
                 "text after a closing quote"
@@ -120,57 +132,61 @@ class Delimited(ChunkReader):
             self._untyped = [n for name, n in self._positions.items() if is_untyped(name)]
 
     def infer_types(self, names: Sequence[str]) -> None:
-        if unknown := [name for name in names if name not in self.evidence]:
+        if unknown := [name for name in names if name not in self.cells]:
             self._learn_types(unknown)
 
-    def scan_types(self, start: int, stop: int, names: Sequence[str]) -> list[Evidence]:
+    def scan_types(self, start: int, stop: int, names: Sequence[str]) -> list[CellCounts]:
         if not names:
             return []
         positions = np.array([self._positions[name] for name in names], np.int64)
         commas = self.dialect.decimal == ","
         found = TypeScan(self.file.label, len(positions), self._missing, self._notation, commas)
         for chunk, data in self.read_share(start, stop, lambda c: c.others(positions).size > 0):
-            split, rest = Split(data, self.syntax, True), chunk.others(positions)
+            spans, rest = RowSpans(data, self.syntax, True), chunk.others(positions)
             if found.takes_numerals and not chunk.plain:
-                counts = count_numerals(split, self._shape.width)
+                counts = count_numerals(spans, self._shape.width)
                 rest = rest if counts is None else found.add_numerals(counts[positions], chunk.rows)
             if not len(rest):
                 continue
             plain = found.plain_types()
             types = {positions.item(n): plain[n] for n in rest.tolist()}
-            if any(map(is_plain, types.values())) and has_codes(split):
+            if any(map(is_plain, types.values())) and has_codes(spans):
                 types = dict.fromkeys(types, pa.string())
-            columns = self._parse(split, np.arange(len(split)), types)
-            found.add(rest, columns, partial(_line, chunk, split))
-        return found.evidence()
+            columns = self._parse(spans, np.arange(len(spans)), types)
+            if found.hides_long(rest, columns):
+                texts = dict.fromkeys(types, pa.string())
+                columns = self._parse(spans, np.arange(len(spans)), texts)
+            found.add(rest, columns, partial(_line, chunk, spans))
+        return found.cell_counts()
 
     def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
         for name, *parts in zip(names, *found, strict=True):
-            self.evidence[name] = sum(parts, Evidence.of(self._numerals[self._positions[name]]))
+            self.cells[name] = sum(parts, CellCounts.of(self._numerals[self._positions[name]]))
 
     def field(self, name: str) -> pa.Field:
-        return self.settle([self], name, quiet=True)
+        return self.settle([self], name, AskedType())
 
     def first_text(self, name: str) -> tuple[str, int, str] | None:
-        firsts = self.evidence.get(name, Evidence()).firsts
+        firsts = self.cells.get(name, CellCounts()).firsts
         return min(
             [first for kind, first in firsts.items() if kind < Kind.INT] or firsts.values(),
             default=None,
         )
 
     @classmethod
-    def settle(cls, readers: Sequence["Delimited"], name: str, quiet: bool) -> pa.Field:
-        evidence = sum((reader.evidence[name] for reader in readers), Evidence())
-        inferred = infer_type(name, evidence, readers[0].syntax.sep, readers[0].dialect.decimal)
-        if inferred.doubt and not quiet:
-            warnings.warn(inferred.doubt, stacklevel=2)
+    def settle(cls, readers: Sequence["Delimited"], name: str, asked: AskedType) -> pa.Field:
+        cells = sum((reader.cells[name] for reader in readers), CellCounts())
+        column = TextColumn(name, cells, readers[0].dialect, asked)
+        field, notation = column.settle(readers[0].notations.get(name))
         for reader in readers:
-            reader.notations[name] = inferred.notation
-        return pa.field(name, inferred.type, inferred.has_missing)
+            reader.notations[name] = notation
+        return field
 
-    def _parse(self, split: Split, rows: Indices, types: dict[int, pa.DataType]) -> list[pa.Array]:
+    def _parse(
+        self, spans: RowSpans, rows: Indices, types: dict[int, pa.DataType]
+    ) -> list[pa.Array]:
         """Return columns of the types asked for, or all as text if one of them does not parse."""
-        how = split, rows, self._shape.width
+        how = spans, rows, self._shape.width
         if any(map(is_plain, types.values())):
             with suppress(pa.ArrowException):
                 return parse(*how, types, self._missing)
@@ -182,10 +198,10 @@ class Delimited(ChunkReader):
     def _notation_of(self, schema: pa.Schema) -> list[Notation]:
         if self._notation is None and self.dialect.decimal != ".":
             # `dtype=` spares the type scan, but here only that tells which columns have commas.
-            unknown = [f.name for f in schema if is_plain(f.type) and f.name not in self.notations]
-            self.infer_types(unknown)
-            for name in unknown:
-                self.field(name)
+            unknown = [f for f in schema if is_plain(f.type) and f.name not in self.notations]
+            self.infer_types([field.name for field in unknown])
+            for field in unknown:
+                self.settle([self], field.name, AskedType(field.type))
         return [self._notation or self.notations.get(name, Notation()) for name in schema.names]
 
     def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
@@ -195,8 +211,8 @@ class Delimited(ChunkReader):
             for f, notation in zip(fields, notations, strict=True)
         }
         for chunk, data, local in self.read_rows(rows):
-            split = Split(data, self.syntax, True)
-            columns = self._parse(split, local, types)
+            spans = RowSpans(data, self.syntax, True)
+            columns = self._parse(spans, local, types)
             for n, field in enumerate(fields):
                 if columns[n].type != pa.string():
                     continue
@@ -206,13 +222,19 @@ class Delimited(ChunkReader):
                 except pa.ArrowException:
                     row = first_unconvertible(columns[n], *how)
                     raise ValueError(
-                        f"{self.file.label}, line {_line(chunk, split, local[row])}: column "
+                        f"{self.file.label}, line {_line(chunk, spans, local[row])}: column "
                         f"{field.name!r} holds {columns[n][row].as_py()[:60]!r}, which does not "
                         f"fit {field.type}. Change dtype=, or pass na_values=, decimal= or "
                         "thousands=."
                     ) from None
-            del data, split  # before the next chunk is read
+            del data, spans  # before the next chunk is read
             yield pa.RecordBatch.from_arrays(columns, schema=schema)
+
+    def layout(self) -> dict[str, Any]:
+        # The marks in numbers may differ by column, so no keyword holds them.
+        usual = {"skiprows": 0, "skipinitialspace": False, "escapechar": ""}
+        decided = usual | {"skipfooter": self._keywords.skipfooter or 0} | self.decisions()
+        return {name: value for name, value in decided.items() if name not in Notation._fields}
 
     def decisions(self) -> dict[str, Any]:
         decided, syntax, dialect = super().decisions(), self.syntax, self.dialect
@@ -226,7 +248,7 @@ class Delimited(ChunkReader):
             "decimal": max(
                 [dialect.decimal, *(n.decimal for n in notations)], key=",".__eq__
             ).strip("."),
-            "thousands": max((n.thousands for n in notations), default=""),
+            "thousands": max((n.thousands[:1] for n in notations), default=""),
         }
         return decided | {keyword: value for keyword, value in unusual.items() if value}
 
@@ -235,5 +257,5 @@ def _is_direct(kind: pa.DataType, notation: Notation) -> bool:
     return is_plain(kind) and kind != pa.float16() and notation == Notation()
 
 
-def _line(chunk: Chunk, split: Split, row: int) -> int:
-    return chunk.lines + split.lines_before(split.starts[row]) + 1
+def _line(chunk: Chunk, spans: RowSpans, row: int) -> int:
+    return chunk.lines + spans.lines_before(spans.starts[row]) + 1

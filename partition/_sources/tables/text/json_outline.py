@@ -10,9 +10,9 @@ import numpy as np
 from partition._sources.tables import limits
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.encoding import lenient
-from partition._sources.tables.text.quotes import among, escaped_by
 from partition._sources.tables.text.row_index import TOO_LONG, Chunk, Fault, RowIndex
 from partition._sources.tables.text.stream import Text
+from partition._sources.tables.text.syntax import among, escaped_by
 
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1

@@ -1,7 +1,6 @@
 """JSON Lines, and JSON documents that are an array of rows or an object keyed by row."""
 
 import json
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -13,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from partition._sources.tables import limits
+from partition._sources.tables.cells import encoded, is_json, json_type
 from partition._sources.tables.file_reader import Indices, RawRows, RecordBatches, as_record
 from partition._sources.tables.infer import json_types
 from partition._sources.tables.infer.json_layout import find_rows
-from partition._sources.tables.json_cells import encoded, is_json, json_type
-from partition._sources.tables.options import Options
+from partition._sources.tables.keywords import AskedType, Keywords, ambiguous
 from partition._sources.tables.text.chunk_reader import ChunkReader, line_syntax
 from partition._sources.tables.text.json_outline import (
     check_parts,
@@ -26,17 +25,12 @@ from partition._sources.tables.text.json_outline import (
     too_deep,
 )
 from partition._sources.tables.text.row_index import Chunk, RowIndex
-from partition._sources.tables.text.splitting import Split, Syntax
+from partition._sources.tables.text.splitting import RowSpans
 from partition._sources.tables.text.stream import Text
+from partition._sources.tables.text.syntax import Syntax
 
 _MOST_ROWS = 4096
 _DECODER = json.JSONDecoder()
-_DOUBTS = {
-    json_types.MIXED: "holds values of several kinds, which are read as their JSON text. "
-    "Pass dtype=str to confirm that, or raw=True to keep them as they are.",
-    json_types.ROUNDED: "holds floats and long integers, which float64 rounds. "
-    "Pass dtype='float64' to confirm that, or raw=True to keep them as they are.",
-}
 
 
 class _Column(NamedTuple):
@@ -47,7 +41,7 @@ class _Column(NamedTuple):
         return _Column(json_types.merge(self.form, later.form), self.present + later.present)
 
 
-class _Json(ChunkReader):
+class JsonRows(ChunkReader):
     finds_names_late = True
     columns: dict[str, _Column] | None = None
 
@@ -131,12 +125,20 @@ class _Json(ChunkReader):
         form, present = (self.columns or {})[name]
         return pa.field(name, json_types.arrow_type(form)).with_nullable(present < self.count())
 
+    @staticmethod
+    def form_in(readers: Sequence["JsonRows"], name: str) -> json_types.Form:
+        return reduce(json_types.merge, ((reader.columns or {})[name].form for reader in readers))
+
     @classmethod
-    def settle(cls, readers: Sequence["_Json"], name: str, quiet: bool) -> pa.Field:
+    def settle(cls, readers: Sequence["JsonRows"], name: str, asked: AskedType) -> pa.Field:
         held = [reader.columns or {} for reader in readers]
-        form = reduce(json_types.merge, (columns[name].form for columns in held))
-        if isinstance(form, str) and form in _DOUBTS and not quiet:
-            warnings.warn(f"{readers[0].file.label}: column {name!r} {_DOUBTS[form]}", stacklevel=2)
+        form = cls.form_in(readers, name)
+        if form == json_types.ROUNDED:
+            raise ambiguous(
+                f"{readers[0].file.label}: column {name!r} holds floats and long integers, "
+                "which float64 would round.",
+                {"to round them": {"dtype": {name: "float64"}}, "to keep them": {"raw": True}},
+            )
         for columns in held:
             columns[name] = columns[name]._replace(form=form)
         kind = json_types.arrow_type(form) if json_types.fits_arrow(form) else json_type(form)
@@ -144,6 +146,8 @@ class _Json(ChunkReader):
         return pa.field(name, kind, any(c[name].present < r.count() for r, c in pairs))
 
     def scan(self, rows: Indices, schema: pa.Schema) -> RecordBatches:
+        present = sum((self.columns or {})[name].present for name in schema.names)
+        limits.check_density(len(schema), self.count(), present, self.file.label)
         step = max(1, limits.BATCH_BYTES // (8 * len(schema)))  # absent values take room too
         # A batch costs time for each column, and a chunk holds few rows where there are many.
         gather = min(1 + len(schema) // 1000, 8)
@@ -196,23 +200,23 @@ def _drained(parts: Iterable[list[Any]]) -> list[Any]:
     return rows
 
 
-class JsonLines(_Json):
+class JsonLines(JsonRows):
     format = "jsonl"
 
     def __init__(self, text: Text) -> None:
         super().__init__(text, line_syntax(text), text.start)
 
     def _spans(self, data: bytes) -> tuple[Indices, Indices]:
-        split = Split(data, self.syntax, True)
-        return split.starts, split.stops
+        spans = RowSpans(data, self.syntax, True)
+        return spans.starts, spans.stops
 
 
-class JsonDocument(_Json):
+class JsonDocument(JsonRows):
     format = "json"
     _is_divisible = False  # only from the top can one tell whether a comma is inside a string
 
-    def __init__(self, text: Text, options: Options) -> None:
-        opening, self._path = find_rows(text, options)
+    def __init__(self, text: Text, keywords: Keywords) -> None:
+        opening, self._path = find_rows(text, keywords)
         lines = 0
         for offset, data in text.pieces(0, 1 << 16):
             lines += data.count(b"\n", 0, opening - offset)

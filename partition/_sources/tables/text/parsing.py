@@ -11,13 +11,13 @@ from pyarrow import csv
 from partition._sources.tables.arrow_types import count_infinite, is_plain
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.spellings import ANY_NAN, FALSE, MISSING, TRUE, Notation
-from partition._sources.tables.text.splitting import Split
+from partition._sources.tables.text.splitting import RowSpans
 
 _CACHED = 1 << 19
 
 
 def parse(
-    split: Split,
+    spans: RowSpans,
     rows: Indices,
     width: int,
     types: Mapping[int, pa.DataType],
@@ -27,13 +27,13 @@ def parse(
 
     Raises ArrowInvalid for an infinity: only its text tells whether it is an overflow.
     """
-    syntax, names = split.syntax, [str(position) for position in types]
-    data, has_quotes = split.gathered(rows), split.has_quotes
+    syntax, names = spans.syntax, [str(position) for position in types]
+    data, has_quotes = spans.gathered(rows), spans.has_quotes
     # Arrow drops a byte order mark from the row that happens to come first.
     guard = int(data[:3].to_pybytes() == b"\xef\xbb\xbf")
     # Arrow is quickest on chunks that fit the processor's cache. But it loses the LF of a quoted
     # CRLF that lies on the edge of one, and fails on a row that is longer than one.
-    longest = int(np.diff(split.breaks, prepend=0).max())
+    longest = int(np.diff(spans.breaks, prepend=0).max())
     block_size = len(data) if has_quotes or len(data) < 2 * _CACHED else max(_CACHED, 256 * longest)
     table = csv.read_csv(
         pa.py_buffer(b"\n" + data.to_pybytes()) if guard else data,
@@ -67,10 +67,10 @@ def parse(
     return columns
 
 
-def has_codes(split: Split) -> bool:
+def has_codes(spans: RowSpans) -> bool:
     """Whether a value may begin like 007 or 0x1F, which Arrow would take for numbers."""
-    view = np.frombuffer(split.data, np.uint8)
-    step, mark = 1 << 18, ord(split.syntax.mark)  # pieces that stay in the processor's cache
+    view = np.frombuffer(spans.data, np.uint8)
+    step, mark = 1 << 18, ord(spans.syntax.mark)  # pieces that stay in the processor's cache
     if view[0] == ord("0") and view[1] >= ord("0") and view[1] != mark:
         return True
     for start in range(0, len(view) - 2, step):

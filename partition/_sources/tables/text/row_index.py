@@ -9,12 +9,14 @@ import numpy as np
 
 from partition._sources.tables import limits
 from partition._sources.tables.file_reader import Indices
+from partition._sources.tables.infer.encoding import count_words
 from partition._sources.tables.infer.numerals import count_numerals
-from partition._sources.tables.text.quotes import among
-from partition._sources.tables.text.splitting import Split, Syntax
+from partition._sources.tables.text.splitting import RowSpans, first_rows, without_blank_end
 from partition._sources.tables.text.stream import Text, line_of
+from partition._sources.tables.text.syntax import Syntax, among
 
 UNCLOSED, BROKEN, TOO_LONG, RAGGED = "unclosed", "broken", "too long", "ragged"
+_NOT_CP1252 = b"\x81\x8d\x8f\x90\x9d"
 
 
 class Chunk(NamedTuple):
@@ -54,11 +56,11 @@ class RowIndex:
     lines: int = 0
     chunks: list[Chunk] = field(default_factory=list)
     # Counts of quoted values, bare and doubled quotes, escapes that no writer would need, and
-    # bytes beyond ASCII that are valid or invalid as UTF-8.
+    # bytes beyond ASCII that are valid or invalid as UTF-8, and what `count_words` finds.
     seen: Counter[str] = field(default_factory=Counter)
-    # The first line with a quoted break, a zero, an invalid byte, a hollow row, or no tail.
+    # The first line with a quoted break, a zero, an invalid byte, or no tail.
     first: dict[str, int] = field(default_factory=dict)
-    foreign: bytes = b""  # the text from the first invalid byte on
+    foreign: bytes = b""  # the text from just before the first invalid byte on
     last_row: tuple[int, bytes] = (0, b"")  # its line and its start
     fault: Fault | None = None
     numerals: Any = 0  # each column's integers, floats and blanks, in the chunks where it is plain
@@ -93,33 +95,42 @@ class RowIndex:
         except UnicodeDecodeError as error:
             text = data[:size].decode(errors="replace")
             self.first["invalid"] = line_of(data, error.start)
-            self.foreign = data[error.start : error.start + 4096]
+            start = max(data.rfind(b"\n", 0, error.start) + 1, error.start - 20)
+            self.foreign = data[start : min(start + (16 << 10), size)]
+            self.seen["words"], self.seen["garbled"] = count_words(self.foreign)
+            self.seen["not cp1252"] = any(data.find(byte, 0, size) >= 0 for byte in _NOT_CP1252)
             self.seen["invalid"] = text.count("\ufffd")
         self.seen["valid"] = size - len(text)
 
 
-def splits(
+def chunks_of(
     text: Text, syntax: Syntax, start: int, stop: int | None
-) -> Iterator[tuple[int, Split | None]]:
+) -> Iterator[tuple[int, RowSpans | None]]:
     """Yield chunks of whole rows with their offsets. None stands for a row past the limit."""
     with text.open(start) as stream:
-        data, size = b"", min(limits.BLOCK_BYTES, 2 * limits.BATCH_ROWS)
+        data = b""
+        size = min(limits.BLOCK_BYTES, 2 * limits.BATCH_ROWS)
+        is_last = False
         while True:
-            wanted = size if stop is None else max(0, min(size, stop - start - len(data)))
-            more = stream.read(wanted)
-            data, is_last = data + more, len(more) < size
-            if not data:
+            if not is_last and len(data) < size:
+                wanted = size if stop is None else min(size, stop - start)
+                data += stream.read(max(0, wanted - len(data)))
+                is_last = len(data) < size
+            # Blank lines wait until it is known that a row follows them.
+            known = without_blank_end(data, syntax) if syntax.trims_end else data
+            if is_last and not known:
                 return
-            split = Split(data, syntax, is_last)
-            if split.size:
-                yield start, split
-                start, data = start + split.size, data[split.size :]
-                size = min(limits.BLOCK_BYTES, limits.BATCH_ROWS * split.size // len(split.breaks))
+            spans = first_rows(known, syntax, is_last)
+            if spans.size:
+                data = known = data[spans.size :]
+                yield start, spans
+                start += spans.size
+                size = min(limits.BLOCK_BYTES, limits.BATCH_ROWS * spans.size // len(spans.breaks))
             elif len(data) > limits.MAX_ROW_BYTES:
                 yield start, None
                 return
             else:  # doubling keeps the cost of a long row linear
-                size = min(len(data), limits.MAX_ROW_BYTES + 1 - len(data))
+                size = min(2 * len(data), limits.MAX_ROW_BYTES + 1)
 
 
 def build_index(
@@ -130,9 +141,9 @@ def build_index(
     # it has once seen a larger piece freed. This one is never touched.
     np.empty(8 * limits.BLOCK_BYTES, np.uint8)
     index, masks = RowIndex(), dict[bytes, bytes]()
-    for offset, split in splits(text, syntax, start, stop):
-        counts = count_numerals(split, shape.width) if split and untyped else None
-        index.extend(_of_chunk(offset, split, shape, is_even=counts is not None))
+    for offset, spans in chunks_of(text, syntax, start, stop):
+        counts = count_numerals(spans, shape.width) if spans and untyped else None
+        index.extend(_of_chunk(offset, spans, shape, is_even=counts is not None))
         if index.fault:
             break
         if counts is not None:
@@ -144,53 +155,56 @@ def build_index(
     return index
 
 
-def _of_chunk(offset: int, split: Split | None, shape: Shape, is_even: bool) -> RowIndex:
-    if split is None:
+def _of_chunk(offset: int, spans: RowSpans | None, shape: Shape, is_even: bool) -> RowIndex:
+    if spans is None:
         return RowIndex(fault=Fault(1, TOO_LONG))
 
     def line(position: int) -> int:
-        return split.lines_before(position) + 1
+        return spans.lines_before(position) + 1
 
-    quotes, syntax = split.quotes, split.syntax
-    index = RowIndex(len(split.breaks), [Chunk(offset, split.size, len(split), 0)])
-    index.note_bytes(split.data, int(split.breaks[-1]) + 1)
+    quotes, syntax = spans.quotes, spans.syntax
+    index = RowIndex(len(spans.breaks), [Chunk(offset, spans.size, len(spans), 0)])
+    index.note_bytes(spans.data, int(spans.breaks[-1]) + 1)
     index.seen.update(quoted=len(quotes.closes), bare=quotes.bare, doubled=quotes.doubled)
-    if len(split):
-        start, stop = split.starts[-1], split.stops[-1]
-        index.last_row = line(start), split.data[start : min(stop, start + 200)]
+    if len(spans):
+        start, stop = spans.starts[-1], spans.stops[-1]
+        index.last_row = line(start), spans.data[start : min(stop, start + 200)]
     if len(quotes.escaped):
         usual = among((syntax.quote + syntax.escape).encode() + syntax.mark)
-        targets = np.frombuffer(split.data, np.uint8)[quotes.escaped]
+        targets = np.frombuffer(spans.data, np.uint8)[quotes.escaped]
         index.seen["needless"] = int((~usual[targets]).sum())
-    if len(quotes.opens) and len(breaks := split.quoted_breaks):
+    if len(quotes.opens) and len(breaks := spans.quoted_breaks):
         index.first["quoted break"] = line(breaks[0])
-    if shape.width and (hollow := split.first_hollow(shape.width)) is not None:
-        index.first["hollow"] = line(hollow)
-    if shape.width and not is_even and (row := split.first_ragged(shape.width)) is not None:
-        index.fault = Fault(line(split.starts[row]), RAGGED, int(split.widths()[row]))
+    if shape.width and not is_even and (row := spans.first_ragged(shape.width)) is not None:
+        index.fault = Fault(line(spans.starts[row]), RAGGED, int(spans.widths()[row]))
     elif quotes.is_open:
         index.fault = Fault(line(quotes.opens[-1]), BROKEN if quotes.is_broken else UNCLOSED)
-    elif shape.tail and (row := split.first_without_tail(shape.tail)) is not None:
-        index.first["without tail"] = line(split.starts[row])
+    elif shape.tail and (row := spans.first_without_tail(shape.tail)) is not None:
+        index.first["without tail"] = line(spans.starts[row])
     return index
 
 
-def _plain_splits(text: Text, start: int) -> Iterator[tuple[int, Split]]:
-    for offset, split in splits(text, Syntax(), start, None):
-        if split is None:
+def _plain_chunks(text: Text, start: int) -> Iterator[tuple[int, RowSpans]]:
+    for offset, spans in chunks_of(text, Syntax(), start, None):
+        if spans is None:
             raise limits.row_too_long(text.label)
-        yield offset, split
+        yield offset, spans
 
 
 def below(text: Text, start: int, lines: int) -> int:
     """Return the offset `lines` lines below `start`."""
     if not lines:
         return start
-    for offset, split in _plain_splits(text, start):
-        if lines <= len(split.breaks):
-            return offset + min(int(split.breaks[lines - 1]) + 1, split.size)
-        lines -= len(split.breaks)
+    for offset, spans in _plain_chunks(text, start):
+        if lines <= len(spans.breaks):
+            return offset + min(int(spans.breaks[lines - 1]) + 1, spans.size)
+        lines -= len(spans.breaks)
     raise ValueError(f"{text.label} has fewer lines than there are to skip. Lower skiprows=.")
+
+
+def lines_below(text: Text, start: int) -> int:
+    """Count the lines from `start` on, as `skipfooter=` does."""
+    return sum(len(spans) for _, spans in _plain_chunks(text, start))
 
 
 def footer_start(text: Text, start: int, lines: int | None) -> int | None:
@@ -198,6 +212,6 @@ def footer_start(text: Text, start: int, lines: int | None) -> int | None:
     if not lines:
         return None
     last = deque([start], maxlen=lines)
-    for offset, split in _plain_splits(text, start):
-        last.extend((offset + split.starts[-lines:]).tolist())
+    for offset, spans in _plain_chunks(text, start):
+        last.extend((offset + spans.starts[-lines:]).tolist())
     return last[0]

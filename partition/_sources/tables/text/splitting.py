@@ -1,50 +1,32 @@
 """Find the rows in a chunk of text, without parsing their values."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice, pairwise
 
 import numpy as np
 import pyarrow as pa
 
+from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import BYTES
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.encoding import lenient
-from partition._sources.tables.options import SPACES, is_long
-from partition._sources.tables.text.quotes import (
-    NOWHERE,
+from partition._sources.tables.keywords import SPACES, is_long
+from partition._sources.tables.text.syntax import (
     Bytes,
     Quotes,
+    Syntax,
     among,
-    escaped_by,
     find_quotes,
+    quotes_by_piece,
 )
 
 _CR, _LF = b"\r\n"
 _PIECE = 5 << 19  # of bytes at a time, which is a little over a chunk
-_UNIT = b"\x1f"  # ASCII's own separator
-_END_OF_FILE = b"\x1a"  # old Windows programs write it last
+_BLANK = b" \t\r\n\x1a"  # old Windows programs end a file with the last of these
 
 
-@dataclass(frozen=True)
-class Syntax:
-    """How rows and values are marked. The defaults describe plain lines."""
-
-    sep: str = ""
-    quote: str = ""
-    escape: str = ""
-    padded: bool = False
-    cr_ends_line: bool = True
-    keep_hollow: bool = False  # rows of bare separators and spaces
-    keep_empty: bool = False
-
-    @property
-    def mark(self) -> bytes:
-        """The separator, once a `Split` has reduced it to one byte."""
-        return b" " if self.sep == SPACES else _UNIT if is_long(self.sep) else self.sep.encode()
-
-
-class Split:
+class RowSpans:
     """The complete rows at the start of some bytes, which begin at a row's start.
 
     Row i is `data[starts[i]:stops[i]]`. `size` also counts the bytes that `data` has lost:
@@ -58,7 +40,7 @@ class Split:
             data += b"\n"
         whole = len(data) if is_last else self.size
         if is_long(syntax.sep):
-            data = data[:whole].replace(syntax.sep.encode(), _UNIT)
+            data = data[:whole].replace(syntax.sep.encode(), syntax.mark)
             whole = len(data)
         self._index(data, whole)
         rows_end = int(self._ends[-1]) + 1 if len(self._ends) else 0
@@ -69,7 +51,6 @@ class Split:
             data = _unpadded(self._view, self.quotes, syntax)
             self.syntax = replace(syntax, padded=False)
             self._index(data, len(data))
-        self._left_out = NOWHERE, NOWHERE
         self.starts, self.stops = self._rows()
 
     def _index(self, data: bytes, size: int) -> None:
@@ -82,12 +63,7 @@ class Split:
             alone = returns[self._view.take(returns + 1, mode="clip") != _LF]
             if len(alone):
                 self.breaks = np.union1d(self.breaks, alone)
-        escaped = escaped_by(self._view, ord(syntax.escape)) if syntax.escape else NOWHERE
-        self.quotes = Quotes(escaped=escaped)
-        if syntax.quote and data.find(ord(syntax.quote), 0, size) >= 0:
-            edges = b"\r\n" + (b" \t" if syntax.sep == SPACES else syntax.mark)
-            padded = syntax.padded and syntax.mark != b" "
-            self.quotes = find_quotes(self._view, ord(syntax.quote), escaped, edges, padded)
+        self.quotes = find_quotes(data, size, syntax)
         self._ends = self.quotes.outside(self.breaks)
 
     def _rows(self) -> tuple[Indices, Indices]:
@@ -95,27 +71,19 @@ class Split:
         starts = np.concatenate([[0], stops + 1])[:-1]
         if self._has_cr:
             stops = stops - ((view[stops - 1] == _CR) & (stops > starts))
-        if self.syntax.keep_empty:
-            return starts, stops
         keep = stops > starts
-        filler = b" \t\r" + _END_OF_FILE + self.syntax.mark
+        if self.syntax.keep_empty:
+            # On Windows, Python's csv module ends a line with CR CR LF unless it is told not to.
+            is_half = (view[starts - 1] == _CR) & (view.take(starts + 1, mode="clip") == _LF)
+            keep |= ~(is_half & (view[starts] == _CR) & (starts > 0) & self.syntax.trims_end)
+            return starts[keep], stops[keep]
+        filler = _BLANK + self.syntax.mark
         is_filler = among(filler)
         for row in np.flatnonzero(keep & is_filler[view[starts]] & is_filler[view[stops - 1]]):
             text = self.data[starts[row] : stops[row]]
             is_row = self.syntax.keep_hollow and self.syntax.mark in text
             keep[row] = is_row or bool(text.strip(filler))
-        if keep.all():
-            return starts, stops
-        self._left_out = starts[~keep], stops[~keep]
         return starts[keep], stops[keep]
-
-    def first_hollow(self, width: int) -> int | None:
-        """Return where the first row of empty values starts that was left out."""
-        starts, stops = self._left_out
-        if width > 1 and len(starts):
-            low, high = np.searchsorted(self._separators, [starts, stops])
-            starts = starts[(high > low) & (self.syntax.mark != b" ")]
-        return next(iter(starts[:1].tolist()), None)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -132,16 +100,19 @@ class Split:
     def quoted_breaks(self) -> Indices:
         return np.setdiff1d(self.breaks, self._ends, assume_unique=True)
 
-    @cached_property
-    def _separators(self) -> Indices:
-        if not self.syntax.sep:
-            return NOWHERE
-        return self.quotes.outside(np.flatnonzero(self._view == ord(self.syntax.mark)))
+    def _separators(self, start: int, stop: int) -> Iterator[Indices]:
+        """Yield where they are, a piece at a time, since one row may hold millions."""
+        for at in range(start, stop, _PIECE) if self.syntax.sep else ():
+            piece = self._view[at : min(at + _PIECE, stop)]
+            yield self.quotes.outside(at + np.flatnonzero(piece == ord(self.syntax.mark)))
 
     def widths(self) -> Indices:
         """Return the number of values in each row."""
-        low, high = np.searchsorted(self._separators, [self.starts, self.stops])
-        return np.asarray(high - low + 1)
+        widths = np.ones(len(self), np.int64)
+        for separators in self._separators(0, len(self._view)):
+            low, high = np.searchsorted(separators, [self.starts, self.stops])
+            widths += high - low
+        return widths
 
     def first_ragged(self, width: int) -> int | None:
         """Return the first row that does not have `width` values."""
@@ -167,12 +138,11 @@ class Split:
         if not self.has_quotes and self.syntax.sep and self.data[start:stop].isascii():
             whole = self.data[start:stop].decode()
             return whole.split(self.syntax.mark.decode(), -1 if most is None else most)[:most]
-        low, high = np.searchsorted(self._separators, (start, stop))
-        cuts = [start - 1, *self._separators[low:high][:most].tolist(), stop]
-        texts = [lenient(self.data[a + 1 : b]) for a, b in pairwise(cuts)]
+        cuts = [start - 1, *islice(chain.from_iterable(self._separators(start, stop)), most), stop]
+        texts = [lenient(self.data[a + 1 : b]) for a, b in islice(pairwise(cuts), most)]
         return [
             text[1:-1].replace(2 * quote, quote) if quote and text[:1] == quote else text
-            for text in texts[:most]
+            for text in texts
         ]
 
     def texts(self, rows: Indices) -> pa.Array:
@@ -186,6 +156,55 @@ class Split:
         starts = self.starts[rows]
         stops = self._ends[np.searchsorted(self._ends, starts)] + 1
         return _copied(self._view, starts, stops).buffers()[2][: (stops - starts).sum()]
+
+
+def first_rows(data: bytes, syntax: Syntax, is_last: bool) -> RowSpans:
+    """Split some bytes or, if they are many, only as far as it takes to end a long first row.
+
+    A row with too many values is cut short, and still has too many.
+    """
+    if len(data) <= 2 * limits.BLOCK_BYTES:
+        return RowSpans(data, syntax, is_last)
+    view = np.frombuffer(data, np.uint8)
+    is_break = among(b"\r\n" if syntax.cr_ends_line else b"\n")
+    width = 1
+    may_end = is_last or b"\n" in data or b"\r" in data
+    for start, stop, quotes in quotes_by_piece(data, len(data), syntax) if may_end else ():
+        piece = view[start:stop]
+        for end in quotes.outside(start + np.flatnonzero(is_break[piece]))[-1:].tolist():
+            if (size := _line_end(data, end, syntax)) < len(data) - 1 or data[size - 1] == _LF:
+                return RowSpans(data[:size], syntax, True)
+            return RowSpans(data, syntax, is_last)
+        if quotes.is_broken:
+            return RowSpans(data[:stop], syntax, True)
+        is_mark = among(b" \t" if syntax.sep == SPACES else syntax.mark)[piece]
+        if syntax.sep == SPACES:
+            is_mark[1:] &= ~is_mark[:-1]
+        separators = quotes.outside(start + np.flatnonzero(is_mark))
+        width += len(separators)
+        if width > 2 * limits.MAX_COLUMNS:
+            return RowSpans(data[: separators[-1]], syntax, True)
+    return RowSpans(data if is_last else b"", syntax, is_last)
+
+
+def without_blank_end(data: bytes, syntax: Syntax) -> bytes:
+    r"""Return the lines up to the last that holds more than spaces and separators.
+
+    >>> without_blank_end(b"1,\n,\n2,\r\n , \n\n", Syntax(","))
+    b'1,\n,\n2,\r\n'
+    """
+    sep = syntax.sep.encode()
+    text = data.replace(sep, b" " * len(sep)) if is_long(syntax.sep) else data
+    filled = len(text.rstrip(_BLANK + syntax.mark))
+    return data[: _line_end(data, filled, syntax)] if filled else b""
+
+
+def _line_end(data: bytes, position: int, syntax: Syntax) -> int:
+    """Return where the line that goes on at a position has ended."""
+    end = data.find(b"\n", position) + 1 or len(data)
+    first = data.find(b"\r", position, end) if syntax.cr_ends_line else -1
+    is_alone = first >= 0 and not data.startswith((b"\r\n", b"\r\r\n"), first)
+    return first + 1 if is_alone else end
 
 
 def _copied(view: Bytes, starts: Indices, stops: Indices) -> pa.Array:
@@ -216,8 +235,8 @@ def _find_rare(view: Bytes, byte: int) -> Indices:
 
 def _whole_lines(data: bytes, syntax: Syntax) -> int:
     end = data.rfind(b"\n")
-    if syntax.cr_ends_line:  # a last CR may be half of a CRLF
-        end = max(end, data.rfind(b"\r", end + 1, len(data) - 1))
+    if syntax.cr_ends_line:  # the last CRs may belong to an LF that is still to come
+        end = max(end, data.rfind(b"\r", end + 1, max(len(data) - 2, 0)))
     return end + 1
 
 

@@ -1,31 +1,17 @@
 """A text file as a stream of UTF-8, whatever its compression and encoding."""
 
 import codecs
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import IO
 
+import pyarrow as pa
 from xopen import xopen
 
+from partition._io import File, compression_of
 from partition._sources.tables import limits
-from partition._sources.tables.files import File
-from partition._sources.tables.infer.encoding import UTF8, wide_encoding
+from partition._sources.tables.infer.encoding import UTF8, WESTERN, wide_encoding
 from partition._sources.tables.infer.other_files import refuse_other_file
-
-# Left to itself, xopen trusts a name such as .gz over the content, takes any text that begins
-# with "BZh" for bz2, and misses the frame that pzstd writes first.
-_SIGNATURES = {
-    "gz": rb"\x1f\x8b",
-    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
-    "xz": rb"\xfd7zXZ\x00",
-    "zst": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-}
-
-
-def compression_of(first: bytes) -> str | None:
-    """Return xopen's name for the compression that these first bytes show."""
-    return next((name for name, magic in _SIGNATURES.items() if re.match(magic, first)), None)
 
 
 class Text:
@@ -36,7 +22,7 @@ class Text:
         self.compression = compression_of(file.read(0, 16))
         self.declared: str | None = None
         # Shows only when the whole file has been seen. It leaves the offsets as they are.
-        self.legacy: str | None = None
+        self.is_western = False
         head = self.read(0, 4096)
         if self.compression:
             refuse_other_file(self.label, head)
@@ -51,7 +37,7 @@ class Text:
 
     @property
     def encoding(self) -> str:
-        return self.declared or self.legacy or UTF8
+        return self.declared or (WESTERN if self.is_western else UTF8)
 
     @property
     def is_seekable(self) -> bool:
@@ -64,16 +50,10 @@ class Text:
             source = (
                 xopen(raw, "rb", threads=0, format=self.compression) if self.compression else raw
             )
-            try:
-                with source:
-                    stream = ForwardReader(self, source)
-                    stream.skip_to(offset)
-                    yield stream
-            except UnicodeError as error:
-                raise ValueError(
-                    f"{self.label} is not valid {self.encoding}: {error}. If it is truncated, "
-                    "copy it again; otherwise pass its encoding=."
-                ) from None
+            with source:
+                stream = ForwardReader(self, source)
+                stream.skip_to(offset)
+                yield stream
 
     def read(self, offset: int, size: int) -> bytes:
         with self.open(offset) as stream:
@@ -104,32 +84,30 @@ class ForwardReader:
     """An open `Text`, which can skip ahead but not back."""
 
     def __init__(self, text: Text, source: IO[bytes]) -> None:
-        self._text, self._source = text, source
-        recode = text.declared not in (None, UTF8)
-        self._decoder = codecs.getincrementaldecoder(text.encoding)() if recode else None
-        self._decoded = bytearray()
+        self._text = text
+        self._source = source
+        if text.declared not in (None, UTF8):
+            raw = pa.PythonFile(source, "r")
+            self._source = pa.transcoding_input_stream(raw, text.encoding, UTF8)
         self._offset = 0
 
     def read(self, size: int) -> bytes:
         """Return `size` bytes, or fewer at the end."""
-        if self._decoder is None:
-            data = self._decompressed(size)
-        else:
-            while len(self._decoded) < size:
-                raw = self._decompressed(1 << 16)
-                self._decoded += self._decoder.decode(raw, final=not raw).encode()
-                if not raw:
-                    break
-            data = bytes(self._decoded[:size])
-            del self._decoded[:size]
+        try:
+            data = self._source.read(size)
+        except UnicodeError as error:
+            raise ValueError(
+                f"{self._text.label} is not valid {self._text.encoding}: {error}. If it is "
+                "truncated, copy it again; otherwise pass its encoding=."
+            ) from None
+        except Exception:
+            if not self._text.compression:
+                raise
+            # Each library that xopen may choose has errors of its own.
+            with self._text.file.read_as(f".{self._text.compression}", (Exception,)):
+                raise
         self._offset += len(data)
         return data
-
-    def _decompressed(self, size: int) -> bytes:
-        kind = self._text.compression
-        # Each library that xopen may choose has errors of its own.
-        with self._text.file.read_as(f".{kind}", (Exception,)) if kind else nullcontext():
-            return self._source.read(size)
 
     def skip_to(self, offset: int) -> None:
         if self._text.is_seekable:

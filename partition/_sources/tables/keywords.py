@@ -1,16 +1,23 @@
-"""The keywords that override guesses, checked once."""
+"""What the user asks of a table, and how to ask the user what a file leaves open."""
 
 import codecs
 import csv
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from partition._sources.tables.arrow_types import BYTES, TEXT, has_no_nan, normalise
 
 FORMATS = ("csv", "lines", "jsonl", "json", "parquet", "arrow", "npy", "npz", "pt", "hdf5")
 SPACES = r"\s+"
 
 
 @dataclass(frozen=True)
-class Options:
+class Keywords:
     """What the user said about the format. None means "work it out", except for `header`."""
 
     format: str | None = None
@@ -72,6 +79,34 @@ class Options:
         return {field.name: value for field, value in values if value != field.default}
 
 
+class AmbiguousError(ValueError):
+    """A file has several readings."""
+
+    likeliest: Mapping[str, Any]  # the keywords of one
+
+
+def ambiguous(finding: str, readings: Mapping[str, Mapping[str, Any]]) -> AmbiguousError:
+    """Return the error, given the keywords for each case, with the likeliest first.
+
+    >>> print(ambiguous("Odd.", {"for names": {"header": 0}, "for data": {"header": None}}))
+    Odd. Pass Table(..., header=0) for names, or Table(..., header=None) for data.
+    """
+    choices = [
+        f"Table(..., {', '.join(map(_spelled, keywords.items()))}) {case}"
+        for case, keywords in readings.items()
+    ]
+    error = AmbiguousError(f"{finding} Pass {', or '.join(choices)}.")
+    error.likeliest = next(iter(readings.values()))
+    return error
+
+
+def _spelled(keyword: tuple[str, Any]) -> str:
+    name, value = keyword
+    if name == "quoting":
+        return f"quoting=csv.QUOTE_{'NONE' if value == csv.QUOTE_NONE else 'MINIMAL'}"
+    return f"{name}={value!r}"
+
+
 def is_long(sep: str) -> bool:
     """Whether a separator is several characters. As in pandas, quotes are then plain text."""
     return len(sep) > 1 and sep != SPACES
@@ -91,3 +126,60 @@ def _is_codec(name: object) -> bool:
         return isinstance(name, str) and bool(codecs.lookup(name))
     except LookupError:
         return False
+
+
+class AskedType(NamedTuple):
+    """One column's requested type."""
+
+    # None where the file's own type stays, as for "category".
+    arrow: pa.DataType | None = None
+    # The dtype that a frame gets on top of the Arrow type, if it is one of pandas' own.
+    pandas: Any = None
+
+    @property
+    def spec(self) -> Any:
+        """What to pass as `dtype=` for this."""
+        return self.arrow if self.pandas is None else self.pandas
+
+    @property
+    def refuses_missing(self) -> bool:
+        return self.pandas is None and self.arrow is not None and has_no_nan(self.arrow)
+
+    @property
+    def settles(self) -> bool:
+        """Whether the field is known without a look at the values."""
+        return self.arrow is not None and (self.refuses_missing or not has_no_nan(self.arrow))
+
+
+def asked_type(spec: Any) -> AskedType:
+    """Translate anything that pandas takes as a dtype, an Arrow type or a torch dtype.
+
+    >>> asked_type("float32").arrow, asked_type(str).arrow
+    (DataType(float), DataType(large_string))
+    """
+    if isinstance(spec, pa.DataType):
+        return AskedType(normalise(spec))
+    if type(spec).__module__ == "torch":
+        spec = str(spec).removeprefix("torch.")
+    if spec is str or (isinstance(spec, str) and spec == "str"):
+        return AskedType(TEXT)
+    try:
+        dtype = pd.api.types.pandas_dtype(spec)
+        if isinstance(dtype, pd.CategoricalDtype):
+            return AskedType(None, dtype)
+        if isinstance(dtype, pd.StringDtype):
+            return AskedType(TEXT, dtype)
+        if isinstance(dtype, pd.ArrowDtype):
+            return AskedType(normalise(dtype.pyarrow_dtype), dtype)
+        if isinstance(dtype, pd.DatetimeTZDtype):
+            return AskedType(pa.timestamp(dtype.unit, str(dtype.tz)))
+        if not isinstance(dtype, np.dtype):
+            return AskedType(pa.from_numpy_dtype(getattr(dtype, "numpy_dtype", None)), dtype)
+        if dtype.kind == "O":
+            return AskedType(None, dtype)
+        return AskedType({"U": TEXT, "S": BYTES}.get(dtype.kind) or pa.from_numpy_dtype(dtype))
+    except (TypeError, ValueError, pa.ArrowException):
+        raise ValueError(
+            f"dtype {spec!r} is not a type that a column can have. "
+            "Pass one such as 'float32', 'int64', 'Int64', 'bool' or str."
+        ) from None

@@ -1,14 +1,39 @@
-"""Where quoted values and escaped characters lie in a chunk of text."""
+"""How text marks its rows and values, and where quotes and escapes suspend those marks."""
 
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from partition._sources.tables import limits
 from partition._sources.tables.file_reader import Indices
+from partition._sources.tables.keywords import SPACES, is_long
 
 Bytes = NDArray[np.uint8]
 NOWHERE: Indices = np.empty(0, np.int64)
+_UNIT = b"\x1f"  # ASCII's own separator
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """How rows and values are marked. The defaults describe plain lines, without blank ones."""
+
+    sep: str = ""
+    quote: str = ""
+    escape: str = ""
+    padded: bool = False
+    cr_ends_line: bool = True
+    keep_hollow: bool = False  # rows of bare separators and spaces
+    keep_empty: bool = False
+    trims_end: bool = False  # of both kinds of row
+
+    @property
+    def mark(self) -> bytes:
+        """The separator, once a `RowSpans` has reduced it to one byte."""
+        return b" " if self.sep == SPACES else _UNIT if is_long(self.sep) else self.sep.encode()
 
 
 class Quotes(NamedTuple):
@@ -52,14 +77,57 @@ def escaped_by(view: Bytes, escape: int) -> Indices:
     return np.asarray(marks[(marks - run_starts) % 2 == 0] + 1)
 
 
-def find_quotes(view: Bytes, quote: int, escaped: Indices, edges: bytes, padded: bool) -> Quotes:
-    """Find the quoted values in whole lines. `edges` are the bytes between values."""
-    marks = np.flatnonzero(view == quote)
+def find_quotes(data: bytes, size: int, syntax: Syntax) -> Quotes:
+    """Find the quoted values in the first `size` bytes, which are whole lines."""
+    whole = Quotes()
+    for _, _, more in quotes_by_piece(data, size, syntax):
+        whole = Quotes(
+            np.append(whole.opens, more.opens[whole.is_open :]),
+            np.append(whole.closes, more.closes),
+            np.append(whole.escaped, more.escaped),
+            whole.bare + more.bare,
+            whole.doubled + more.doubled,
+            more.is_broken,
+        )
+    return whole
+
+
+def quotes_by_piece(data: bytes, size: int, syntax: Syntax) -> Iterator[tuple[int, int, Quotes]]:
+    """Yield the start, stop and quotes of each piece. Finding one takes some 40 bytes."""
+    # A piece ends on a byte whose meaning does not hang on its neighbours.
+    special = re.escape(f"\0{syntax.quote}{syntax.escape}{' ' * syntax.padded}")
+    plain = re.compile(f"(?<![\0{re.escape(syntax.escape)}])[^{special}]".encode())
+    start, before = 0, b""
+    while start < size:
+        last = plain.search(data, start + limits.BLOCK_BYTES, size)
+        stop = last.end() if last else size
+        quotes = Quotes()
+        marks = (syntax.quote + syntax.escape).encode()
+        if len(before) > 1 or any(data.find(mark, start, stop) >= 0 for mark in marks):
+            piece = b"".join([before, memoryview(data)[start:stop], b"\n"])
+            found = _find(np.frombuffer(piece, np.uint8), syntax)
+            shift = start - len(before)
+            quotes = found._replace(
+                opens=found.opens + shift,
+                closes=found.closes + shift,
+                escaped=found.escaped + shift,
+            )
+        yield start, stop, quotes
+        if quotes.is_broken:
+            return
+        start = stop
+        before = syntax.quote.encode() * quotes.is_open + data[stop - 1 : stop]
+
+
+def _find(view: Bytes, syntax: Syntax) -> Quotes:
+    escaped = escaped_by(view, ord(syntax.escape)) if syntax.escape else NOWHERE
+    marks = np.flatnonzero(view == ord(syntax.quote)) if syntax.quote else NOWHERE
+    edges = b"\r\n" + (b" \t" if syntax.sep == SPACES else syntax.mark)
     if len(escaped):
         marks = marks[~np.isin(marks, escaped)]
     # The text ends with a line end, which index -1 makes the first value's neighbour too.
     before, after = marks - 1, marks + 1
-    if padded:
+    if syntax.padded and syntax.mark != b" ":
         solid = np.flatnonzero(view != ord(" "))
         places = np.searchsorted(solid, marks)
         before, after = solid[places - 1], solid[places + 1]

@@ -6,18 +6,21 @@ from itertools import compress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.spellings import Kind, Notation, classify
 
-_ODD = [Kind.WORD, Kind.BOOL, *(kind for kind in Kind if kind > Kind.FLOAT)]
-_NOTED = [*_ODD, Kind.CODE, Kind.HUGE]  # whose first cell is remembered
+_WORDS = [Kind.WORD, Kind.BOOL]
+_ODD = [*_WORDS, *(kind for kind in Kind if kind > Kind.FLOAT)]
+_NOTED = [*_ODD, Kind.CODE, Kind.LONG, Kind.HUGE]  # whose first cell is remembered
+FEW_WORDS = 3
 _NUMERALS = [Kind.INT, Kind.FLOAT, Kind.BLANK]
 
 
 @dataclass
-class Evidence:
+class CellCounts:
     """One column's count of each Kind, and the file, line and text of the first odd ones.
 
     Integers in a column that has a float may be counted as floats.
@@ -25,16 +28,19 @@ class Evidence:
 
     counts: Indices = field(default_factory=lambda: np.zeros(len(Kind), np.int64))
     firsts: dict[int, tuple[str, int, str]] = field(default_factory=dict)
+    words: set[str] = field(default_factory=set)  # all, unless there are more than a few
 
     @classmethod
-    def of(cls, numerals: Indices) -> "Evidence":
+    def of(cls, numerals: Indices) -> "CellCounts":
         """Return the evidence of so many integers, floats and blanks."""
         evidence = cls()
         evidence.counts[_NUMERALS] = numerals
         return evidence
 
-    def __add__(self, later: "Evidence") -> "Evidence":
-        return Evidence(self.counts + later.counts, later.firsts | self.firsts)
+    def __add__(self, later: "CellCounts") -> "CellCounts":
+        return CellCounts(
+            self.counts + later.counts, later.firsts | self.firsts, self.words | later.words
+        )
 
 
 class TypeScan:
@@ -49,15 +55,16 @@ class TypeScan:
         self._label, self._rules = label, (missing, notation, commas)
         self._counts = np.zeros((width, len(Kind)), np.int64)
         self._firsts: list[dict[int, tuple[str, int, str]]] = [{} for _ in range(width)]
+        self._words: list[set[str]] = [set() for _ in range(width)]
         # Columns for which Arrow's own number parser is no shortcut.
         self._slow = np.full(width, bool(missing or notation or commas))
 
-    def evidence(self) -> list[Evidence]:
-        return [Evidence(*pair) for pair in zip(self._counts, self._firsts, strict=True)]
+    def cell_counts(self) -> list[CellCounts]:
+        return list(map(CellCounts, self._counts, self._firsts, self._words))
 
     def plain_types(self) -> list[pa.DataType]:
         """Return int64 or float64 for each column that holds nothing else so far, else text."""
-        numbers = self._counts[:, [Kind.INT, Kind.FLOAT]]
+        numbers = self._counts[:, [Kind.INT, Kind.FLOAT, Kind.LONG]]
         is_plain = (
             ~self._slow & numbers.any(axis=1) & ~self._counts[:, [Kind.CODE, Kind.HUGE]].any(axis=1)
         )
@@ -77,6 +84,13 @@ class TypeScan:
         is_whole = ~self._slow & (counts.sum(axis=1) == rows)
         self._counts[:, _NUMERALS] += counts * is_whole[:, None]
         return np.flatnonzero(~is_whole)
+
+    def hides_long(self, which: Indices, columns: list[pa.Array]) -> bool:
+        """Whether parsed numbers may have been a column's first integer that a float rounds."""
+        return any(
+            column.type != pa.string() and not known and _largest(column) >= 2**53
+            for column, known in zip(columns, self._counts[which, Kind.LONG], strict=True)
+        )
 
     def add(self, which: Indices, columns: list[pa.Array], line_of: Callable[[int], int]) -> None:
         """Take in some columns of a chunk: text, or numbers parsed as `plain_types` says."""
@@ -100,6 +114,11 @@ class TypeScan:
             row = int(np.argmax(kinds[n] == _NOTED[odd]))
             text = cells[n * rows + row].as_py()[:60]
             self._firsts[texts[n]][_NOTED[odd]] = (self._label, line_of(row), text)
+        for n in np.flatnonzero(counts[:, _WORDS].any(axis=1)).tolist():
+            if len(known := self._words[texts[n]]) <= FEW_WORDS:
+                words = cells[n * rows : (n + 1) * rows].filter(np.isin(kinds[n], _WORDS))
+                first = pc.utf8_slice_codeunits(words, 0, 60).unique()[: FEW_WORDS + 1]
+                known.update(first.to_pylist())
         self._counts[texts] += counts
         self._slow[texts] |= counts[:, _ODD].any(axis=1)
 
@@ -111,3 +130,7 @@ class TypeScan:
         else:
             kinds = classify(cells, *self._rules)
         return np.asarray(kinds).reshape(width, -1)
+
+
+def _largest(numbers: pa.Array) -> float:
+    return float(np.fmax.reduce(np.abs(numbers.to_numpy(zero_copy_only=False)), initial=0))

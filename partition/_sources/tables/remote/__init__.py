@@ -1,1 +1,0 @@
-"""Files behind a URL, reached through fsspec."""
