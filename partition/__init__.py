@@ -2,8 +2,10 @@
 
 import sys
 
-from partition._comm.answers import describe, gather, value_counts
+from partition._memo.dataset import CachedDataset
+from partition._memo.functions import cached
 from partition._order.fold import Fold, partition
+from partition._serve.answers import describe, gather, value_counts
 from partition._serve.dataset import PreloadedDataset
 from partition._serve.loader import FoldLoader
 from partition._serve.sampler import FoldSampler
@@ -14,6 +16,7 @@ from partition._system.pickles import ReleasedModules
 from partition._system.pickles import _restore as _restore
 
 __all__ = [
+    "CachedDataset",
     "Files",
     "Fold",
     "FoldLoader",
@@ -21,6 +24,7 @@ __all__ = [
     "PackedList",
     "PreloadedDataset",
     "Table",
+    "cached",
     "describe",
     "gather",
     "partition",

@@ -1,0 +1,143 @@
+"""Cache: one dataset's entries, its budget and its counts."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import math
+import os
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+from partition._memo.arena import Arena, Bytes
+from partition._memo.counters import HITS, IS_FULL, MISSES, Counters
+from partition._memo.places import Directory, Memory, Neighbour
+from partition._system.segment import Segment
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
+_STRIDE = 64 << 20  # the most that a process adds before it looks at the machine again
+
+
+class ReaderStats(TypedDict):
+    hits: int
+    misses: int
+    bytes: int
+
+
+class Stats(ReaderStats):
+    full: bool
+    readers: dict[str, ReaderStats]
+
+
+class Cache:
+    """No failure of the system reaches the caller once it is open: the file is read instead."""
+
+    def __init__(self, name: str, max_memory: int | None, directory: str | None) -> None:
+        self.counters = Counters()
+        self._limit = math.inf if max_memory is None else max_memory
+        self._place = Directory(directory) if directory else Memory(max_memory is not None)
+        self._file = self._open(name)
+        self._start()
+
+    def _open(self, name: str) -> Segment | None:
+        try:
+            if sys.platform != "linux":
+                raise OSError(errno.ENOSYS, "It needs Linux")
+            return self._place.open(name)
+        except OSError as error:
+            if error.errno not in (*_NO_ROOM, errno.ENOSYS):
+                raise
+            self.counters.flags[IS_FULL] = True
+            message = f"CachedDataset will read every file at every access: {error.strerror}."
+            warnings.warn(message, stacklevel=4)
+            return None
+
+    def _start(self) -> None:
+        self._arena = Arena(self._file.fileno(), self._place.is_on_disk) if self._file else None
+        self._neighbours: list[Neighbour] = []
+        self._next_search = 0.0
+        self._allowance = 0
+        self._next_look = 0.0
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.counters, self._limit, self._place, self._file
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.counters, self._limit, self._place, self._file = state
+        self._start()
+
+    @property
+    def is_open(self) -> bool:
+        return self._arena is not None
+
+    def get(self, key: bytes) -> Bytes | None:
+        payload = self.get_own(key)
+        return self._get_from_neighbours(key) if payload is None else payload
+
+    def get_own(self, key: bytes) -> Bytes | None:
+        try:
+            return self._arena.get(key) if self._arena else None
+        except OSError:
+            return None
+
+    def _get_from_neighbours(self, key: bytes) -> Bytes | None:
+        if self._file and (now := time.monotonic()) >= self._next_search:
+            own = os.fstat(self._file.fileno()).st_ino
+            with contextlib.suppress(OSError):
+                self._neighbours = [each for each in self._place.arenas() if each.inode != own]
+            self._next_search = now + max(5.0, 200 * (time.monotonic() - now))
+        for neighbour in self._neighbours:
+            with contextlib.suppress(OSError):
+                if (payload := neighbour.get(key)) is not None:
+                    return payload
+        return None
+
+    def has_room(self, size: int) -> bool:
+        try:
+            fits = self._arena is not None and self._arena.nbytes() + size <= self._limit
+            fits = fits and self._can_spare(size)
+        except OSError:
+            fits = False
+        if not fits:
+            self.counters.flags[IS_FULL] = True
+        return fits
+
+    def _can_spare(self, size: int) -> bool:
+        if size > self._allowance and time.monotonic() >= self._next_look:
+            spare = self._place.spare()
+            if size <= spare:
+                self._allowance = max(size, min(spare // 64, _STRIDE))  # others are adding too
+            else:
+                self._next_look = time.monotonic() + 1.0
+        return size <= self._allowance
+
+    def put(self, key: bytes, parts: Sequence[Bytes], reader: str, replace: bool = False) -> None:
+        size = sum(part.size for part in parts) + 128
+        if self._arena is None or not self.has_room(size):
+            return
+        self._allowance -= size
+        try:
+            is_full = not self._arena.put(key, parts, reader, self._limit, replace)
+        except OSError as error:
+            is_full = error.errno in _NO_ROOM
+            self._allowance = 0
+        if is_full:
+            self.counters.flags[IS_FULL] = True
+
+    def stats(self) -> Stats:
+        counts = self.counters.by_reader()
+        held = self._arena.totals() if self._arena else {}
+        readers: dict[str, ReaderStats] = {}
+        for name in sorted(counts | held):
+            row = counts.get(name, [0, 0])
+            readers[name] = {"hits": row[HITS], "misses": row[MISSES], "bytes": held.get(name, 0)}
+        return {
+            "hits": sum(each["hits"] for each in readers.values()),
+            "misses": sum(each["misses"] for each in readers.values()),
+            "bytes": max(0, self._arena.nbytes()) if self._arena else 0,
+            "full": bool(self.counters.flags[IS_FULL]),
+            "readers": readers,
+        }
