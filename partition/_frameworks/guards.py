@@ -43,16 +43,17 @@ def samplers_of(loader: DataLoader[Any]) -> Iterator[Any]:
 
 def check_sampler(sampler: DistributedSampler[Any]) -> None:
     """Raise if a new DistributedSampler divides one rank's fold again."""
-    _refuse_split(split_among(sampler.dataset), "DistributedSampler", sampler.num_replicas)
+    if refusal := _refusal(
+        split_among(sampler.dataset), "DistributedSampler", sampler.num_replicas
+    ):
+        raise RuntimeError(refusal)
 
 
-def check_loader(loader: DataLoader[Any]) -> None:
-    """Raise if a stock loader is about to give each rank a part of what is one rank's already."""
+def second_split(loader: DataLoader[Any]) -> str | None:
+    """Return the refusal of a stock loader that gives each rank a part of what is one rank's."""
     samplers = list(samplers_of(loader))
-    who, parts = _splitter(samplers)
-    if parts > 1:
-        dealt = (each._pass_facts()[0] for each in samplers if is_fold_sampler(each))
-        _refuse_split(split_among(loader.dataset) or next(dealt, None), who, parts)
+    dealt = (each._cursor.world for each in samplers if is_fold_sampler(each))
+    return _refusal(split_among(loader.dataset) or next(dealt, None), *_splitter(samplers))
 
 
 def _splitter(samplers: list[Any]) -> tuple[str, int]:
@@ -67,17 +68,16 @@ def _splitter(samplers: list[Any]) -> tuple[str, int]:
     return "accelerator.prepare()", job_world().size if is_dispatched else 1
 
 
-def _refuse_split(world: World | None, who: str, parts: int) -> None:
+def _refusal(world: World | None, who: str, parts: int) -> str | None:
     if world is None or world.size == 1 or parts == 1 or not are_on():
-        return
-    # One fold a machine, divided among its ranks, is a split in two levels and loses nothing.
-    if not (world.is_chosen and parts * world.size == job_world().size):
-        raise RuntimeError(
-            f"{who} is splitting a dataset that already holds only rank {world.rank}'s 1/"
-            f"{world.size} of the rows, so only 1/{parts} of them would be trained on. "
-            f"{_FIXES[who]} To draw by weight, pass FoldLoader weights=. For any other sampler, "
-            f"or a ConcatDataset, {_WHOLE}."
-        )
+        return None
+    if world.is_chosen and parts * world.size == job_world().size:
+        return None  # one fold a machine, divided among its ranks, loses nothing
+    return (
+        f"{who} is splitting a dataset that already holds only rank {world.rank}'s 1/{world.size} "
+        f"of the rows, so only 1/{parts} of them would be trained on. {_FIXES[who]} To draw by "
+        f"weight, pass FoldLoader weights=. For any other sampler, or a ConcatDataset, {_WHOLE}."
+    )
 
 
 def check_subset(subset: Subset[Any]) -> None:

@@ -6,9 +6,11 @@ Three constructors are wrapped. Over a dataset that holds no fold, each does wha
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from itertools import islice
 from typing import Any
 
+from numpy.typing import ArrayLike
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -43,60 +45,66 @@ def _after_init(kind: Any, check: Callable[..., None]) -> None:
 
 def _watch(iterator: Any, loader: DataLoader[Any]) -> None:
     """Have the iterator of a stock loader over a fold report its passes, as FoldLoader does."""
-    guards.check_loader(loader)
-    *batchers, sampler = guards.samplers_of(loader)
-    folds = [held.fold for held in folds_in(loader.dataset) if held.fold is not None]
-    is_plain = all(type(batcher) is BatchSampler for batcher in batchers)
-    if guards.is_fold_sampler(sampler) or folds or usage.is_known(loader.dataset):
-        iterator._partition_watch = _StockPass(loader.dataset, sampler if is_plain else None, folds)
+    *_, sampler = guards.samplers_of(loader)
+    has_folds = guards.is_fold_sampler(sampler) or any(folds_in(loader.dataset))
+    if has_folds or usage.is_known(loader.dataset):
+        iterator._partition_passes = _Passes(loader)
         iterator.__class__ = _reporting(type(iterator))
         checkpoints.expect_late_state()
-
-
-class _StockPass:
-    """The passes of one iterator. `sampler` is None if a batch sampler may do anything with it."""
-
-    def __init__(self, dataset: Any, sampler: Any, folds: list[Fold]) -> None:
-        self._dataset, self._sampler, self._folds = dataset, sampler, folds
-        self._check: agreement.Check | None = None
-        self._steps: int | None = None
-        self._step = -1
-
-    def delivering(self, iterator: Any) -> None:
-        step, self._step = self._step, iterator._num_yielded
-        if self._step != step + 1 or self._step == 1:  # persistent workers keep their iterator
-            self._begin(iterator)
-        if self._step == self._steps:
-            usage.note_pass(self._dataset, self._first_indices())
-            if self._check is not None:
-                self._check.finish()
-        elif self._check is not None:
-            self._check.poll()
-
-    def _begin(self, iterator: Any) -> None:
-        sampler = self._sampler
-        is_sized = hasattr(sampler, "__len__")
-        self._steps = len(iterator) if is_sized else self._step
-        if guards.is_fold_sampler(sampler):
-            self._check = agreement.begin(*sampler._pass_facts())
-        elif self._folds and type(sampler) in (SequentialSampler, RandomSampler):
-            self._check = agreement.begin(*agreement.about(spec_of(self._folds[0])))
-
-    def _first_indices(self) -> Any:
-        sampler = self._sampler
-        if guards.is_fold_sampler(sampler):
-            return sampler._cursor.last.delivered()
-        is_fixed = type(sampler) is DistributedSampler and not sampler.shuffle
-        if is_fixed or type(sampler) in (SequentialSampler, range, list, Fold):
-            return [index for index, _ in zip(sampler, range(usage.FIRST), strict=False)]
-        return None
 
 
 @functools.cache
 def _reporting(kind: Any) -> type:
     def deliver(self: Any) -> Any:
+        passes = self._partition_passes
+        if passes.refusal is not None:  # an error in iter() would be hidden by Lightning's own
+            raise RuntimeError(passes.refusal)
         batch = kind.__next__(self)
-        self._partition_watch.delivering(self)
+        passes.delivering(self)
         return batch
 
     return type(kind.__name__, (kind,), {"__next__": deliver})
+
+
+class _Passes:
+    """Follows a stock iterator, which persistent workers keep for several passes."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        *batchers, sampler = guards.samplers_of(loader)
+        is_plain = all(type(batcher) is BatchSampler for batcher in batchers)
+        self.refusal = guards.second_split(loader)
+        self._dataset = loader.dataset
+        self._sampler: Any = (
+            sampler if is_plain else None
+        )  # or a batch sampler may do anything with it
+        self._check = agreement.Check(None, "")
+        self._steps = 0
+        self._step = -1
+
+    def delivering(self, iterator: Any) -> None:
+        before, self._step = self._step, iterator._num_yielded
+        if self._step != before + 1:
+            self._steps = len(iterator) if isinstance(self._sampler, Sized) else self._step
+            self._check = self._begin()
+        if self._step == self._steps:
+            usage.note_pass(self._dataset, self._indices())
+            self._check.finish()
+        else:
+            self._check.poll()
+
+    def _begin(self) -> agreement.Check:
+        if guards.is_fold_sampler(self._sampler):
+            return agreement.begin(*self._sampler._pass_facts())
+        if type(self._sampler) in (SequentialSampler, RandomSampler):
+            for fold in (held.fold for held in folds_in(self._dataset) if held.fold is not None):
+                return agreement.begin(*agreement.about(spec_of(fold)))
+        return agreement.Check(None, "")
+
+    def _indices(self) -> ArrayLike | None:
+        sampler: Any = self._sampler
+        if guards.is_fold_sampler(sampler):
+            return sampler._cursor.last.delivered(usage.FIRST)  # type: ignore[no-any-return]
+        is_fixed = type(sampler) is DistributedSampler and not sampler.shuffle
+        if is_fixed or type(sampler) in (SequentialSampler, range, list, Fold):
+            return list(islice(sampler, usage.FIRST))
+        return None

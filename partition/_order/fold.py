@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -55,13 +55,6 @@ class FoldSpec:
         return positions
 
 
-class Origin(NamedTuple):
-    sharding: Sharding
-    world: World
-    history: History
-    content: str | None = None
-
-
 class Fold(Stored, stored_as="Fold"):
     """One rank's row numbers, in order. `partition` makes it, and nothing changes it.
 
@@ -72,8 +65,8 @@ class Fold(Stored, stored_as="Fold"):
 
     _packed = ("_spec", "_indices")
 
-    def __init__(self, spec: FoldSpec | Origin, assignment: Assignment | None = None) -> None:
-        self._spec = spec = FoldSpec(*spec) if isinstance(spec, Origin) else spec
+    def __init__(self, spec: FoldSpec, assignment: Assignment | None = None) -> None:
+        self._spec = spec
         if spec.ascending and spec.world.size == 1:
             items = np.arange(spec.sharding.count, dtype=np.int64)
         elif assignment is None:
@@ -84,10 +77,6 @@ class Fold(Stored, stored_as="Fold"):
             items[: spec.real].sort()
         self._indices = spec.sharding.row_numbers(items)
         self._indices.flags.writeable = False
-
-    @property
-    def _origin(self) -> Origin:
-        return Origin(self._spec.sharding, self._spec.world, self._spec.history, self._spec.content)
 
     @property
     def indices(self) -> NDArray[np.int64]:
@@ -178,10 +167,6 @@ class Fold(Stored, stored_as="Fold"):
 
 def spec_of(fold: Fold) -> FoldSpec:
     return fold._spec
-
-
-def origin_of(fold: Fold) -> Origin:
-    return fold._origin
 
 
 def note_content(fold: Fold, content: str | None) -> None:

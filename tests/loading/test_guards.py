@@ -2,11 +2,12 @@ import warnings
 
 import pytest
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
 
-from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
-from support.data import Own, ids, sampler_rows
+from partition import FoldLoader, FoldSampler, PreloadedDataset, Table, partition
+from support.data import Own, frame, ids, sampler_rows
 from support.ranks import failure, on_ranks
+from support.splits import loaders_over_folds, unrefused_splits
 
 
 @pytest.fixture
@@ -50,17 +51,62 @@ def test_a_fold_made_before_the_launcher_raises_when_iteration_starts(launch):
             next(iter(loader))
 
 
-@pytest.mark.parametrize("is_stock", [False, True])
-def test_a_second_shuffled_pass_without_set_epoch_warns_once(is_stock):
-    dataset = Own(8)
-    loader = (
-        DataLoader(dataset, sampler=FoldSampler(dataset))
-        if is_stock
-        else FoldLoader(dataset, shuffle=True)
-    )
-    with pytest.warns(UserWarning, match="set_epoch") as caught:
-        assert ids(loader) == ids(loader) == ids(loader)
-    assert len(caught) == 1
+def test_a_wrapped_fold_is_not_split_again(launch):
+    def through_own_sampler(loader):
+        sampler = DistributedSampler(range(len(loader.dataset)), 2, 1)
+        list(DataLoader(loader.dataset, sampler=sampler, num_workers=loader.num_workers))
+
+    launch()
+    for split in (through_own_sampler, lambda loader: DistributedSampler(loader.dataset, 2, 1)):
+        assert unrefused_splits(split, "DistributedSampler") == {}
+    for loader in loaders_over_folds().values():
+        assert len(list(loader)) == len(loader)
+        with pytest.raises(ValueError, match="split again"):
+            PreloadedDataset(loader.dataset)
+
+
+def test_a_frame_of_a_folds_rows_is_not_split_again_and_the_advice_is_no_trap(launch, tmp_path):
+    launch()
+    frame(64).to_csv(tmp_path / "a.csv", index=False)
+    table = Table(tmp_path / "a.csv")
+    own = table.take(partition(table))
+    for source in (own, own[own["id"] > 3].reset_index(drop=True), own["name"]):
+        for split in (PreloadedDataset, Table, partition):
+            with pytest.raises(ValueError, match="split again"):
+                split(source)
+    kept = PreloadedDataset(own, fold=partition(own, rank=0, world_size=1, shuffle=False))
+    assert ids(FoldLoader(kept, 8)) == sampler_rows(64, 1, 2)
+    with pytest.raises(RuntimeError, match="is splitting"):
+        DistributedSampler(kept, 2, 1)
+    assert len(PreloadedDataset(table.take(range(64)))) == 32
+    assert "DataLoader" not in failure(FoldLoader, kept, sampler=range(3))
+
+
+class Strict(dict):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+class Everything(Dataset):
+    """Holds every row, beside things that are no concern of the guards."""
+
+    def __init__(self, fold):
+        self.fold, self.options, self.rows = fold, Strict(), list(range(64))
+        self.itself = self
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+def test_a_dataset_that_holds_every_row_is_left_to_torch(launch):
+    launch()
+    for data in (Everything(3), Everything(partition(64))):
+        loader = DataLoader(Subset(data, range(64)), sampler=DistributedSampler(data, 2, 1))
+        assert ids(loader) == sampler_rows(64, 1, 2)
+        assert type(iter(loader)) is type(iter(DataLoader([0])))
 
 
 def test_no_false_alarm_in_one_process(launch):
