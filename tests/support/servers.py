@@ -1,6 +1,7 @@
 """A web server on loopback that counts its requests, and fails when it is told to."""
 
 import contextlib
+import gzip
 import hashlib
 import http.server
 import re
@@ -12,6 +13,8 @@ class Web(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.requests, self.sent = {}, [], 0
         self.has_ranges = True
+        self.compresses = False
+        self.key = None  # which the header X-Key must give
         self.fault = lambda method, path: None  # returns a status, "drop", or a URL to go to
 
     def put(self, name, body):
@@ -34,11 +37,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.send_response(302)
             self.send_header("Location", fault)
             return self.end_headers()
+        if server.key not in (None, self.headers["X-Key"]):
+            return self.send_error(403)
         if isinstance(fault, int) or body is None:
             return self.send_error(fault or 404)
         span = server.has_ranges and re.match(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         self.send_response(206 if span else 200)
         self.send_header("ETag", hashlib.md5(body).hexdigest())
+        if server.compresses and "gzip" in self.headers["Accept-Encoding"]:
+            self.send_header("Content-Encoding", "gzip")
+            body = gzip.compress(body)
         body = body[int(span[1]) : int(span[2]) + 1] if span else body
         self.send_header("Content-Length", len(body))
         self.end_headers()

@@ -1,0 +1,178 @@
+"""Which files are samples, and what their labels are."""
+
+import io
+import tarfile
+import zipfile
+
+import pytest
+
+from partition import Files, FoldLoader, PreloadedDataset
+from support.trees import tarred, unpacked, zipped
+
+
+@pytest.fixture(params=["folder", "zip"])
+def tree(request, tmp_path, write):
+    def tree(*paths):
+        files = {path: path.encode() for path in paths}
+        if request.param == "zip":
+            return write(zipped(files), "t.zip")
+        return unpacked(tmp_path / "t", files)
+
+    return tree
+
+
+def labels(source, **options):
+    files = Files(source, **options)
+    return {row["path"]: (files.classes or [None])[row["label"]] for row in files}
+
+
+def test_a_validation_folder_is_numbered_as_the_training_folder_was(tree):
+    root = tree("train/ant/1.jpg", "train/cat/1.jpg", "train/dog/1.jpg", "val/dog/1.jpg")
+    train = Files(root / "train")
+    val = Files(root / "val", classes=train.classes)
+    assert (val.classes, val[0]["label"]) == (["ant", "cat", "dog"], 2)
+    assert [row["label"] for row in Files(root / "train", classes=("dog", "cat", "ant"))] == [
+        2,
+        1,
+        0,
+    ]
+    with pytest.raises(ValueError, match="files in 'ant', 'cat', which classes= lacks"):
+        Files(root / "train", classes=["dog"])
+    with pytest.raises(ValueError, match="1 file in no class folder"):
+        Files(root / "val/dog", classes=train.classes)
+
+
+@pytest.mark.parametrize("classes", ["cat", {"cat"}, {"cat": 0}, 3, [0, 1], ["cat", "cat"]])
+def test_classes_are_distinct_names_in_an_order(tmp_path, classes):
+    with pytest.raises((TypeError, ValueError), match="classes= takes"):
+        Files(unpacked(tmp_path, {"cat/1.jpg": b""}), classes=classes)
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [("train", "val"), ("seg_test", "seg_train"), ("annotations", "train2017", "val2017")],
+)
+def test_splits_are_not_taken_for_classes(tree, splits):
+    root = tree(*(f"{split}/{kind}/1.jpg" for split in splits for kind in ("cat", "dog")))
+    for options in ({}, {"classes": []}):
+        with pytest.raises(ValueError, match=f"several splits.*{splits[-1]}"):
+            Files(root, **options)
+    assert set(labels(root, classes=splits).values()) == set(splits)
+    assert Files([root / split for split in splits]).classes == ["cat", "dog"]
+
+
+def test_splits_within_the_classes_are_not_merged(tree):
+    root = tree(
+        *(f"{kind}/{split}/1.off" for split in ("train", "test") for kind in ("bed", "cup"))
+    )
+    with pytest.raises(ValueError, match="several splits, such as 'test', 'train'"):
+        Files(root)
+    assert labels(root / "*/train") == {"bed/train/1.off": "bed", "cup/train/1.off": "cup"}
+    assert len(Files([root / "*/train", root / "*/test"])) == 4
+    assert len(Files(root, classes=["bed", "cup", None])) == 4
+
+
+def test_the_shards_of_several_splits_are_one_source_only_in_a_list(write, tmp_path):
+    shards = [write(tarred({f"{name}.jpg": b""}), f"s/{name}-0.tar") for name in ("train", "val")]
+    with pytest.raises(ValueError, match=r"several splits.*val-0\.tar"):
+        Files(tmp_path / "s")
+    assert (len(Files(tmp_path / "s/train-*")), len(Files(shards))) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ["bus", "train"],
+        ["bullet_train", "freight_train", "truck"],
+        ["invalid", "valid"],
+        sorted(["test", "train", *(a + b for a in "abcde" for b in "abcde")]),
+    ],
+)
+def test_a_class_may_be_named_like_a_split(tree, classes):
+    root = tree(*(f"train/{name}/1.jpg" for name in classes))
+    assert Files(root / "train").classes == classes
+
+
+def test_a_folder_around_the_classes_is_not_taken_for_the_only_class(tmp_path):
+    root = unpacked(tmp_path, dict.fromkeys(["pets/cat/1.jpg", "pets/dog/1.jpg"], b""))
+    with pytest.raises(ValueError, match=r"would have the class 'pets'.*end the path in 'pets'"):
+        Files(root)
+    for classes, expected in [(["pets"], [0, 0]), (["dog", "cat"], [1, 0]), ([], [-1, -1])]:
+        assert [row["label"] for row in Files(root, classes=classes)] == expected
+    assert labels(root / "pets/cat") == {"1.jpg": None}
+
+
+def test_what_describes_the_classes_is_no_sample(tree):
+    others = "README.md", "README.txt", "LICENSE", "labels.csv", "download.sh", "pets.tar.gz"
+    root = tree("cat/1.txt", "dog/1.txt", *others)
+    assert labels(root) == {"cat/1.txt": "cat", "dog/1.txt": "dog"}
+    every = Files(root, classes=["cat", "dog", None])
+    assert sorted(row["label"] for row in every) == [-1] * len(others) + [0, 1]
+
+
+def test_a_readme_hides_no_class_in_an_archive_and_is_no_sample_in_a_flat_folder(write, tmp_path):
+    paths = "README.md", "pets/LICENSE", "pets/cat/1.jpg", "pets/dog/1.jpg"
+    assert Files(write(zipped(dict.fromkeys(paths, b"")), "a.zip")).classes == ["cat", "dog"]
+    root = unpacked(tmp_path / "t", dict.fromkeys(["1.md", "README.md"], b""))
+    assert (labels(root), labels(root / "README.md")) == ({"1.md": None}, {"README.md": None})
+
+
+@pytest.mark.parametrize(
+    "strays", [["2.txt"], ["cover.png"], [f"{number}.npy" for number in range(20)]]
+)
+def test_a_file_in_no_class_that_may_be_a_sample_is_refused(tree, strays):
+    root = tree("cat/1.txt", "dog/1.txt", *strays)
+    with pytest.raises(ValueError, match=r"in no class folder.*'\*/\*'.*classes=\[\]"):
+        Files(root)
+    assert len(Files(root / "*/*")) == 2
+    assert len(Files(root, classes=[])) == 2 + len(strays)
+
+
+def test_texts_beside_an_archive_are_not_taken_for_its_indexes(write, tmp_path):
+    write(zipped({"x.txt": b""}), "t/old.zip")
+    write("a", "t/a.txt")
+    with pytest.raises(ValueError, match=r"beside the archives 'old\.zip'"):
+        Files(tmp_path / "t")
+
+
+def test_an_extension_matches_in_either_case_and_no_file_twice(tree):
+    root = tree("cat/1.jpg", "cat/2.JPG", "dog/1.Jpg", "dog/2.png")
+    assert list(labels(root / "*/*.jpg")) == ["cat/1.jpg", "cat/2.JPG", "dog/1.Jpg"]
+    assert list(labels([root / "*/*.jpg", root / "*/*.JPG"])) == ["cat/1.jpg", "cat/2.JPG"]
+    assert list(labels(root / "*/*.[j]pg")) == ["cat/1.jpg"]
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_member_is_not_hidden_by_another_of_its_name(tmp_path):
+    members = [("k.jpg", b"first"), ("k.cls", b"0"), ("./k.jpg", b"other")]
+    with (
+        tarfile.open(tmp_path / "a.tar", "w") as tar,
+        zipfile.ZipFile(tmp_path / "a.zip", "w") as z,
+    ):
+        for name, data in members:
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+            z.writestr(name, data)
+        # One file that was added twice is one member.
+        z.writestr("k.cls", b"0")
+        link = tarfile.TarInfo("k.cls")
+        link.type, link.linkname = tarfile.LNKTYPE, "k.cls"
+        tar.addfile(link)
+    for name in ("a.tar", "a.zip"):
+        with pytest.raises(ValueError, match=rf"{name} holds 'k\.jpg' twice"):
+            Files(tmp_path / name)
+        assert [row["bytes"] for row in Files(tmp_path / name / "*.cls")] == [b"0"]
+
+
+def test_what_was_stored_under_other_classes_is_not_taken(tmp_path):
+    root = unpacked(tmp_path / "t", dict.fromkeys(["cat/1.jpg", "dog/1.jpg"], b""))
+
+    def loader(*classes):
+        files = Files(root, classes=classes)
+        return FoldLoader(PreloadedDataset(files, cache=tmp_path / "cache", shared=True))
+
+    state = loader("cat", "dog").state_dict()
+    assert loader("dog", "cat").dataset.array("label").tolist() == [1, 0]
+    with pytest.raises(ValueError, match="state|data"):  # noqa: RUF043
+        loader("dog", "cat").load_state_dict(state)
