@@ -142,7 +142,6 @@ def test_an_extension_matches_in_either_case_and_no_file_twice(tree):
     assert list(labels(root / "*/*.[j]pg")) == ["cat/1.jpg"]
 
 
-@pytest.mark.filterwarnings("ignore:Duplicate name")
 def test_a_member_is_not_hidden_by_another_of_its_name(tmp_path):
     members = [("k.jpg", b"first"), ("k.cls", b"0"), ("./k.jpg", b"other")]
     with (
@@ -155,7 +154,7 @@ def test_a_member_is_not_hidden_by_another_of_its_name(tmp_path):
             tar.addfile(info, io.BytesIO(data))
             z.writestr(name, data)
         # One file that was added twice is one member.
-        z.writestr("k.cls", b"0")
+        z.writestr("./k.cls", b"0")
         link = tarfile.TarInfo("k.cls")
         link.type, link.linkname = tarfile.LNKTYPE, "k.cls"
         tar.addfile(link)
