@@ -18,6 +18,7 @@ from partition._io.tars import Tar
 from partition._io.zips import Zip
 from partition._legacy.stand_in import StandIn
 from partition._sources.files.catalog import decoded
+from partition._sources.files.rows import RowReader
 
 
 class _Upgrade:
@@ -125,4 +126,4 @@ NAMES: dict[str, Any] = dict.fromkeys(
         *("_sources.tables.remote.location.Remote", "_sources.tables.remote.location.Stat"),
     ],
     StandIn,
-)
+) | {"_sources.files.reader.Reader": RowReader}

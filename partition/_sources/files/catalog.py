@@ -51,6 +51,10 @@ class Catalog(Record, stored_as="Catalog"):
     def __len__(self) -> int:
         return len(self.owners)
 
+    @cached_property
+    def has_compressed(self) -> bool:
+        return any(container.inflated_size for container in self.containers)
+
     def container(self, row: int) -> Container:
         return self.containers[int(self.owners.item(row))]
 

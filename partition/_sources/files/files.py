@@ -8,7 +8,7 @@ import numpy as np
 from partition._io import Location
 from partition._sources.files.catalog import Catalog
 from partition._sources.files.listing import list_files
-from partition._sources.files.reader import Reader, in_order
+from partition._sources.files.rows import RowReader, in_order
 from partition._store.packed_list import position_in
 from partition._system.pickles import Stored
 
@@ -56,7 +56,7 @@ class Files(Stored, Sequence[Row], stored_as="Files"):
 
     def _unpack(self, values: dict[str, Any]) -> None:
         self._catalog: Catalog = values["catalog"]
-        self._reader = Reader(self._catalog)
+        self._reader = RowReader(self._catalog)
 
     def _upgrade(self, state: Any) -> None:
         vars(self).update(state)  # its catalog and its reader have upgraded themselves

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from partition._sources.files.files import Files, catalog_of
-from partition._sources.files.reader import Reader
+from partition._sources.files.rows import RowReader
 from partition._sources.source import Fields, columns_of, select
 from partition._store.spans import Index
 
@@ -19,7 +19,7 @@ class FilesSource:
         self.data = files
         self.fields = fields
         self._catalog = catalog_of(files)
-        self._reader = Reader(self._catalog)
+        self._reader = RowReader(self._catalog)
         self._needs_bytes = fields is None or "bytes" in columns_of(fields)
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""Reader: rows in any order, also out of archives that can only be read forwards."""
+"""RowReader: rows in any order, also out of archives that can only be read forwards."""
 
 import errno
 import os
@@ -29,14 +29,14 @@ class _Inflated:
         self.scratch: Scratch | None = None
 
 
-class Reader:
+class RowReader:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         # By process: a fork reads its parent's, but adds none.
         self._inflated: dict[int, _Inflated] = {}
 
     def __reduce__(self) -> Any:
-        return Reader, (self._catalog,)
+        return RowReader, (self._catalog,)
 
     def _own(self) -> _Inflated:
         pid = os.getpid()
@@ -69,7 +69,7 @@ class Reader:
 
     def expect(self, rows: Numbers) -> None:
         """Inflate those of these rows that lie in compressed archives, in one pass over each."""
-        if not any(container.inflated_size for container in self._catalog.containers):
+        if not self._catalog.has_compressed:
             return
         own = self._own()
         with own.lock:
@@ -103,10 +103,8 @@ def in_order(catalog: Catalog) -> Iterator[dict[str, Any]]:
     lasts = np.zeros(len(catalog.containers), np.int64)
     np.maximum.at(lasts, catalog.owners, rows)
     stops = np.flatnonzero(np.maximum.accumulate(lasts[catalog.owners]) == rows) + 1
-    is_compressed = any(container.inflated_size for container in catalog.containers)
     for run in np.split(rows, stops[:-1]):
-        reader = Reader(catalog)
-        if is_compressed:
-            reader.expect(run)
+        reader = RowReader(catalog)
+        reader.expect(run)
         yield from map(reader.row, map(int, run))
         catalog.verify(run)
