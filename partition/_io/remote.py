@@ -169,9 +169,11 @@ class Remote(Record, stored_as="Remote"):
                 infos = system.find(path, detail=True).items()
             else:
                 infos = [(info["name"], info) for info in system.ls(path, detail=True)]
-            # Some file systems begin their paths with a slash, whatever they were asked for.
-            prefix = f"{path.strip('/')}/".lstrip("/")
-            return [(found.lstrip("/")[len(prefix) :], info) for found, info in infos]
+            if not infos and "ftp" in self._protocols and path not in system.dircache:
+                raise ConnectionError("the folder could not be listed")  # which fsspec hides
+            # Some file systems spell the folder's own path otherwise than they were asked.
+            depth = len(path.strip("/").split("/")) if path.strip("/") else 0
+            return [("/".join(found.lstrip("/").split("/")[depth:]), info) for found, info in infos]
 
         children: list[Child] = []
         for name, info in self._request(below.rstrip("/"), work, is_listing=True):
