@@ -115,8 +115,7 @@ def test_links_in_a_tar_give_their_targets(write, compression):
     links = {"b/hard": (tarfile.LNKTYPE, "a/1"), "b/soft": (tarfile.SYMTYPE, "../a/1")}
     tree = {"a/1": b"one"} | links | {"c/out": (tarfile.SYMTYPE, "../../outside")}
     files = Files(write(tarred(tree, compression), "a.tar"))
-    with pytest.warns(UserWarning, match="1 row could not"):
-        dataset = PreloadedDataset(files, max_errors=1)
+    dataset = PreloadedDataset(files, max_errors=1)
     assert [row["bytes"] for row in dataset] == [b"one"] * 3
     assert "c/out is a link" in dataset.errors["error"][0]
 

@@ -64,9 +64,9 @@ def test_a_compressed_tar_is_inflated_a_few_times_in_any_order(write, monkeypatc
     monkeypatch.setattr(tars._Forward, "take", lambda s, n: inflated.append(n) or take(s, n))
     fold = partition(files)
     for passes, read in [
-        (1, lambda: list(PreloadedDataset(files, dict))),
-        (1, lambda: list(PreloadedDataset(files, threads=3))),
-        (1, lambda: list(PreloadedDataset(files, by_column, batched=True))),
+        (1, lambda: list(PreloadedDataset(files, dict, fold=fold))),
+        (1, lambda: list(PreloadedDataset(files, threads=3, fold=fold))),
+        (1, lambda: list(PreloadedDataset(files, by_column, batched=True, fold=fold))),
         (1, lambda: list(map(list(files).__getitem__, fold))),
         (3, lambda: list(map(files.__getitem__, fold))),
     ]:

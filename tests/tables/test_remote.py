@@ -1,5 +1,6 @@
 import hashlib
 import io
+import pickle
 
 import numpy as np
 import pyarrow as pa
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from partition import Files, PreloadedDataset, Table
+from partition._io import failures
 from support.data import frame
 from support.tables import content
 from support.trees import JUNK, TREE, rows_of, tarred
@@ -162,3 +164,44 @@ def test_keys_typed_into_the_url_do_not_show(s3):
         Table(url, storage_options=s3[1])
     assert not any(part in str(caught.value) for part in ("dummy", "xq"))
     assert caught.value.__context__ is None
+
+
+@pytest.mark.parametrize("taker", [Table, Files])
+def test_a_prefix_that_fails_to_list_is_tried_again_and_never_left_out(s3, monkeypatch, taker):
+    put, options = s3
+    for name in "abc":
+        put(f"prefixes/{name}/0.csv", b"a,b\n1,2\n")
+    faults, listing = [], s3fs.S3FileSystem._lsdir
+
+    async def failing(system, path, *arguments, **keywords):
+        if path.endswith("/b") and faults:
+            raise faults.pop()
+        return await listing(system, path, *arguments, **keywords)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_lsdir", failing)
+    monkeypatch.setattr(failures, "FIRST_WAIT", 0)
+    faults[:] = [TimeoutError()] * 2
+    assert (len(taker("s3://data/prefixes/*/*.csv", storage_options=options)), faults) == (3, [])
+    faults[:] = [PermissionError("Access Denied")]
+    with pytest.raises(PermissionError, match="s3://data/prefixes/b was refused"):
+        taker("s3://data/prefixes/*/*.csv", storage_options=options)
+
+
+def test_an_empty_class_in_a_bucket_keeps_its_number(s3):
+    put, options = s3
+    for key in ("", "a/1.jpg", "b/", "c/1.jpg"):
+        put(f"marked/{key}", b"")
+    for url in ("s3://data/marked", "s3://data/marked/*/*.jpg"):
+        assert [row["label"] for row in Files(url, storage_options=options)] == [0, 2]
+
+
+def test_a_restored_source_keeps_its_endpoint_and_uses_the_environment(s3, monkeypatch):
+    put, options = s3
+    url = put("restored/a.csv", b"a,b\n1,2\n")
+    stored = pickle.dumps([taker(url, storage_options=options) for taker in (Table, Files)])
+    assert b"dummy" not in stored
+    assert options["endpoint_url"].encode() in stored
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "other")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "other")
+    table, files = pickle.loads(stored)
+    assert (content(table), files[0]["bytes"]) == ({"a": [1], "b": [2]}, b"a,b\n1,2\n")
