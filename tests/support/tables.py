@@ -1,5 +1,8 @@
 """A table's whole content as plain values."""
 
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
 import numpy as np
 import pandas as pd
 
@@ -19,3 +22,22 @@ def content(source, **options):
     taken = table.take(range(len(table)))
     assert list(taken) == table.columns
     return {name: [plain(value) for value in taken[name].array] for name in taken}
+
+
+def read_in_parts(path, parts, **options):
+    """Return one part's table, after threads have shared the whole-file passes as ranks would."""
+    tables, barrier, posted = [Table(path, **options) for _ in range(parts)], Barrier(parts), {}
+
+    def work(part):
+        def pool(value):
+            posted[part] = value
+            barrier.wait(30)
+            pooled = [posted[other] for other in range(parts)]
+            barrier.wait(30)
+            return pooled
+
+        tables[part]._reader.cooperate(part, parts, pool, None)
+
+    with ThreadPoolExecutor(parts) as threads:
+        list(threads.map(work, range(parts)))
+    return tables[-1]

@@ -2,8 +2,6 @@ import csv
 import gzip
 import io
 import json
-from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +9,7 @@ from hypothesis import strategies as st
 
 from partition import Table
 from partition._sources.tables import limits
-from support.tables import content, plain
+from support.tables import content, plain, read_in_parts
 
 texts = st.text('ab é語,;|\t"\\\n\r{}[]:', max_size=12).map("w{}w".format)
 rows = st.lists(
@@ -21,25 +19,6 @@ rows = st.lists(
 )
 block_sizes = st.sampled_from([1, 2, 7, 33, 200, 1 << 20])
 NAMES = ["id", "score", "text"]
-
-
-def read_in_parts(path, parts, **options):
-    """Return one part's table, after threads have shared the whole-file passes as ranks would."""
-    tables, barrier, posted = [Table(path, **options) for _ in range(parts)], Barrier(parts), {}
-
-    def work(part):
-        def pool(value):
-            posted[part] = value
-            barrier.wait(30)
-            pooled = [posted[other] for other in range(parts)]
-            barrier.wait(30)
-            return pooled
-
-        tables[part]._reader.cooperate(part, parts, pool, None)
-
-    with ThreadPoolExecutor(parts) as threads:
-        list(threads.map(work, range(parts)))
-    return tables[-1]
 
 
 def check(path, block, rows, picks, parts, **options):

@@ -73,6 +73,11 @@ class Keywords:
         if value is not None and not valid:
             raise ValueError(f"{name}={value!r} is not valid. Pass {wanted}.")
 
+    @property
+    def has_marks(self) -> bool:
+        """Whether the user has said how numbers are written."""
+        return self.decimal is not None or self.thousands is not None
+
     def given(self) -> dict[str, Any]:
         """Return the keywords that differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in fields(self))

@@ -81,6 +81,7 @@ def detect(
     spans = reading.spans
     titles = spans.lines_before(spans.starts[top]) if top or has_header else 0
     above = spans.lines_before(spans.stops[top]) + 1 if has_header else titles
+    above += has_header and spans.data.startswith(b"\r\r\n", spans.stops[top])
     if has_header and not keywords.names:
         _check_encoding(text, spans.data[spans.starts[top] : spans.stops[top]], head)
     # Only the whole file decides about quotes and escapes.
@@ -103,7 +104,7 @@ def detect(
         start=below(text, start, above),
         lines=lines + above,
         decimal=keywords.decimal or ("," if commas and keywords.thousands != "," else "."),
-        shown_decimal=shown_decimal(columns, syntax.sep),
+        shown_decimal="" if keywords.has_marks else shown_decimal(columns, syntax.sep),
     )
 
 

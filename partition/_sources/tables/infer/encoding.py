@@ -18,7 +18,7 @@ _GARBLED = re.compile(
         [
             "[\ufffd\u201aƒ\u02c6\u02dc†‡¤¨¯\u00b8ðÐýÝþÞŸšŠžŽ]",  # rare in Western text
             f"{_LETTER}{{3}}",
-            rf"\b{_LETTER}{{2}}\b|\b(?![àáåéèíóöøÀÁÉÈÖØ]){_LETTER}\b",  # no ASCII letter
+            rf"\b{_LETTER}{{2}}\b|\b(?![àáåéèíóöøÀÉÈØ]){_LETTER}\b",  # no ASCII letter
             f"{_LETTER}[¡-ª¬®¶¹¼-¿]|[¤-¨¬¶¹³¼-¾]{_LETTER}",
             "[a-z][¡-¬®-³¶¹-¿„][a-z]|[³¹¾£][a-z]{2}",  # a sign among letters
             "[ìù][a-z]|õ[a-df-z]",
@@ -45,7 +45,9 @@ def is_western(words: int, garbled: int) -> bool:
 def unknown_encoding(where: str, sample: bytes) -> ValueError:
     """Return the error for text that is neither UTF-8 nor Western, given its first odd bytes."""
     other = from_bytes(sample, cp_exclusion=[WESTERN]).best()
-    name = other.encoding if other else "cp1251"
+    name = "cp1251" if re.search(rb"[\xc0-\xff]{3}", sample) else "cp1250"
+    if other and len(sample) > 200:  # it cannot judge a few words
+        name = other.encoding
     shown = {e: sample.decode(e, "replace").splitlines()[0][:40] for e in (WESTERN, name)}
     return ambiguous(
         f"{where}: the text is not UTF-8, and its encoding could be these or another.",

@@ -50,7 +50,7 @@ class Delimited(ChunkReader):
         self._width = dialect.shape.width
         self._missing = keywords.na_values or ()
         self._notation = None
-        if keywords.decimal or keywords.thousands is not None:
+        if keywords.has_marks:
             decimal = keywords.decimal or ("," if keywords.thousands == "." else dialect.decimal)
             self._notation = Notation(decimal, keywords.thousands or "")
         self._numerals = np.zeros((self._width, 3), np.int64)  # that the row index has counted

@@ -1,0 +1,66 @@
+"""Line i keeps label i: a blank among the rows is a row, and blanks at the end are none."""
+
+import gzip
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from partition import Table
+from partition._sources.tables import limits
+from support.tables import content, read_in_parts
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_texts_stay_beside_their_labels(write, end):
+    texts = write(end.join(["", "eins zwei", "", " ", "drei", "", " ", ""]), "texts.txt")
+    labels = write(end.join(["", "1", "", "3", "4", "", ""]), "labels.txt")
+    assert content(texts) == {"text": ["", "eins zwei", "", " ", "drei"]}
+    assert content(labels) == {"column_0": [None, 1, None, 3, 4]}
+    assert content(texts, skip_blank_lines=True) == {"text": ["eins zwei", "drei"]}
+    assert len(Table(texts, skip_blank_lines=False)) == 7
+
+
+@pytest.mark.parametrize("sep", ",;\t")
+@pytest.mark.parametrize("header", [True, False])
+def test_rows_that_pandas_writes_empty_are_rows(tmp_path, sep, header):
+    values = [None, 1.5, None, None, 3.5]
+    path = tmp_path / "a.csv"
+    pd.DataFrame({"a": values, "b": values}).to_csv(path, sep=sep, header=header, index=False)
+    assert list(content(path).values()) == [values, values]
+    assert list(content(path, skip_blank_lines=True).values()) == [[1.5, 3.5]] * 2
+
+
+def test_empty_rows_at_the_end_leave_the_types_alone(write):
+    taken = Table(write("a,b\r\n1,2\r\n3,4\r\n,\r\n , \r\n,,,\r\n")).take([0, 1])
+    assert list(map(str, taken.dtypes)) == ["int64", "int64"]
+
+
+@pytest.mark.parametrize("block", [1, 2, 3, 1 << 20])
+def test_the_doubled_line_ends_of_a_windows_script_add_no_rows(write, monkeypatch, block):
+    monkeypatch.setattr(limits, "BLOCK_BYTES", block)
+    assert content(write("id\r\r\n1\r\r\n22\r\r\n\r\r\n4\r\r\n")) == {"id": [1, 22, None, 4]}
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.sampled_from([None, None, 7, 123456]), max_size=14),
+    st.sampled_from([("a", ""), ("a,b", ","), ("a::b", "::")]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from([1, 5, 16, 1 << 20]),
+    st.integers(0, 4),
+)
+def test_blank_rows_are_the_same_however_the_file_is_divided(
+    write, values, form, end, block, parts
+):
+    header, sep = form
+    lines = [header, *(f"{value or ''}{sep}" for value in values)]
+    data = "".join(line + end for line in lines).encode()
+    while values and values[-1] is None:
+        values.pop()
+    keywords = {"header": 0, "sep": sep or ","}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "BLOCK_BYTES", block)
+        table = read_in_parts(write(data if parts else gzip.compress(data)), parts or 1, **keywords)
+        assert content(table)["a"] == values
