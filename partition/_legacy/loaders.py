@@ -97,7 +97,7 @@ def loader_attributes(state: dict[str, Any]) -> dict[str, Any]:
     if isinstance(old, SamplerCursor):
         was = vars(old)
         rows = _rows(state["dataset"], 0, shuffle=False)
-        cursor = SamplerCursor(indices, was["_is_batched"], was["_length"], rows)
+        cursor = SamplerCursor(indices, was["_is_batched"], state["dataset"], rows)
         cursor.counted_epoch = was["_epoch"]
         cursor.is_told = was["_is_set"]
         cursor.offset = was["_offset"]
@@ -107,5 +107,5 @@ def loader_attributes(state: dict[str, Any]) -> dict[str, Any]:
     is_wrapped = not isinstance(sampler, FoldSampler)
     own = cursor_of(batches.sampler if is_wrapped else sampler)
     own.batching = Batching(state["batch_size"] or 1, state["drop_last"])
-    reader = SamplerCursor(indices, True, len(state["dataset"]), own.rows) if is_wrapped else own
+    reader = SamplerCursor(indices, True, state["dataset"], own.rows) if is_wrapped else own
     return state | {"_cursor": own, "_reader": reader, "_iterator": None}

@@ -36,7 +36,8 @@ class Run(NamedTuple):
     indices: Index
     cuts: Sequence[slice]
     fetched: Mapping[int, Any] = {}  # by dataset, the Block that came from other machines
-    error: Exception | None = None  # of a batch whose indices were no good
+    keys: Sequence[Any] | None = None  # a sampler's batch as it came, if it is no good indices
+    error: Exception | None = None  # why it is not
 
 
 class Pass(ABC):

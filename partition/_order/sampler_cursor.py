@@ -36,7 +36,7 @@ class SamplerPass(Pass):
         self._sampler = cursor.sampler
         self._keeper = _keeper_of(cursor.sampler)
         self._is_batched = cursor.is_batched
-        self._length = cursor.length
+        self._length = len(cursor.dataset)
         self._to_replay = [] if saved is None else saved["drawn"]
         self.own = sampler_state.own_state(cursor.sampler)
         self.drawn: list[dict[str, Any]] = []  # global states, before iter() and the first next()
@@ -89,15 +89,18 @@ class SamplerPass(Pass):
             self.is_read = True
             return False
         run = _checked(batch if self._is_batched else [batch], self._length)
+        indices = run.indices
+        if run.keys is not None and not self._is_batched:  # a key may be a list of indices
+            indices = _checked(batch, self._length).indices
         self._waiting.append(run)
         self.read += 1
         if self.read <= _DIGESTED:
-            data = run.indices.astype("<i8", copy=False).data
+            data = indices.astype("<i8", copy=False).data
             self.digests.append(zlib.crc32(data, self.digests[-1]))
         # A sampler may never end.
         if len(self._indices) < 2 * self._length + (1 << 20) or self.read <= 1024:
-            self._indices.frombytes(run.indices.tobytes())
-            self._sizes.append(len(run.indices))
+            self._indices.frombytes(indices.tobytes())
+            self._sizes.append(len(indices))
         return True
 
     def _read_more(self) -> None:
@@ -155,23 +158,23 @@ class SamplerPass(Pass):
 
 
 def _checked(batch: Any, length: int) -> Run:
-    """Return a sampler's batch, or what is wrong with it."""
+    """Return a sampler's batch as indices, or else as the keys that a dataset may yet know."""
     indices: Index = np.empty(0, np.int64)
     with contextlib.suppress(TypeError, OverflowError):
-        if type(batch) is not list and isinstance(batch, np.ndarray | torch.Tensor):
-            batch = batch.tolist()
+        if type(batch) is not list:
+            batch = batch.tolist() if isinstance(batch, np.ndarray | torch.Tensor) else list(batch)
         indices = np.frombuffer(array("q", batch), np.int64)
     cuts = (slice(0, len(indices)),)
     if not len(indices):
         problem = f"A sampler must yield integers, and a batch at least one, not {batch!r:.80}."
-        return Run(indices, cuts, error=TypeError(problem))
+        return Run(indices, cuts, keys=batch, error=TypeError(problem))
     if indices.view(np.uint64).max() >= length:
         for index in indices[(indices < -length) | (indices >= length)]:
             problem = (
                 f"The sampler gave index {index}, which is out of range for {length} samples. "
                 "Make the sampler for the dataset that the loader has."
             )
-            return Run(indices[:0], cuts, error=IndexError(problem))
+            return Run(indices[:0], cuts, keys=batch, error=IndexError(problem))
         indices %= length
     return Run(indices, cuts)
 
@@ -200,17 +203,19 @@ def _length(sampler: Any) -> int | None:
 
 class SamplerCursor(Stored, stored_as="SamplerCursor"):
     is_own_order = False
-    _SETTINGS = ("is_batched", "length", "counted_epoch", "is_told", "offset", "first", "resume")
+    _SETTINGS = ("is_batched", "counted_epoch", "is_told", "offset", "first", "resume")
     _packed = (*_SETTINGS, "current", "last", "counts_from_zero")
     current: SamplerPass | None = None
     last: SamplerPass | None = None
     counts_from_zero = False
 
-    def __init__(self, sampler: Iterable[Any], is_batched: bool, length: int, rows: RowMap) -> None:
+    def __init__(
+        self, sampler: Iterable[Any], is_batched: bool, dataset: Any, rows: RowMap
+    ) -> None:
         self.sampler = sampler
+        self.dataset = dataset
         self.rows = rows
         self.is_batched = is_batched
-        self.length = length
         self.counted_epoch = 0  # for a sampler that has none
         self.is_told = False  # whether set_epoch has been called since the last pass
         self.offset = 0
@@ -330,7 +335,8 @@ class SamplerCursor(Stored, stored_as="SamplerCursor"):
         self.load_state_dict(self.state_dict())
 
     def identity(self) -> dict[str, Any]:
-        return {"row count": self.length, "source": self.rows.source, "sampler": "the user's own"}
+        rows = {"row count": len(self.dataset), "source": self.rows.source}
+        return rows | {"sampler": "the user's own"}
 
     def state_dict(self, pending: int = 0) -> dict[str, Any]:
         if self.resume is not None:

@@ -107,6 +107,11 @@ class Batcher(Dataset[Any]):
                 together = None
                 yield Failure(error)
 
+    def refusal(self, run: Run) -> Exception | None:
+        """Return a run's error, unless the dataset or `collate_fn` may make sense of its keys."""
+        is_sure = self.is_gathered or (self.parts.is_stored and type(run.error) is IndexError)
+        return run.error if is_sure else None
+
     def _one_of(self, run: Run, cut: slice) -> Run:
         if len(run.cuts) == 1:
             return run
@@ -120,15 +125,16 @@ class Batcher(Dataset[Any]):
         return Run(indices, [slice(0, len(indices))], fetched)
 
     def _batches(self, run: Run) -> Iterator[Any]:
-        if run.error is not None:
-            raise run.error
+        if run.error is not None and (error := self.refusal(run)):
+            raise error
         made: Iterator[Any]
         if len(run.cuts) == 1 and self._local and (gather := self._local.store.gather):
             made = iter([gather(self.parts.in_dataset(run.indices))])
         elif self.is_gathered:
             made = batches(self._gather(run), run.cuts, self._pad)
         else:
-            parts = self._stored(run) if self.parts.is_stored else self._own(run)
+            is_stored = self.parts.is_stored and run.keys is None
+            parts = self._stored(run) if is_stored else self._own(run)
             made = (self._collate(part if self._is_batched else part[0]) for part in parts)
         if not self._is_pad_checked:
             made = map(self._with_padded_fields, made)
@@ -193,7 +199,7 @@ class Batcher(Dataset[Any]):
                 for number, _, own in self.parts.locate(run.indices) if run.fetched else ():
                     if number in run.fetched:
                         stack.enter_context(placements[number].at_hand(own, run.fetched[number]))
-                indices = run.indices[cut].tolist()
+                indices = run.indices[cut].tolist() if run.keys is None else run.keys
                 has_many = self._is_batched and getattr(dataset, "__getitems__", None)
                 samples = (
                     dataset.__getitems__(indices) if has_many else [dataset[i] for i in indices]

@@ -106,9 +106,7 @@ class FoldLoader(Stored, DataLoader[Any], stored_as="FoldLoader"):
         if is_ours and not is_wrapped:
             self._reader = self._cursor
         else:
-            self._reader = SamplerCursor(
-                self._index_sampler, self._auto_collation, len(dataset), rows
-            )
+            self._reader = SamplerCursor(self._index_sampler, self._auto_collation, dataset, rows)
             vars(self).setdefault("_cursor", self._reader)
         self._adapt()
 
@@ -160,7 +158,7 @@ class FoldLoader(Stored, DataLoader[Any], stored_as="FoldLoader"):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         checkpoints.expect_late_state()
         reader, batching = self._reader, self._batching
-        consult_framework(reader)
+        consult_framework(reader, checks_mesh=False)  # Lightning would hide an error from here
         batcher = Batcher(
             self.dataset, self.collate_fn, self._auto_collation, self.pad, self.batch_transform
         )

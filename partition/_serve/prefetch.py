@@ -29,7 +29,7 @@ def fetched_ahead(current: Pass, batcher: Batcher, rows: int, is_sent: bool) -> 
     runs = current.runs(rows)
     is_sampled = current.steps is None
     if is_sampled:
-        runs = _joined(_reported(runs, current, remote), rows)
+        runs = _joined(_reported(runs, current, batcher), rows)
     nbytes = max(placement.window_bytes for placement in remote)
     planned = _windows(runs, max(1, min(_WINDOW_ROWS, int(nbytes / batcher.row_bytes))))
     first = list(islice(planned, _AHEAD + 1))
@@ -41,15 +41,16 @@ def fetched_ahead(current: Pass, batcher: Batcher, rows: int, is_sent: bool) -> 
         windows.extend(_Window(window, batcher).runs(is_sent) for window in islice(planned, 1))
 
 
-def _reported(runs: Iterator[Run], current: Pass, remote: list[Any]) -> Iterator[Run]:
+def _reported(runs: Iterator[Run], current: Pass, batcher: Batcher) -> Iterator[Run]:
     """Tell the other ranks at which step this one's sampler fails."""
     step = 0
     for run in runs:
-        for placement in remote if run.error is not None else ():
-            placement.report(step, run.error)
+        if run.error is not None and batcher.refusal(run):
+            for placement in batcher.remote:
+                placement.report(step, run.error)
         yield run
         step += 1
-    for placement in remote if current.error is not None else ():
+    for placement in batcher.remote if current.error is not None else ():
         placement.report(step, current.error)
 
 

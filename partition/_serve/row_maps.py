@@ -11,6 +11,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from partition._load.placement import Placement
+from partition._memo.dataset import CachedDataset
 from partition._order.fold import Fold, FoldSpec, spec_of
 from partition._order.row_map import RowMap
 from partition._order.sharding import History, Sharding
@@ -38,9 +39,6 @@ def is_cached(dataset: Any) -> bool:
     return not has_fold and any(isinstance(leaf, CachedDataset) for leaf in found)
 
 
-class CachedDataset: ...
-
-
 def row_map_of(dataset: Any, shuffle: bool) -> RowMap:
     rows: RowMap
     if isinstance(dataset, PreloadedDataset):
@@ -48,7 +46,7 @@ def row_map_of(dataset: Any, shuffle: bool) -> RowMap:
     elif is_whole(dataset):
         return ViewRows(dataset, shuffle)
     elif is_cached(dataset):
-        return CachedRows(_dealt(len(dataset), find_world(), 0, shuffle))
+        return CachedRows(dataset, shuffle, find_world())
     elif (fold := fold_of(dataset)) is not None:
         rows = OwnRows(dataset, fold.seed)
     else:
@@ -69,6 +67,15 @@ def row_map_of(dataset: Any, shuffle: bool) -> RowMap:
             "flatten=True. A dataset that holds every row takes a stock DistributedSampler."
         )
     return rows
+
+
+def require_one_world(dataset: Any) -> None:
+    worlds = [(each.world.rank, each.world.size) for each in _placements(dataset)]
+    for rank, size in (world for world in worlds if world != worlds[0]):
+        raise ValueError(
+            f"One dataset was made as rank {worlds[0][0]} of {worlds[0][1]}, and another as "
+            f"{rank} of {size}. Give all the same process_group=."
+        )
 
 
 def source_rows(dataset: Any, indices: Index, held: Fold | None = None) -> Index:
@@ -94,15 +101,10 @@ def source_rows(dataset: Any, indices: Index, held: Fold | None = None) -> Index
     return rows
 
 
-def _dealt(count: int, world: World, seed: int, shuffle: bool) -> Fold:
-    sharding = Sharding(count, world.size, seed, shuffle)
-    return Fold(FoldSpec(sharding, world, sharding.start(0)))
-
-
 class _StoredRows(RowMap, Stored):
     """Asks its dataset only when it is used, since that may be half unpickled before."""
 
-    _packed = ("_positions", "fold", "source")
+    _packed = ("_positions", "_dealt", "source", "_world")
 
     def _pack(self) -> dict[str, Any]:
         return {}
@@ -171,29 +173,31 @@ class OwnRows(_StoredRows, stored_as="OwnRows"):
         return self.first_seed
 
 
-class ViewRows(_StoredRows, stored_as="ViewRows"):
-    """Subsets and concatenations of whole datasets, dealt as DistributedSampler would."""
+class _DealtRows(_StoredRows):
+    """The rows of a dataset that has all, and no fold, dealt as DistributedSampler would."""
 
-    is_whole = True
+    _dealt: Fold | None = None
 
     def __init__(self, dataset: Any, shuffle: bool) -> None:
         self.dataset = dataset
         self.shuffle = shuffle
 
     @property
+    def fold(self) -> Fold:
+        if self._dealt is None or self._dealt.total != len(self.dataset):  # it may have grown
+            sharding = Sharding(len(self.dataset), self.world.size, self.seed, self.shuffle)
+            self._dealt = Fold(FoldSpec(sharding, self.world, sharding.start(0)))
+        return self._dealt
+
+
+class ViewRows(_DealtRows, stored_as="ViewRows"):
+    """Subsets and concatenations of whole datasets."""
+
+    is_whole = True
+
+    @property
     def world(self) -> World:
         return _placements(self.dataset)[0].world
-
-    @cached_property
-    def fold(self) -> Fold:
-        first = self.world
-        for other in (placement.world for placement in _placements(self.dataset)):
-            if (other.rank, other.size) != (first.rank, first.size):
-                raise ValueError(
-                    f"One dataset was made as rank {first.rank} of {first.size}, and another as "
-                    f"{other.rank} of {other.size}. Give all the same process_group=."
-                )
-        return _dealt(len(self.dataset), first, self.seed, self.shuffle)
 
     @property
     def seed(self) -> int:
@@ -213,21 +217,25 @@ class ViewRows(_StoredRows, stored_as="ViewRows"):
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-class CachedRows(_StoredRows, stored_as="CachedRows"):
-    """A fold of a dataset that has every row, so that a machine caches only its ranks' share."""
+class CachedRows(_DealtRows, stored_as="CachedRows"):
+    """A rank keeps to its fold of a CachedDataset, so a machine caches only its ranks' share."""
 
     is_default = True
+    seed = 0
 
-    def __init__(self, dealt: Fold) -> None:
-        self.dealt = dealt
-
-    @property
-    def fold(self) -> Fold:
-        return self.dealt
+    def __init__(self, dataset: Any, shuffle: bool, world: World) -> None:
+        super().__init__(dataset, shuffle)
+        self._world = world
 
     @property
-    def seed(self) -> int:
-        return self.dealt.seed
+    def world(self) -> World:
+        return self._world
 
     def indices(self, places: Index) -> Index:
-        return self.dealt.indices[places]
+        return self.fold.indices[places]
+
+    def _pack(self) -> dict[str, Any]:
+        return {"world": (self._world.rank, self._world.size, self._world.source)}
+
+    def _unpack(self, values: dict[str, Any]) -> None:
+        self._world = World(*values["world"])

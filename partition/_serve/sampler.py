@@ -17,10 +17,10 @@ from partition._order.schedule_cursor import ScheduleCursor, SchedulePass
 from partition._order.state import LoaderState
 from partition._order.world import ARGUMENTS, World
 from partition._serve.dataset import Position
-from partition._serve.row_maps import row_map_of
+from partition._serve.row_maps import require_one_world, row_map_of
 from partition._system.pickles import Stored
 
-_ALONE = World(0, 1, ARGUMENTS)  # fits any mesh: a user's sampler is split by the framework
+_ALONE = World(0, 1, ARGUMENTS)  # fits any mesh, as a user's sampler does, which is split later
 
 
 class FoldSampler(Stored, DistributedSampler[int], stored_as="FoldSampler"):
@@ -40,6 +40,7 @@ class FoldSampler(Stored, DistributedSampler[int], stored_as="FoldSampler"):
     def __init__(self, dataset: Any, *, shuffle: bool = True) -> None:
         # DistributedSampler.__init__ is not called: it would compute the split again.
         rows = row_map_of(dataset, shuffle)
+        require_one_world(dataset)
         sharding = spec_of(rows.fold).sharding
         self.dataset = dataset
         self.rank = rows.world.rank
@@ -75,7 +76,7 @@ class FoldSampler(Stored, DistributedSampler[int], stored_as="FoldSampler"):
         self._cursor.seed = whole_number("seed", seed)
 
     def __len__(self) -> int:
-        return self.num_samples
+        return self._cursor.sharding.length(self.rank)
 
     def __iter__(self) -> Iterator[int]:
         return _Indices(self._cursor)
@@ -106,9 +107,9 @@ def cursor_of(sampler: FoldSampler) -> ScheduleCursor:
     return sampler._cursor
 
 
-def consult_framework(cursor: Cursor) -> None:
+def consult_framework(cursor: Cursor, checks_mesh: bool = True) -> None:
     """Hand the cursor what Lightning or Fabric asks for, if one of them is calling."""
-    framework = lightning.detect(cursor.world if cursor.is_own_order else _ALONE)
+    framework = lightning.detect(cursor.world if cursor.is_own_order and checks_mesh else _ALONE)
     cursor.counts_from_zero = framework is not None and framework.counts_from_zero
     if framework is not None:
         cursor.suggest_seed(partial(first_ranks_seed, framework.seed, world=cursor.world))
