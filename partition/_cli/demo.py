@@ -20,8 +20,8 @@ from torch import nn
 from torch.multiprocessing.spawn import start_processes
 from torch.utils.data import DataLoader, DistributedSampler
 
-from partition._comm.answers import gather
 from partition._order.fold import partition
+from partition._serve.answers import gather
 from partition._serve.dataset import PreloadedDataset
 from partition._serve.loader import FoldLoader
 from partition._sources.tables import Table
@@ -86,9 +86,10 @@ def _train(mode: str, table: Table, rows: Any, held_out: PreloadedDataset) -> Re
     fit(model, epochs_of(loader, EPOCHS), 0.2)
     megabytes = _memory() - before
 
+    validation = FoldLoader(held_out, BATCH)
     with torch.no_grad():
-        right = [model(x).argmax(1) == y for x, y in FoldLoader(held_out, BATCH)]
-    accuracy = gather(torch.cat(right), held_out.fold).float().mean().item()
+        right = [model(x).argmax(1) == y for x, y in validation]
+    accuracy = gather(torch.cat(right), validation).float().mean().item()
     means = torch.tensor([megabytes, seconds]) / RANKS
     dist.all_reduce(means)
     weights = nn.utils.parameters_to_vector(model.parameters())
@@ -102,7 +103,7 @@ def _rank(rank: int, folder: str) -> None:
     try:
         table = Table(DIGITS, header=None)
         held, rows = np.split(np.random.default_rng(0).permutation(len(table)), [360])
-        held_out = PreloadedDataset(table, enlarge, fold=partition(table, rows=held))
+        held_out = PreloadedDataset(table, enlarge, fold=partition(table, rows=held, shuffle=False))
         _train("warm-up", table, rows[: RANKS * BATCH], held_out)  # torch's own memory, once
         # Full preload goes last, since Python may keep the memory that its list gives back.
         modes = ("partitioned", "partitioned, exchange=1.0", "full preload")

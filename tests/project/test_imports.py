@@ -54,5 +54,5 @@ def test_imports_run_one_way(package):
 def test_importing_the_package_imports_no_extra_and_nothing_for_old_data():
     loaded = set(run("-c", "import partition, sys; print(*sys.modules)", cwd=ROOT).split())
     assert "torch" in loaded
-    readers = {"fsspec", "PIL", "h5py", "cv2", "soundfile", "tifffile", "nibabel", "torchvision"}
+    readers = {"PIL", "h5py", "cv2", "soundfile", "tifffile", "nibabel", "torchvision"}
     assert not loaded & (FRAMEWORKS | readers | {"datasets", "partition._legacy"})

@@ -81,8 +81,9 @@ def where_it_was_pickled(stored, monkeypatch):
 
 def test_pickles_open_and_can_be_pickled_again(where_it_was_pickled):
     pytest.importorskip("numpy._core", reason="NumPy 1.26.0 opens no pickle of NumPy 2")
-    old, new = pickle.loads(Path("objects.pickle").read_bytes()), release.pickled("meta.csv")
+    old = pickle.loads(Path("objects.pickle").read_bytes())
     for found in (old, pickle.loads(pickle.dumps(old))):
+        new = release.pickled("meta.csv")
         assert list(found) == list(new)
         for name, value in found.items():
             assert type(value) is type(new[name])

@@ -103,21 +103,22 @@ def go_on(rank, mode, state):
 
 
 def pickled(meta):
-    exchanged = PreloadedDataset(range(12), ragged)
+    """Each `fold=` is the one that the release made by itself."""
+    exchanged = PreloadedDataset(range(12), ragged, fold=partition(12))
     exchanged.exchange(1, 0.5)
     own = Own(12, rank=0, world_size=2)
     own.meta = Table(meta, columns=["id", "a"], dtype={"a": "float32"}, header=0)
     len(own.meta)
-    loader = FoldLoader(PreloadedDataset(range(12)), 5, shuffle=True)
+    loader = FoldLoader(PreloadedDataset(range(12), fold=partition(12)), 5, shuffle=True)
     loader.set_epoch(2)
     return {
         "fold": explicit_fold(),
         "list": PackedList([*map(ragged, range(5)), None, [1, "a"], torch.ones(2).bfloat16()]),
         "empty list": PackedList([]),
         "dataset": PreloadedDataset(range(12), ragged, fold=explicit_fold(), transform=len),
-        "table": PreloadedDataset(meta),
+        "table": PreloadedDataset(meta, fold=partition(Table(meta))),
         "exchanged": exchanged,
-        "shared": PreloadedDataset(range(12), ragged, shared=True),
+        "shared": PreloadedDataset(range(12), ragged, fold=partition(12), shared=True),
         "own class": own,
         "sampler": FoldSampler(own),
         "loader": loader,
