@@ -1,6 +1,6 @@
 """EntryFile: a store in a file that is whole and ours, or is not used.
 
-docs/cache.md describes the format.
+docs/contributing.md describes the format.
 """
 
 from __future__ import annotations
@@ -20,9 +20,12 @@ from partition._store.store import HEADER, Store
 from partition._system.checksum import checksum
 from partition._system.segment import OPEN_FLAGS, Segment, writing_to
 
-VERSION = 2
+VERSION = 3
 _MAGIC = b"partitn\n"
 _HEAD = struct.Struct("<8sqqq32sq32s")
+
+Note = dict[str, Any]  # what a load knows of its samples: their number, fold and errors
+Record = dict[str, Any]  # the evidence, as JSON holds it
 
 
 class _Head(NamedTuple):
@@ -42,7 +45,7 @@ class Damaged(Exception):
 
 class Found(NamedTuple):
     store: Store
-    note: Any
+    note: Note
 
 
 class EntryFile:
@@ -50,7 +53,8 @@ class EntryFile:
 
     def __init__(self, path: Path, key: str, version: int = VERSION) -> None:
         _require_ours(path, path.stat())
-        self.segment, self._key = open_segment(path), key
+        self.segment = open_segment(path)
+        self._key = key
         status = os.fstat(self.segment.fileno())
         _require_ours(path, status)  # it may have been replaced in between
         self.size = status.st_size
@@ -65,34 +69,30 @@ class EntryFile:
         if min(head[2:4]) < 0 or head.offset + head.length + head.label_length != self.size:
             raise Damaged("is truncated or damaged")
 
-    def evidence(self) -> Any:
+    def record(self) -> Record:
         start = self._head.offset + self._head.length
         label = os.pread(self.segment.fileno(), max(0, self.size - start), start)
         if hashlib.sha256(label).digest() != self._head.label_hash:
             raise Damaged("is damaged")
-        return self._ours(json.loads(label))["evidence"]
+        record: Record = self.parsed(label)["evidence"]
+        return record
 
     def samples(self, threads: int) -> Found:
         try:
-            about = pickle.loads(self._verified(threads)[self._head.offset :])
+            about = pickle.loads(self.verified(threads)[1])
         except (ImportError, AttributeError) as error:
             raise Damaged(f"holds a class that is gone ({error})") from None
-        return Found(Store(self.segment, HEADER, from_plain(about["schema"])), about["note"])
+        return Found(Store(self.segment, from_plain(about["schema"])), about["note"])
 
-    def records(self, threads: int) -> tuple[memoryview, Any, Any]:
-        """Return the content, the layout and the note of a file in format 1."""
-        memory = self._verified(threads)
-        about = self._ours(json.loads(bytes(memory[self._head.offset :])))
-        layout = about["layout"]
-        return memory[layout[1] : layout[3]], layout, about["note"]
-
-    def _verified(self, threads: int) -> memoryview:
+    def verified(self, threads: int) -> tuple[memoryview, memoryview]:
+        """Return the file up to its label, and the description in it."""
         memory = self.segment.map(self._head.offset + self._head.length)
         if checksum(memory[HEADER:], threads) != self._head.checksum:
             raise Damaged("is damaged")
-        return memory
+        return memory, memory[self._head.offset :]
 
-    def _ours(self, about: Any) -> Any:
+    def parsed(self, text: bytes) -> dict[str, Any]:
+        about: dict[str, Any] = json.loads(text)
         if about["key"] != self._key:
             raise Damaged("holds other data than its name says")
         return about
@@ -102,11 +102,11 @@ def open_segment(path: Path) -> Segment:
     return Segment(os.open(path, os.O_RDONLY | OPEN_FLAGS), str(path.parent))
 
 
-def seal(store: Store, note: Any, key: str, evidence: Any, threads: int) -> None:
+def seal(store: Store, note: Note, key: str, record: Record, threads: int) -> None:
     """Make a whole entry of the file that `store` lies in."""
     segment, offset = store.segment, store.end
     about = pickle.dumps({"schema": to_plain(store.schema), "note": note}, 4)
-    label = json.dumps({"key": key, "evidence": evidence}).encode()
+    label = json.dumps({"key": key, "evidence": record}).encode()
     segment.write(offset, about + label)
     body = checksum(segment.map(offset + len(about))[HEADER:], threads)
     hashed = hashlib.sha256(label).digest()

@@ -1,7 +1,7 @@
 """A digest of a value or a function, which changes when what it would compute may change.
 
-A class of ours that holds open files or mapped memory says what stands for it, in a method
-`cache_identity()`.
+Our own objects count by what a user can see of them, or by what they store in a pickle, so that
+no private name enters a digest.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,12 +38,15 @@ from partition._disk.arrays import parts_of_array
 from partition._disk.bytecode import Import, Read, code_digest, codes_in, imports_in, reads_in
 from partition._disk.graph import SCALARS, Graph, Opaque, Raw, Unordered
 from partition._disk.modules import SCRIPT, Module, Watch
-from partition._disk.released import RELEASED_NAMES, has_identity
+from partition._order.fold import Fold
+from partition._sources.files import Files, catalog_of
+from partition._sources.tables import Table, reader_of
 from partition._store.schema import kinds_in, to_plain
 from partition._store.store import Store
+from partition._system.pickles import Stored
 from partition._system.stamps import LocalFile
 
-__all__ = ["RELEASED_NAMES", "Opaque", "Walk", "fingerprint", "full_fingerprint"]
+__all__ = ["Identity", "Opaque", "Walk", "fingerprint", "full_fingerprint", "unhooked"]
 
 _SPECIAL_MEMBERS = ("__call__", "__getitem__", "__new__", "__pydantic_fields__")
 # A cache, and the function behind the annotations, which closes over the class's whole namespace.
@@ -51,6 +54,13 @@ _IGNORED = ("_abc_impl", "__annotate__", "__annotate_func__")
 _EVALUATORS = ("eval", "exec", "globals")
 _FEW = 256
 _DISPATCHER = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+
+
+class Identity(NamedTuple):
+    """Stands for an object of ours that holds open files or mapped memory."""
+
+    facts: object
 
 
 def fingerprint(value: Any) -> str:
@@ -59,20 +69,13 @@ def fingerprint(value: Any) -> str:
     >>> fingerprint(lambda x: x + 1) == fingerprint(lambda x: x + 2)
     False
     """
-    walk = Walk(Watch())
-    digest = walk.digest(value)
-    if walk.gaps:
-        raise Opaque(walk.gaps[0])
-    return digest
+    return Walk(Watch()).whole_digest(value)
 
 
 def full_fingerprint(value: Any) -> str:
     """Return a digest that also changes with the modules and libraries that the value reaches."""
     watch = Watch()
-    walk = Walk(watch)
-    digest = walk.digest(value)
-    if walk.gaps:
-        raise Opaque(walk.gaps[0])
+    digest = Walk(watch).whole_digest(value)
     return hashlib.sha256(ascii([digest, watch.digests()]).encode()).hexdigest()
 
 
@@ -87,7 +90,9 @@ class Walk:
         self.files: set[LocalFile] = set()
         self.imported: set[str] = set()  # submodules that only this visit has imported
         self.may_reach_any_module = False
-        self._watch, self._follows_names, self._graph = watch, follows_names, Graph(self._parts)
+        self._watch = watch
+        self._follows_names = follows_names
+        self._graph = Graph(self._parts)
         # What has a name is digested apart and in the order of the names, so that the order in
         # which a set leads to it does not matter.
         self._named: list[tuple[tuple[Any, ...], Iterable[Any]]] = []
@@ -97,8 +102,16 @@ class Walk:
         self._held: dict[int, Module] = {}
         self._words = self._graph.words
 
+    def whole_digest(self, value: Any) -> str:
+        """Return the digest, or raise Opaque if it would have gaps."""
+        digest = self.digest(value)
+        if self.gaps:
+            raise Opaque(self.gaps[0])
+        return digest
+
     def digest(self, value: Any) -> str:
-        digest, taken = hashlib.sha256(self._graph.digest(value)), set[tuple[int, str]]()
+        digest = hashlib.sha256(self._graph.digest(value))
+        taken: set[tuple[int, str]] = set()
         while True:
             while self._named:
                 name, parts = heapq.heappop(self._named)
@@ -127,6 +140,7 @@ class Walk:
         return label
 
     def _parts(self, value: Any) -> Iterable[Any]:
+        value = unhooked(value)
         kind = type(value)
         if kind is FunctionType and value.__code__ is _DISPATCHER:  # whose cache comes and goes
             return ["singledispatch", dict(value.registry)]
@@ -147,16 +161,30 @@ class Walk:
             return ["file", os.path.abspath(value.path), value.size, value.modified]
         if kind is Store:
             return self._store(value)
-        if has_identity(kind):
-            return ["ours", value.cache_identity()]
+        if kind is Identity:
+            return ["ours", value.facts]
+        if issubclass(kind, Stored):
+            return self._ours(value)
         if (inner := _wrapped(value)) is not None:
             return [kind, *inner]
         return parts_of_array(value) or self._pickled(value)
 
+    def _ours(self, value: Any) -> list[Any]:
+        kind = type(value)
+        others = {name: held for name, held in vars(value).items() if name not in value._packed}
+        if isinstance(value, Table):
+            return [kind, reader_of(value).cache_identity(), others]
+        if isinstance(value, Files):
+            return [kind, catalog_of(value).cache_identity(), others]
+        if isinstance(value, Fold):
+            return [kind, repr(value), value.indices, value.is_padding]
+        _, *parts = value.__reduce_ex__(4)
+        return ["stored", *parts]
+
     def _store(self, store: Store) -> Iterator[Any]:
         if "pickle" in kinds_in(store.schema):  # equal objects can have other pickles
             for start in range(0, len(store), _FEW):
-                samples = store.rows.take(slice(start, start + _FEW)).samples()
+                samples = store.take(slice(start, start + _FEW)).samples()
                 yield Raw(Graph(self._parts).digest(samples))
         else:
             yield to_plain(store.schema)
@@ -197,7 +225,7 @@ class Walk:
     def _class(self, kind: type) -> Iterable[Any]:
         module, name = self._meet(_module_of(kind)), kind.__qualname__
         if module.name.startswith("partition."):
-            return ["class", RELEASED_NAMES.get(name, name)]
+            return ["class", self._own_name(name)]
         is_named, is_own = module.scope.get(name) is kind, self._watch.library(module) is None
         if is_named and is_own and self._follows_names:
             return self._defer((module.name, name), self._members(kind))
@@ -207,6 +235,9 @@ class Walk:
         if not is_named and (is_own or (is_made and has_code)):
             return self._members(kind)
         return ["class", module.name, name]
+
+    def _own_name(self, name: str) -> str:
+        return name
 
     def _members(self, kind: type) -> Iterator[Any]:
         yield from (kind.__qualname__, kind.__bases__, type(kind), _field_types(kind))
@@ -218,6 +249,8 @@ class Walk:
 
     def _function(self, function: FunctionType) -> Iterable[Any]:
         module, name = self._meet(Module.of(function.__globals__)), function.__qualname__
+        if module.name.startswith("partition.") and not function.__closure__:
+            return ["function", name]  # its code changes from release to release
         is_followed = self._follows_names and self._watch.library(module) is None
         parts = self._definition(function, module if is_followed else None)
         is_named = is_followed and module.scope.get(name) is function
@@ -296,6 +329,17 @@ class Walk:
             __import__(name, fromlist=taken)
             self.imported |= sys.modules.keys() - before
             yield from (getattr(imported, each) for each in taken)
+
+
+def unhooked(value: Any) -> Any:
+    """Return the function that a wrapper of ours stands in for, since both give the same."""
+    kind = type(value)
+    if kind is FunctionType:
+        is_ours = value.__code__.co_filename.startswith(_PACKAGE)
+    else:
+        is_ours = str(kind.__module__).startswith("partition._memo.")
+        is_ours = is_ours and "__call__" in vars(kind)
+    return getattr(value, "__wrapped__", value) if is_ours else value
 
 
 def _module_of(value: Any) -> Module:

@@ -21,15 +21,18 @@ from partition._system.segment import Segment
 
 def migrate(content: Any, layout: Any, segment: Segment | None = None) -> Store:
     """`content` runs from the first record on, and `layout` is as it was stored."""
+    return store_of(encode(samples_in(content, layout)), segment)
+
+
+def samples_in(content: Any, layout: Any, chosen: Any = slice(None)) -> Iterator[Any]:
     length, base, _, _, templates, lanes = layout
     memory = memoryview(content)
     starts, _, kinds = (
         np.frombuffer(memory, dtype, length, at - base) if dtype else np.full(length, constant)
         for dtype, at, constant in lanes
     )
-    records = zip(map(int, starts), map(templates.__getitem__, kinds), strict=True)
-    samples = (_hang(tree, _leaves(memory, at - base, leaves)) for at, (tree, leaves) in records)
-    return store_of(encode(samples), segment)
+    records = zip(map(int, starts[chosen]), map(templates.__getitem__, kinds[chosen]), strict=True)
+    return (_hang(tree, _leaves(memory, at - base, leaves)) for at, (tree, leaves) in records)
 
 
 def _leaves(memory: memoryview, at: int, leaves: Any) -> Iterator[Any]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, count
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from partition._load.budget import Budget, Limits
 from partition._load.fetching import Guarded
 from partition._load.processes import in_processes
 from partition._load.progress import Progress
-from partition._load.threads import Stopped, in_order
+from partition._load.recording import Recording
+from partition._load.threads import Result, Stopped, in_order
 from partition._order.sharding import digest
 from partition._sources.frames import FrameSource
 from partition._sources.kinds import is_scanned
@@ -46,6 +47,22 @@ class Pipeline:
     threads: int = 1
     workers: int = 0
     progress: bool | None = False
+    recording: Recording | None = None  # of what the user's functions read, for a cache entry
+
+    @cached_property
+    def load(self) -> Callable[[Any], Any] | None:
+        load = self.apply.load
+        if load is None or self.recording is None:
+            return load
+        return self.recording.of(load, yields=self.apply.flatten and not self.apply.batched)
+
+    @cached_property
+    def users_fetch(self) -> Callable[[int], Any] | None:
+        """What gives a row, if that runs code of the user's, as a Dataset does."""
+        if getattr(self.source, "is_thread_safe", True):
+            return None
+        fetch = cast(IndexedSource, self.source).__getitem__
+        return fetch if self.recording is None else self.recording.of(fetch)
 
     def scratch(self) -> Segment:
         return Segment.create(self.folder, self.limits.tag)
@@ -71,6 +88,8 @@ class Pipeline:
             results = self._stages(rows, blocks, run, pace, bar, stack) if len(rows) else ()
             for loaded in results:
                 self.ranks.check()
+                if self.recording is not None:
+                    self.recording.require_named()
                 pace.note(loaded)
                 done += loaded.done
                 bar.reach(done)
@@ -87,7 +106,7 @@ class Pipeline:
         bar: Progress,
         stack: ExitStack,
     ) -> Iterator[Loaded]:
-        source, apply = self.source, self.apply
+        source, apply = self.source, replace(self.apply, load=self.load)
         if apply.batched and isinstance(source, TableSource | FrameSource):
             chunks = reading.of_frames(source, rows, pace)
         elif is_scanned(source):
@@ -99,7 +118,7 @@ class Pipeline:
         else:
             indexed = cast(IndexedSource, source)
             stack.enter_context(indexed.fetching(rows))
-            apply = replace(apply, fetch=indexed.__getitem__)
+            apply = replace(apply, fetch=self.users_fetch or indexed.__getitem__)
             if not indexed.is_thread_safe and (self.threads > 1 or apply.batched):
                 apply = replace(apply, fetch=Guarded(apply.fetch, may_relax=apply.load is None))
             chunks = reading.by_index(rows, pace)
@@ -137,7 +156,7 @@ class Pipeline:
             work = partial(_run_whole, apply)
             if self.workers:
                 salt = f"{apply.rank} {digest(rows[:1024])}".encode()
-                made = in_processes(work, chunks, min(self.workers, len(rows)), salt, check)
+                made = self.in_workers(work, chunks, min(self.workers, len(rows)), salt)
             else:
                 made = in_order(work, chunks, min(self.threads, len(rows)), check)
             with closing(made):
@@ -152,6 +171,15 @@ class Pipeline:
 
         for chunk in chunks:
             yield from apply.run(chunk, encoder, tick if bar.is_shown else check)
+
+    def in_workers(
+        self, work: Callable[[Chunk], Result], chunks: Iterator[Chunk], count: int, salt: bytes
+    ) -> Generator[Result, None, None]:
+        check = self.ranks.check
+        if self.recording is None:
+            return in_processes(work, chunks, count, salt, check)
+        sending = self.recording.sending(work)
+        return self.recording.received(in_processes(sending, chunks, count, salt, check))
 
     def budget(self, length: int, rows: Index | None = None) -> Budget | None:
         """Return what watches `length` samples. Without their `rows`, no mean size is sure."""

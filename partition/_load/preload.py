@@ -20,19 +20,20 @@ from typing import Any
 
 from partition._comm import sharing
 from partition._comm.collective import Collective, alone, together
-from partition._disk.entry import Entry
-from partition._disk.entry_file import Found
-from partition._disk.key import entry_for
+from partition._disk.entry_file import Found, Note
+from partition._disk.key import named_files
 from partition._load import digests, filling, uneven
 from partition._load.apply import Apply
 from partition._load.arguments import Arguments
 from partition._load.budget import Limits
+from partition._load.caching import Cache, require_support
+from partition._load.checks import LoadChecks
 from partition._load.fold_placement import FoldPlacement
-from partition._load.identity import Identified, named_files
 from partition._load.job_placement import JobPlacement
-from partition._load.pipeline import Pipeline
+from partition._load.pipeline import Parcels, Pipeline
 from partition._load.placement import Placement
 from partition._load.plan import FoldPlan, Plan, StretchPlan, slots_of
+from partition._load.recording import Recording
 from partition._load.uneven import Unrouted
 from partition._order.fold import Fold, note_content, spec_of
 from partition._order.held import are_on, check_source
@@ -48,8 +49,6 @@ from partition._store.writer import Spool
 from partition._system.limits import share_of_cores
 from partition._system.pages import trim_heap
 from partition._system.sizes import parse_size
-
-Note = dict[str, Any]  # what a cache entry remembers of its load
 
 
 def preload(data: Any, arguments: Arguments) -> Placement:
@@ -97,8 +96,10 @@ class _Preload:
         self.source = data if isinstance(data, Deferred) else self._parsed(data)
         self.is_uneven = bool(arguments.flatten or arguments.max_errors or self.source is data)
         self.state_digest = digests.state_digest(self.source)
+        self.checks = LoadChecks(is_on=not arguments.freeze)
         self.folder = None
         if arguments.cache is not None:
+            require_support()
             self.folder = os.path.abspath(os.path.expanduser(arguments.cache))
 
     def _parsed(self, data: Any) -> Source:
@@ -114,8 +115,9 @@ class _Preload:
             content = digests.values_digest(self.source, rows)
         self._agree(content)
         pipeline = self._pipeline()
-        entry = None if self.folder is None else self._entry(pipeline.limits)
-        fold, store, note = self._reopen(entry) or self._load(pipeline, entry)
+        self.name = f"{content} by {digests.load_name(arguments.load)}"
+        cache = None if self.folder is None else self._cache(pipeline)
+        fold, store, note = self._reopen(cache) or self._load(pipeline, cache)
         placement = self._place(fold, store, pipeline)
         placement.errors = tuple(note.get("errors", ()))
         placement.split_among = self.split_among
@@ -159,6 +161,7 @@ class _Preload:
             arguments.threads or 1,
             arguments.num_workers,
             arguments.progress,
+            None if self.folder is None else Recording(arguments.cache_key is not None),
         )
 
     def _limits(self) -> Limits:
@@ -210,33 +213,24 @@ class _Preload:
             held += [identity, fold.epoch, fold.rank, fold.world_size]
         return held
 
-    def _entry(self, limits: Limits) -> Entry:
-        arguments = self.arguments
-        assert arguments.cache is not None
-        return entry_for(
-            arguments.cache,
-            Identified(self.source),
-            self.fields,
-            arguments.load,
-            arguments.cache_key,
-            self._held(),
-            min(16, share_of_cores(limits.ranks)),
-            self.ranks.all_gather,
-        )
+    def _cache(self, pipeline: Pipeline) -> Cache:
+        threads = min(16, share_of_cores(pipeline.limits.ranks))
+        return Cache(pipeline, self.arguments, self.fields, self._held(), self.checks, threads)
 
-    def _reopen(self, entry: Entry | None) -> tuple[Fold, Store, Note] | None:
+    def _reopen(self, cache: Cache | None) -> tuple[Fold, Store, Note] | None:
         """Return this rank's entry if all have theirs, since ranks that work together all load.
 
         Its note holds the number of rows, so that the fold of those is known without counting.
         """
-        if entry is None:
+        if cache is None:
             return None
-        found = entry.open()
+        found = cache.open(self._mates if self._is_remote else None)
         opened = None if found is None else self._as_held(found)
         note = None if opened is None else opened[2] | {"fold": None}
         if any(theirs != note for theirs in self.ranks.all_gather(note)) or opened is None:
             return None
         self._agree_on(opened[0])
+        self.checks.compare(self.ranks, self.world, self.name)
         uneven.require_few(opened[2].get("errors", []), self.arguments.max_errors)
         return opened
 
@@ -260,7 +254,7 @@ class _Preload:
             return fold
         return uneven.fold_over(fold, note["samples"], note["errors"], self.arguments.flatten)
 
-    def _load(self, pipeline: Pipeline, entry: Entry | None) -> tuple[Fold, Store, Note]:
+    def _load(self, pipeline: Pipeline, cache: Cache | None) -> tuple[Fold, Store, Note]:
         arguments, ranks = self.arguments, self.ranks
         unrouted = None
         if isinstance(self.source, Deferred):
@@ -275,9 +269,9 @@ class _Preload:
             uneven.require_samples(fold, unrouted, arguments.flatten)
             note |= {"samples": unrouted.total, "errors": unrouted.errors}
             fold = self._final_fold(fold, note)
-        if entry is not None:
+        if cache is not None:
             note["fold"] = None if arguments.shared else _fold_name(fold)
-        return fold, self._fill(pipeline, fold, unrouted, entry, note), note
+        return fold, self._fill(pipeline, fold, unrouted, cache, note), note
 
     def _fold_of_source(self, pipeline: Pipeline) -> Fold:
         source, ranks = self.source, self.ranks
@@ -293,13 +287,13 @@ class _Preload:
         arguments = self.arguments
         spool = self.on_failure.enter_context(closing(Spool(pipeline.scratch())))
         return uneven.load_share(
-            pipeline, spool, fold, parts, arguments.max_errors, arguments.cooperative
+            pipeline, self.checks, spool, fold, parts, arguments.max_errors, arguments.cooperative
         )
 
     def _build_once(self, pipeline: Pipeline) -> tuple[Fold, Unrouted]:
         """Have rank 0 make the samples. The original is gone before they travel."""
         arguments, ranks = self.arguments, self.ranks
-        data = uneven.built(self.source.data) if ranks.rank == 0 else []
+        data = uneven.built(self.source.data, pipeline.recording) if ranks.rank == 0 else []
         has_rows = arguments.fold is not None and spec_of(arguments.fold).sharding.rows is not None
         has_steps = arguments.load or self.fields or arguments.flatten or arguments.max_errors
         pipeline = replace(pipeline, limits=replace(pipeline.limits, ranks=1))
@@ -323,7 +317,7 @@ class _Preload:
         pipeline: Pipeline,
         fold: Fold,
         unrouted: Unrouted | None,
-        entry: Entry | None,
+        cache: Cache | None,
         note: Note,
     ) -> Store:
         arguments, ranks = self.arguments, self.ranks
@@ -343,13 +337,23 @@ class _Preload:
             parcels = filling.dealt_samples(pipeline, plan, spec_of(fold).sharding)
         else:
             parcels = filling.own_samples(pipeline, plan)
-        destination = filling.Destination(pipeline, entry, note, self.on_failure)
+        if unrouted is None:
+            parcels = self.checks.of(parcels, pipeline, plan.rows, spec_of(fold).sharding)
+        parcels = self._then_pooled(parcels, cache)
+        destination = filling.Destination(pipeline, cache and cache.entry, note, self.on_failure)
         if not arguments.shared:
             store = destination.write_alone(parcels, plan.length)
             return store.with_slots(plan.fold_slots)
         if arguments.shared != "job":
             sharing.warn_of_copies(ranks, self._mates)
         return destination.write_with(self._mates, parcels, plan.length)
+
+    def _then_pooled(self, parcels: Parcels, cache: Cache | None) -> Parcels:
+        """Once all samples have come, and before any is committed, the ranks compare notes."""
+        yield from parcels
+        self.checks.compare(self.ranks, self.world, self.name)
+        if cache is not None:
+            cache.pool_reads()
 
     def _place(self, fold: Fold, store: Store, pipeline: Pipeline) -> Placement:
         if self._is_remote:
@@ -358,7 +362,7 @@ class _Preload:
             return Placement(fold, store, self.state_digest)
         placement = FoldPlacement(fold, store, self.state_digest, self.folder)
         if len(store) < spec_of(fold).sharding.real(fold.rank):
-            placement.pipeline = replace(pipeline, ranks=alone(), progress=False)
+            placement.pipeline = replace(pipeline, ranks=alone(), progress=False, recording=None)
         return placement
 
 

@@ -17,8 +17,10 @@ from torch.utils.data import IterableDataset
 
 from partition._comm.collective import Collective
 from partition._load.apply import RowError
+from partition._load.checks import LoadChecks
 from partition._load.pipeline import Pipeline
 from partition._load.reading import BATCH_ROWS
+from partition._load.recording import Recording
 from partition._order.fold import Fold, spec_of
 from partition._order.shuffles import Index, index_type, pick
 from partition._order.strata import class_codes
@@ -39,7 +41,13 @@ class Unrouted(NamedTuple):
 
 
 def load_share(
-    pipeline: Pipeline, spool: Spool, fold: Fold, parts: int, most_errors: int, in_one_run: bool
+    pipeline: Pipeline,
+    checks: LoadChecks,
+    spool: Spool,
+    fold: Fold,
+    parts: int,
+    most_errors: int,
+    in_one_run: bool,
 ) -> Unrouted:
     """Load the rows that `fold` chooses on the first `parts` ranks."""
     rank, sharding = pipeline.ranks.rank, spec_of(fold).sharding
@@ -55,7 +63,8 @@ def load_share(
     errors: dict[int, RowError] = {}
     budget = pipeline.budget(len(rows))
     pending = 0  # the bytes of a row that is not finished
-    with closing(pipeline.run(rows, run=run)) as results:
+    results = pipeline.run(rows, run=run)
+    with checks.around(pipeline, rows, sharding), closing(results):
         for loaded in results:
             errors |= {error[0]: error for error in loaded.errors}
             if len(errors) > most_errors:
@@ -141,16 +150,16 @@ def error_frame(errors: Iterable[RowError]) -> pd.DataFrame:
     return frame.astype({"row": np.int64, "error": str})
 
 
-def built(make: Callable[[], Any]) -> Any:
+def built(make: Callable[[], Any], recording: Recording | None) -> Any:
     """Return what `make` gives: something indexed by number, or else an iterable."""
-    made = make()
+    made = make() if recording is None else recording.of(make)()
     is_sequence = hasattr(made, "__iter__") or hasattr(made, "__getitem__")
     if isinstance(made, Mapping | str | bytes) or not is_sequence:
         raise TypeError(
             f"build_once needs make() to return a Dataset or an iterable of samples, not a "
             f"{type(made).__name__}. If it holds several splits, return one."
         )
-    return made
+    return made if recording is None or is_indexed(made) else recording.each_of(made)
 
 
 def is_indexed(made: Any) -> bool:

@@ -134,9 +134,10 @@ class Recorder:
     (False, {'file': {'no such file': None}})
     """
 
-    def __init__(self) -> None:
+    def __init__(self, inodes: set[int] | None = None) -> None:
+        """Functions that hand open files to each other share their `inodes`."""
         _install()
-        self.inodes: set[int] = set()
+        self.inodes = set() if inodes is None else inodes
         self.running: list[None] = []  # a count that threads can share
         self._local = threading.local()
 

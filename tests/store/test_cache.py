@@ -19,14 +19,14 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 def logged(row):
     with open(os.environ["LOAD_LOG"], "a") as log:
-        log.write("x")
+        log.write(f"{row['id']}\n")
     return ragged(row["id"]) | {"pad": np.zeros(20_000, np.uint8)}
 
 
 def calls():
-    """Return how often `logged` has run since this was last asked."""
+    """Return for how many rows `logged` has run since this was last asked."""
     log = Path(os.environ["LOAD_LOG"])
-    count = len(log.read_text()) if log.exists() else 0
+    count = len(set(log.read_text().split())) if log.exists() else 0
     log.unlink(missing_ok=True)
     return count
 
@@ -63,7 +63,7 @@ def test_an_entry_is_used_only_if_nothing_has_changed(meta, cache):
     assert built(Table(meta, dtype={"a": "float32"})) == 60
     assert built(load=lambda row: logged(row)) == 60
     assert [built(fold=partition(60, seed=1)) for _ in range(2)] == [60, 0]
-    assert built(fold=partition(60, rank=1, world_size=2)) == 30
+    assert built(fold=partition(60, rank=1, world_size=2), freeze=True) == 30
     assert built(shared=True) == 60
     assert [built(cache_key=key) for key in "aab"] == [60, 0, 60]
     assert [built(frame(n)) for n in (9, 9, 10)] == [9, 0, 10]
@@ -106,14 +106,16 @@ DAMAGE = [
 @pytest.mark.parametrize("damage", DAMAGE, ids=range(len(DAMAGE)))
 def test_a_damaged_entry_is_rebuilt_with_a_warning(meta, cache, damage):
     expected = list(PreloadedDataset(meta, logged, cache=cache))
+    calls()
     (entry,) = cache.iterdir()
     data = bytearray(entry.read_bytes())
     damage(data)
     entry.write_bytes(data)
     with pytest.warns(UserWarning, match=f"{entry.name}.*rebuilt"):
         assert_same(list(PreloadedDataset(meta, logged, cache=cache)), expected)
+    assert calls() == 60
     PreloadedDataset(meta, logged, cache=cache)
-    assert calls() == 120
+    assert calls() == 0
 
 
 def test_an_entry_under_anothers_name_is_not_served(cache):
@@ -149,13 +151,13 @@ def one_job(rank, cache):
 
 
 def test_jobs_may_share_a_folder(cache):
-    assert on_ranks(3, one_job, cache, group=False) == [sampler_rows(300, 0, 1)] * 3
+    assert on_ranks(3, one_job, cache, group=False) == [list(range(300))] * 3
     assert len(list(cache.iterdir())) == 1
 
 
 def two_epochs(rank, meta, cache, options):
     os.environ["LOAD_LOG"] = f"{meta}.{rank}"
-    dataset = PreloadedDataset(meta, logged, cache=cache, **options)
+    dataset = PreloadedDataset(meta, logged, cache=cache, freeze=True, **options)
     loader = FoldLoader(dataset, 8, exchange=1.0, collate_fn=lambda s: [one["id"] for one in s])
     epochs = [loader.set_epoch(epoch) or ids(loader) for epoch in range(3)]
     assert epochs == [sampler_rows(60, rank, 3, epoch) for epoch in range(3)]
@@ -191,5 +193,6 @@ def test_a_version_1_entry_opens_whole(cache):
     entry.chmod(0o600)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        dataset = PreloadedDataset(list(range(6)), pytest.fail, cache=cache, cache_key="fixture")
-    assert_same(list(dataset), list(map(every_kind, sampler_rows(6, 0, 1))))
+        dataset = PreloadedDataset(list(range(6)), every_kind, cache=cache, cache_key="fixture")
+    assert len(list(cache.glob("*.trusted"))) == 1
+    assert_same(list(dataset), list(map(every_kind, range(6))))

@@ -135,10 +135,6 @@ IRRELEVANT = {
             "pk/g.py": "K = 1",
         },
     ),
-    "a lock that the first release did not see": (
-        "import h\ndef load(r, h=h):\n with h.lock: return r",
-        {"h.py": "import threading\nlock = threading.Lock()"},
-    ),
     "a name that only an annotation uses": (
         "class M:\n k = GIVEN\nclass A:\n k: int = 1\n m: M\nload = lambda r: r * A().k",
         {},

@@ -21,10 +21,12 @@ import pytest
 import torch.distributed as dist
 
 from partition import PreloadedDataset, Table, partition
-from partition._disk import drafts, entry
-from partition._disk.released import released_fingerprint
+from partition._disk import drafts
+from partition._legacy import entries
 from partition._legacy.format1 import migrate
+from partition._legacy.key1 import released_fingerprint
 from partition._system.checksum import checksum
+from support.data import sampler_rows
 from support.ranks import in_process, on_ranks
 
 pytestmark = pytest.mark.usefixtures("linux")
@@ -64,7 +66,7 @@ def on_two_machines(rank, cache, has_links):
         without_hard_links()
 
     def built():
-        kept.append(PreloadedDataset(range(40), drawn, shared=True, cache=cache))
+        kept.append(PreloadedDataset(range(40), drawn, shared=True, cache=cache, freeze=True))
         dist.barrier()
         return np.stack(list(kept[-1])).tolist(), mapped(cache), sorted(os.listdir(cache))
 
@@ -99,7 +101,7 @@ def as_separate_jobs(rank, cache, has_links):
     if not has_links:
         without_hard_links()
     fold = partition(3, rank=0, world_size=1)
-    data = PreloadedDataset(range(3), load, fold=fold, cache=cache, cache_key="v1")
+    data = PreloadedDataset(range(3), load, fold=fold, cache=cache, cache_key="v1", freeze=True)
     dist.barrier()
     return np.stack(list(data)).tolist(), mapped(cache)
 
@@ -113,7 +115,7 @@ def test_jobs_that_build_one_entry_at_once_keep_one(cache, has_links):
 
 def after_losing_one_entry(rank, cache):
     def built():
-        data = PreloadedDataset(range(8), drawn, cooperative=True, cache=cache)
+        data = PreloadedDataset(range(8), drawn, cooperative=True, cache=cache, freeze=True)
         return np.stack(list(data)).tolist(), mapped(cache)
 
     old, (name,) = built()
@@ -155,13 +157,13 @@ def test_a_name_held_by_a_process_that_was_killed_is_passed_over(cache):
 
 def test_a_restarted_pod_finds_its_entry_by_doing_what_the_error_says(tmp_path, write, monkeypatch):
     cache, path = tmp_path / "my cache", write("n\n1\n2\n")
-    cold = np.stack(list(PreloadedDataset(path, noise, cache=cache)))
+    cold = np.stack(list(PreloadedDataset(path, noise, cache=cache, freeze=True)))
     monkeypatch.setattr(socket, "gethostname", lambda: "pod-2")
     subprocess.run(["chmod", "-R", "g+rw", tmp_path], check=True)
     with pytest.raises(PermissionError, match="fsGroup") as refusal:
-        PreloadedDataset(path, noise, cache=cache)
+        PreloadedDataset(path, noise, cache=cache, freeze=True)
     subprocess.run(re.search("`(.*)`", str(refusal.value))[1], shell=True, check=True)
-    assert (np.stack(list(PreloadedDataset(path, noise, cache=cache))) == cold).all()
+    assert (np.stack(list(PreloadedDataset(path, noise, cache=cache, freeze=True))) == cold).all()
 
 
 def noise(row):
@@ -210,7 +212,7 @@ def test_no_credential_is_kept(cache):
 
 
 def test_windows_is_refused_before_anything_is_loaded(cache, monkeypatch):
-    monkeypatch.setattr("partition._disk.key.sys", type("sys", (), {"platform": "win32"}))
+    monkeypatch.setattr("partition._load.caching.sys", type("sys", (), {"platform": "win32"}))
     with pytest.raises(RuntimeError, match=r"does not work on Windows.*WSL"):
         PreloadedDataset([1], pytest.fail, cache=cache)
     assert not cache.exists()
@@ -245,7 +247,8 @@ def with_readers(rank, folder, is_release=False):
 def test_a_released_entry_is_trusted_once_and_does_not_come_back(tmp_path, write, cache, old, new):
     def run(edit, *args):
         write(edit("K = 1"), "pk/h.py")
-        code = "def pick(a, b): return a\ndef load(r):\n from pk import h\n return pick(a=h.K, b=2)"
+        code = "def pick(a, b): return a\ndef load(r):\n from pk import h\n"
+        code += " return 2 // (pick(a=h.K, b=2) - 1)"  # cannot be compared until it is edited
         write(edit(code), "readers.py")
         return in_process(with_readers, tmp_path, *args)
 
@@ -253,7 +256,7 @@ def test_a_released_entry_is_trusted_once_and_does_not_come_back(tmp_path, write
         return text.replace(old, new)
 
     def remove_all_new_entries():
-        for path in cache.glob("*.2.fold"):
+        for path in cache.glob("*.3.fold"):
             path.unlink()
 
     write("", "pk/__init__.py")
@@ -265,19 +268,23 @@ def test_a_released_entry_is_trusted_once_and_does_not_come_back(tmp_path, write
     assert run(str) == "released"
 
 
+def gone(row):
+    raise FileNotFoundError(row)
+
+
 def migrating(rank, cache, has_locks):
     def counted(*args):
         copies.append(1)
         return migrate(*args)
 
-    copies, entry.migrate = [], counted
+    copies, entries.migrate = [], counted
     if not has_locks:
         drafts.try_lock = lambda descriptor: None
-        entry.migrate = lambda *args: (dist.barrier(), counted(*args))[1]
+        entries.migrate = lambda *args: (dist.barrier(), counted(*args))[1]
     dist.barrier()
     os.environ["GROUP_RANK"] = str(rank)
     source = list(range(6))
-    data = PreloadedDataset(source, pytest.fail, shared=True, cache=cache, cache_key="v1")
+    data = PreloadedDataset(source, gone, shared=True, cache=cache, cache_key="v1")
     return [sample["numbers"][0] for sample in data], mapped(cache), len(copies)
 
 
@@ -291,8 +298,8 @@ def test_ranks_that_migrate_one_entry_at_once_map_one_file(cache, has_locks):
     struct.pack_into("32s", data, 32, checksum(memoryview(data)[4096:]))
     path.write_bytes(data)
     samples, maps, copies = zip(*on_ranks(3, migrating, cache, has_locks), strict=True)
-    assert samples == (list(partition(6)),) * 3
-    assert maps == ([each.name for each in cache.glob("*.2.fold")],) * 3
+    assert samples == (sampler_rows(6, 0, 1),) * 3
+    assert maps == ([each.name for each in cache.glob("*.3.fold")],) * 3
     assert (len(maps[0]), sum(copies), path.read_bytes()) == (1, 1 if has_locks else 3, data)
 
 
@@ -300,5 +307,5 @@ def test_a_released_entry_in_a_read_only_folder_opens_with_a_warning(cache, monk
     put_released_entry(cache, ("cache_key", "v1"), ["default", 0, 1])
     monkeypatch.setattr(os, "access", lambda path, mode: False)
     with pytest.warns(UserWarning, match="read-only"):
-        data = PreloadedDataset(list(range(6)), pytest.fail, cache=cache, cache_key="v1")
+        data = PreloadedDataset(list(range(6)), gone, cache=cache, cache_key="v1")
     assert ([s["numbers"][0] for s in data], len(os.listdir(cache))) == (list(data.fold), 1)

@@ -4,6 +4,7 @@ import os
 import random
 import sqlite3
 import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -195,6 +196,10 @@ class Stored(Dataset):
         return self.connection.execute("select value()").fetchone()[0]
 
 
+def frozen(source, cache, **options):
+    return PreloadedDataset(source, cache=cache, cache_key="v1", freeze=True, **options)
+
+
 def test_datasets_that_hide_their_state_are_told_apart_by_rows_and_draw_as_a_loop_would(cache):
     def seeded(build):
         random.seed(5), torch.manual_seed(5)
@@ -203,15 +208,15 @@ def test_datasets_that_hide_their_state_are_told_apart_by_rows_and_draw_as_a_loo
     for value in (10, 20):
         source = Stored(value)
         expected = seeded(lambda: [source[0] for _ in range(40)])  # noqa: B023
-        assert seeded(lambda: PreloadedDataset(source, cache=cache, cache_key="v1")) == expected  # noqa: B023
+        assert seeded(partial(frozen, source, cache)) == expected
     for value in (10, 20):
-        assert value <= PreloadedDataset(Stored(value), cache=cache, cache_key="v1")[0] < value + 2
+        assert value <= frozen(Stored(value), cache)[0] < value + 2
     assert entries(cache) == 2
 
 
 def test_rows_that_never_repeat_do_not_prevent_a_warm_start(cache):
     for _ in range(2):
-        PreloadedDataset(Stored(0, random.SystemRandom().random), cache=cache, cache_key="v1")
+        frozen(Stored(0, random.SystemRandom().random), cache)
     assert entries(cache) == 1
 
 
@@ -242,7 +247,7 @@ def test_a_dataset_that_differs_at_every_start_is_told_the_way_out(cache):
 def together(rank, cache):
     def built(source):
         READS.clear()
-        return list(PreloadedDataset(source, shared=True, cache=cache, cache_key="v1")), len(READS)
+        return list(frozen(source, cache, shared=True)), len(READS)
 
     def knowing_its_rank():
         source = Scaled(3)
@@ -263,4 +268,4 @@ def test_the_name_of_an_entry_stays_the_same(cache):
     source = [{"n": 1, "x": np.arange(3, dtype="<i4")}, {"n": 2**70, "x": ("a", None, 0.5)}]
     fold = partition(2, rank=1, world_size=2)
     PreloadedDataset(source, as_text, fold=fold, columns=["n"], cache=cache, cache_key="v1")
-    assert os.listdir(cache) == ["2604439916861eada2ed3c254da22cff-0.2.fold"]
+    assert os.listdir(cache) == ["2604439916861eada2ed3c254da22cff-0.3.fold"]

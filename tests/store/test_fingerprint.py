@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from partition._disk.fingerprint import Opaque, fingerprint
-from partition._disk.released import released_fingerprint
+from partition._legacy.key1 import released_fingerprint
 from support.programs import run
 
 MODULE = """
@@ -232,8 +232,8 @@ def test_the_released_digest_is_kept_and_soon_gives_up_on_what_would_never_end(m
     with pytest.raises(Opaque, match="refer to each other"):
         released_fingerprint(linked(complete(12), Counted))
     assert len(VISITS) < 10_000
-    monkeypatch.setattr("partition._disk.released._STEPS", 1000)
-    monkeypatch.setattr("partition._disk.released._FIRST_TRY", 1000)
+    monkeypatch.setattr("partition._legacy.key1._STEPS", 1000)
+    monkeypatch.setattr("partition._legacy.key1._FIRST_TRY", 1000)
     shared = (1, 2, [3])
     assert released_fingerprint([{"n": n, "shared": shared} for n in range(5000)])
 

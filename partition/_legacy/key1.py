@@ -1,7 +1,6 @@
-"""The digest by which the first release named its entries. It is a stored format.
+"""The digest by which release 9c5761a named its entries, in format 1.
 
-It misses some changes, and visits an object once for each path to it. So it serves only to find
-those entries, and to tell what that release refused to cache.
+It misses some changes, and visits an object once for each path to it.
 """
 
 from __future__ import annotations
@@ -18,14 +17,17 @@ import sys
 import sysconfig
 import types
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from partition._disk.fingerprint import unhooked
 from partition._disk.graph import Opaque
+from partition._legacy.key2 import RELEASED_NAMES, fold_state
+from partition._order.fold import Fold
 from partition._store.encoding import as_array
-from partition._store.store import Store
+from partition._system.pickles import Stored
 
 _SPELLED = (type(None), type(...), bool, int, float, complex, str, bytes, range)
 _BOOKKEEPING = {
@@ -36,34 +38,25 @@ _BOOKKEEPING = {
     "__slotnames__",
     "_abc_impl",
 }
-# Keys and pickles know our classes by the names that they were released under.
-RELEASED_NAMES = {
-    "Exchange": "partition._folds.plan.Step",
-    "Fold": "partition._folds.fold.Fold",
-    "FoldLoader": "partition._loading.loader.FoldLoader",
-    "FoldSampler": "partition._loading.sampler.FoldSampler",
-    "PreloadedDataset": "partition._loading.dataset.PreloadedDataset",
-    "Sharding": "partition._folds.plan.Plan",
-    "Table": "partition._tables.table.Table",
-    "World": "partition._folds.discovery.Seat",
-}
 # Steps that a digest may take: about a minute's worth, and more for each new thing met.
 _STEPS, _STEPS_EACH, _FIRST_TRY = 10_000_000, 20, 50_000
 
 
-def released_fingerprint(value: Any, hidden: Collection[str] = ()) -> str:
-    """Return the digest, or raise Opaque. The modules in `hidden` count as not yet imported."""
+class _Visit(NamedTuple):
+    hidden: Collection[str]  # modules that count as not yet imported
+    has_facts: bool  # whether a fold had been used, which left a trace in its pickle
+
+
+def released_fingerprint(value: Any, hidden: Collection[str] = (), has_facts: bool = False) -> str:
+    """Return the digest, or raise Opaque."""
+    visit = _Visit(hidden, has_facts)
     try:
         with contextlib.suppress(_Endless):
-            return _Walk(_Budget(_FIRST_TRY), hidden).of(value)
-        _Rehearsal(_Budget(_STEPS), hidden).add(value)
-        return _Walk(_Budget(_STEPS), hidden).of(value)
+            return _Walk(_Budget(_FIRST_TRY), visit).of(value)
+        _Rehearsal(_Budget(_STEPS), visit).add(value)
+        return _Walk(_Budget(_STEPS), visit).of(value)
     except RecursionError:
         raise Opaque("objects nested too deeply") from None
-
-
-def has_identity(kind: type) -> bool:
-    return str(kind.__module__).startswith("partition.") and hasattr(kind, "cache_identity")
 
 
 class _Endless(Opaque):
@@ -99,13 +92,15 @@ class _Budget:
 
 
 class _Walk:
-    def __init__(self, budget: _Budget, hidden: Collection[str]) -> None:
-        self.digest, self._budget, self._hidden = hashlib.sha256(), budget, hidden
+    def __init__(self, budget: _Budget, visit: _Visit) -> None:
+        self.digest = hashlib.sha256()
+        self._budget = budget
+        self._visit = visit
         self._open: dict[int, int] = {}  # what is being walked, to cut cycles
         self._done: set[Any] = set()  # functions and classes, which many others refer to
 
     def of(self, value: Any) -> str:
-        walk = _Walk(self._budget, self._hidden)
+        walk = _Walk(self._budget, self._visit)
         walk.add(value)
         return walk.digest.hexdigest()
 
@@ -113,6 +108,7 @@ class _Walk:
         self.digest.update(f"{len(text)}:{text}".encode("utf-8", "surrogatepass"))
 
     def add(self, value: Any) -> None:
+        value = unhooked(value)
         kind = type(value)
         if kind in _SPELLED:
             self._say(ascii(value))
@@ -153,7 +149,7 @@ class _Walk:
         if isinstance(value, types.FunctionType):
             if not value.__closure__ and "<" not in value.__qualname__:
                 self._done.add(value)
-            return _function(value, self._hidden)
+            return _function(value, self._visit.hidden)
         if isinstance(value, type):
             self._done.add(value)
             return _class(value)
@@ -165,8 +161,11 @@ class _Walk:
             return [value.func]
         if isinstance(value, staticmethod | classmethod) or hasattr(kind, "cache_info"):
             return [value.__wrapped__]
-        if kind is Store or has_identity(kind):
-            return []  # the release digested readers and records that no longer exist
+        if kind is Fold:
+            state = fold_state(value, self._visit.has_facts)
+            return [kind, copyreg.__newobj__, (kind,), state, None, None]  # type: ignore[attr-defined]
+        if issubclass(kind, Stored):
+            raise Opaque("readers and records that no longer exist")
         return _pickled(value)
 
     def _array(self, array: Any) -> Iterator[Any]:
@@ -189,8 +188,8 @@ class _Rehearsal(_Walk):
     An object costs the same whenever the same objects lie on the path to it, in whatever order.
     """
 
-    def __init__(self, budget: _Budget, hidden: Collection[str]) -> None:
-        super().__init__(budget, hidden)
+    def __init__(self, budget: _Budget, visit: _Visit) -> None:
+        super().__init__(budget, visit)
         self._path, self._costs = frozenset[int](), dict[frozenset[int], dict[int, int]]()
 
     def add(self, value: Any) -> None:

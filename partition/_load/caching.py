@@ -1,0 +1,213 @@
+"""Cache: one rank's entry, which holds only while all that `load` has read is as it was."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import gc
+import json
+import os
+import sys
+import warnings
+import zlib
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any
+
+from partition._comm.collective import Collective
+from partition._disk.entry import Entry, prepare_folder
+from partition._disk.entry_file import VERSION, Found, Record
+from partition._disk.evidence import DATASET, digest_of
+from partition._disk.fingerprint import Opaque, Walk
+from partition._disk.key import Recipe, identity_of, key_of
+from partition._disk.modules import SCRIPT, Watch
+from partition._load.arguments import Arguments
+from partition._load.checks import LoadChecks
+from partition._load.pipeline import Pipeline
+from partition._memo.reads import FILE, observe
+from partition._memo.sameness import is_installed, reachable
+from partition._sources.source import Fields
+from partition._system.stamps import Stamp, content_of
+
+_READS = "what load reads"
+_MEMO = type(functools.cache(int))
+
+
+def require_support() -> None:
+    if sys.platform == "win32":
+        raise RuntimeError(
+            "cache= does not work on Windows, where a file in use cannot be given its name and an "
+            "entry's owner is not checked. Leave cache= out, or run under WSL."
+        )
+
+
+class Cache:
+    """Ranks that load for each other make and open theirs together."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        arguments: Arguments,
+        fields: Fields | None,
+        held: list[Any],
+        checks: LoadChecks,
+        threads: int,
+    ) -> None:
+        assert pipeline.folder is not None
+        assert pipeline.recording is not None
+        source, load = pipeline.source, arguments.load
+        self.pipeline = pipeline
+        self.arguments = arguments
+        self.recording = pipeline.recording
+        read_row = pipeline.users_fetch or getattr(source, "__getitem__", None)
+        identity = identity_of(source)
+        self.recipe = Recipe(source, identity, fields, load, arguments.cache_key, held, read_row)
+        self.key = key_of(self.recipe, pipeline.ranks.all_gather)
+        self.recording.reads.written.update(self.key.evidence.paths)  # watched as it is
+        self._checks = checks
+        self._memos = _digest_of_memos([load, source.data])
+        self._parts: list[str] | None = None  # each rank's reads, once they have loaded
+        self._causes: list[str] = []  # what had changed, for each entry that was stale
+        self._wants_contents = False
+        prepare_folder(pipeline.folder)
+        self.entry = Entry(pipeline.folder, self.key.name, self, threads)
+
+    @property
+    def _ranks(self) -> Collective:
+        return self.pipeline.ranks
+
+    @property
+    def has_seen_reads_change(self) -> bool:
+        return bool(self._causes)
+
+    def open(self, mates: tuple[int, ...] | None) -> Found | None:
+        """Return this rank's samples, or None if they must be loaded. Collective.
+
+        `mates` are the ranks of this machine, if it holds only their part of a whole dataset.
+        """
+        found = self.entry.open()
+        if any(self._ranks.all_gather(found is None and self._has_older_formats())):
+            from partition._legacy.entries import open_released
+
+            found = open_released(self, found, mates)
+        record = self.entry.kept.record if self.entry.kept else {}
+        # Each rank has looked at its own part of the reads, which proves nothing of another load's.
+        parts = record.get("reads", [])
+        shared = digest_of(parts) if len(parts) == self._ranks.size else None
+        if len(set(self._ranks.all_gather(shared))) > 1:
+            found = None
+        if found is None:
+            self._explain()
+        else:
+            self._checks.outline = record.get("outline", {})
+        return found
+
+    def _has_older_formats(self) -> bool:
+        names = os.listdir(self.entry.folder)
+        return any(
+            name.endswith(".fold") and not name.endswith(f".{VERSION}.fold") for name in names
+        )
+
+    def pool_reads(self) -> None:
+        """Call once `load` has run for the last time. Collective."""
+        self.recording.require_named()
+        parts = self._ranks.all_gather(self.own_reads())
+        self._parts = parts if any(parts) else []
+
+    def own_reads(self) -> str:
+        """Return them packed, since a rank looks only at its own among those of a whole job."""
+        reads = self.recording.reads.to_plain()
+        files = reads.get(FILE, {}).items() if self._wants_contents else ()
+        contents = {path: content_of(path, Stamp(*was)) for path, was in files if type(was) is list}
+        text = json.dumps({"reads": reads, "contents": contents}).encode()
+        return base64.b64encode(zlib.compress(text, 1)).decode() if reads else ""
+
+    def record(self, nbytes: int) -> Record:
+        return self.key.evidence.record(nbytes) | {
+            "frozen": bool(self.arguments.freeze),
+            "memos": self._memos,
+            "outline": self._checks.outline,
+            "reads": list(filter(None, [self.own_reads()])) if self._parts is None else self._parts,
+        }
+
+    def changes(self, recorded: Record) -> set[str]:
+        if recorded["frozen"] and not self.arguments.freeze:
+            return {"freeze"}
+        if changed := self.key.evidence.changes(recorded):
+            return changed
+        parts = recorded["reads"]
+        if self._parts is not None:  # another process has committed it while this one loaded
+            return set() if parts == self._parts else {_READS}
+        if len(parts) == self._ranks.size:
+            parts = [parts[self._ranks.rank]]
+        cause = next(filter(None, map(self.change_in, parts)), None)
+        if recorded["memos"] not in (None, self._memos):
+            cause = cause or "what a function under functools.cache had remembered"
+        if cause is not None:
+            self._causes.append(cause)
+        return set() if cause is None else {_READS}
+
+    def change_in(self, part: str) -> str | None:
+        """Return the first of a rank's reads that is no longer as it was."""
+        if not part:
+            return None
+        record = json.loads(zlib.decompress(base64.b64decode(part)))
+        for kind, found in record["reads"].items():
+            for name, was in found.items():
+                now = observe(kind, name)
+                if now != was and not self._has_content(name, was, now, record["contents"]):
+                    return f"the {kind} {name}"
+        return None
+
+    def _has_content(self, path: str, was: Any, now: Any, contents: dict[str, str | None]) -> bool:
+        """A new ctime alone may come from a chmod or a copy. Checksums are taken once it has."""
+        if type(was) is not list or type(now) is not list or was[:2] != now[:2]:
+            return False
+        self._wants_contents = True
+        return contents.get(path) is not None and contents[path] == content_of(path, Stamp(*now))
+
+    def _explain(self) -> None:
+        """Raise if an entry may not be read, and warn of a rebuild that the user cannot expect."""
+        folder, reasons = self.entry.folder, list(self.entry.stale.values())
+        for path, fault in self.entry.faulty.items():
+            if isinstance(fault, PermissionError):
+                raise PermissionError(*fault.args)
+            warn(f"The cache entry {path} {fault}, so it is rebuilt. It can be deleted.")
+        if {SCRIPT} in reasons:
+            warn(
+                "The script that defines load has been edited, so the samples are loaded again, "
+                f"into a further entry in {folder}. To keep an entry across such edits, move "
+                "load to a module of its own, or pass cache_key=."
+            )
+        if reasons.count({DATASET}) > 1:
+            warn(
+                f"This cache_key= has {len(reasons)} entries in {folder} for Datasets of this "
+                "length, and none with this one's attributes, so it gets a further entry. If they "
+                "are all the same data, pass range(len(dataset)) and load=dataset.__getitem__."
+            )
+        if len(self._causes) > 2:
+            warn(
+                f"The samples are loaded again, into a further entry in {folder}, since "
+                f"{self._causes[0]} has changed. If it does so at every start, have load do "
+                "without it."
+            )
+
+
+def _digest_of_memos(roots: Iterable[Callable[..., Any] | None]) -> str | None:
+    """Return a digest of what the user's memoised functions hold, whose reads are long past."""
+    memos = [each for each in reachable(roots) if type(each) is _MEMO]
+    own = [each for each in memos if type(each.__wrapped__) is FunctionType]
+    filled = [m for m in own if m.cache_info().currsize and not is_installed(m.__wrapped__)]
+    try:
+        walk = Walk(Watch(), follows_names=False)
+        return walk.digest([gc.get_referents(memo) for memo in filled]) if filled else None
+    except Opaque:
+        return None
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_globals["__name__"].startswith("partition."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

@@ -1,0 +1,127 @@
+"""Probe: loads a few rows on the side, and leaves the source's rows as they are."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import pandas as pd
+import torch
+
+from partition._load.apply import Chunk
+from partition._load.pipeline import Pipeline
+from partition._sources.frames import FrameSource
+from partition._sources.kinds import is_scanned
+from partition._sources.returned import returned_block
+from partition._sources.source import IndexedSource
+from partition._sources.tabular import TableSource
+from partition._store.spans import Index
+
+_T = TypeVar("_T")
+FIRST_SAMPLES = 8  # of a row under flatten=True, which may be a whole shard
+_DEEPEST, _MOST_BYTES = 4, 64 << 20
+
+
+class Probe:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._load = pipeline.load
+        self.fetch = pipeline.users_fetch
+        self._rows: Index = np.empty(0, np.int64)
+        self._items: dict[int, Any] = {}
+        self._frame: pd.DataFrame | None = None
+
+    def read(self, rows: Sequence[int]) -> None:
+        """Read rows in one pass over a file, and before `load` has had a chance to edit them."""
+        source, ascending = self._pipeline.source, np.unique(np.array(rows, np.int64))
+        self._rows = ascending
+        if self.fetch is not None or not len(ascending):
+            return
+        with contextlib.suppress(Exception):  # a load that meets this row will report it
+            if self._pipeline.apply.batched and isinstance(source, TableSource | FrameSource):
+                (self._frame,) = source.frames(ascending, ascending.__len__)
+                self._items = {row: place for place, row in enumerate(ascending.tolist())}
+            elif is_scanned(source):
+                items = (item for block in source.scan(ascending) for item in block)
+                self._items |= zip(ascending.tolist(), items, strict=True)
+            else:
+                self._read_each(cast(IndexedSource, source), ascending)
+
+    def _read_each(self, source: IndexedSource, rows: Index) -> None:
+        with source.fetching(rows):
+            for row in rows.tolist():
+                with contextlib.suppress(Exception):
+                    self._items[row] = copied(source[row])
+
+    def item(self, row: int) -> Any:
+        if self.fetch is None:
+            return copied(self._items[row])
+        return self.fetch(row) if self._load is None else copied(self.fetch(row))
+
+    def sample(self, row: int) -> Any:
+        """Return a row's sample, or with `flatten=True` a list of its first."""
+        return self.apply(self.item(row))
+
+    def apply(self, item: Any) -> Any:
+        made = item if self._load is None else self._load(item)
+        if self._pipeline.apply.flatten:
+            return [copied(each) for each in islice(() if made is None else made, FIRST_SAMPLES)]
+        return made
+
+    def batch(self, rows: Sequence[int]) -> list[Any]:
+        """Return the samples of one call of a batched load."""
+        assert self._load is not None
+        length = None if self._pipeline.apply.flatten else len(rows)
+        if self._frame is None:
+            made = self._load([self.item(row) for row in rows])
+            return returned_block(made, length, None).samples()
+        frame = self._frame.take([self._items[row] for row in rows])
+        for name in frame.columns[frame.dtypes == object]:  # noqa: E721
+            frame[name] = pd.Series(list(map(copied, frame[name])), frame.index, object)
+        index = frame.index
+        return returned_block(self._load(frame), length, index).samples()
+
+    def where_load_runs(self, function: Callable[[], _T]) -> _T:
+        """Call in a worker, if there are any: a file that `load` opens here, they would share."""
+        if not self._pipeline.workers:
+            return function()
+        chunks = iter([Chunk(0, self._rows, None)])
+        with closing(
+            self._pipeline.in_workers(partial(_call, function), chunks, 1, b"")
+        ) as results:
+            (result,) = results
+        return result
+
+
+def _call(function: Callable[[], _T], chunk: Chunk) -> _T:
+    return function()
+
+
+def copied(value: Any, depth: int = _DEEPEST) -> Any:
+    """Return a copy that `load` may edit. Unlike `deepcopy`, it leaves out what is far or large."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        if getattr(value, "is_sparse", False) or value.nbytes > _MOST_BYTES:
+            return value
+        return value.copy(order="K") if isinstance(value, np.ndarray) else value.detach().clone()
+    if isinstance(value, pd.DataFrame | pd.Series | io.IOBase | Iterator):
+        return copy.deepcopy(value)  # a row that is used up by reading it may well raise here
+    if not depth or hasattr(type(value), "__del__"):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(copied(member, depth - 1) for member in value)
+    try:
+        twin = copy.copy(value)
+    except Exception:
+        return value
+    if twin is not value:
+        members = twin if isinstance(twin, dict) else getattr(twin, "__dict__", {})
+        if isinstance(members, dict):
+            members.update({key: copied(held, depth - 1) for key, held in members.items()})
+    return twin
