@@ -49,8 +49,11 @@ def resident(ranks: list[int], shared_before: int) -> dict[str, float]:
     total: Counter[str] = Counter()
     for pid in (member for rank in ranks for member in family(rank)):
         total += _counts(f"/proc/{pid}/smaps_rollup")
+    # The process that forks the ranks shares their imports, and its part shrinks as they multiply.
+    parent = Path(f"/proc/{ranks[0]}/stat").read_text().rpartition(")")[2].split()[1]
+    whole = total + _counts(f"/proc/{parent}/smaps_rollup")
     # PSS misses shared memory that nobody has touched, so the kernel's own count stands for it.
-    ram = total["Pss"] - total["Pss_Shmem"] + shared_memory() - shared_before
+    ram = whole["Pss"] - whole["Pss_Shmem"] + shared_memory() - shared_before
     each = MIB * len(ranks)
     return {
         "ram": ram / MIB,

@@ -13,6 +13,7 @@ import contextlib
 import mmap
 import os
 import pickle
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -51,16 +52,21 @@ def main(descriptors: list[int]) -> None:
     """Serve the ranks at the other ends of these pipes. The first is the host, our parent."""
     pipes = list(map(Connection, descriptors))
     host = pipes[0]
-    host.send(None)
-    number, count, timeout, linger = host.recv()
-    store = _HostsStore(host)
-    try:
-        (gloo,) = Rendezvous(store, number, count, timeout).connect([range(count)])
-    except Exception as error:
-        host.send(error)
-        return
-    host.send(None)
-    _Server(gloo, number, count, timeout).run(pipes, linger)
+    if sys.platform == "linux":
+        # Once woken, gloo's thread would push aside the holder of a lock and then spin on it.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with contextlib.suppress(EOFError, ConnectionError):  # the host is gone
+        host.send(None)
+        number, count, timeout, linger = host.recv()
+        store = _HostsStore(host)
+        try:
+            (gloo,) = Rendezvous(store, number, count, timeout).connect([range(count)])
+        except Exception as error:
+            host.send(error)
+            return
+        host.send(None)
+        _Server(gloo, number, count, timeout).run(pipes, linger)
 
 
 class _HostsStore(dist.Store):
