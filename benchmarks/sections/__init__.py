@@ -14,6 +14,7 @@ from benchmarks.sections import (
     growth,
     job,
     loading,
+    memo,
     preparing,
     ranks,
     side_by_side,
@@ -35,5 +36,6 @@ SECTIONS: dict[str, Callable[[Setting], Findings]] = {
     "extremes": extremes.run,
     "ranks": ranks.run,
     "cache": cache.run,
+    "cached-dataset": memo.run,
     "accuracy": accuracy.run,
 }
