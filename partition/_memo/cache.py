@@ -12,7 +12,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-from partition._memo.arena import Arena, Bytes
+import numpy as np
+
+from partition._memo.arena import LARGE, Arena, Bytes
 from partition._memo.counters import HITS, IS_FULL, MISSES, Counters
 from partition._memo.places import Directory, Memory, Neighbour
 from partition._system.segment import Segment
@@ -61,6 +63,9 @@ class Cache:
         self._next_search = 0.0
         self._allowance = 0
         self._next_look = 0.0
+        # Once it has freed a block this large, glibc keeps as much heap. Otherwise it returns the
+        # memory of every image, and faulting that in again takes as long as decoding.
+        np.empty(2 * LARGE, np.uint8)
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.counters, self._limit, self._place, self._file

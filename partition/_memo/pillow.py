@@ -28,7 +28,7 @@ def load(call: Call) -> Any:
     lookup = Lookup(call, _request(image) or Request(None))
     if lookup.found is not None:
         return _replay(call, image, *lookup.found)
-    if not lookup.may_keep(image.width * image.height):
+    if not lookup.may_keep(image.width * image.height * len(image.getbands())):
         return call.run()
     entries = []
 
@@ -37,7 +37,7 @@ def load(call: Call) -> Any:
         is_plain = not getattr(image, "map", None) and not (_is_png(image) and image.png.queue)
         with contextlib.suppress(Exception):
             if is_plain and lookup.is_unchanged():  # before Pillow closes the file
-                pixels = np.frombuffer(_bare(image).tobytes(), np.uint8)
+                pixels = _pixels_of(image.im)
                 unread = vars(image)[_UNREAD] if _is_png(image) else None
                 entries.append((pixels, image.fp.tell(), unread))
 
@@ -51,7 +51,7 @@ def _replay(call: Call, image: Any, pixels: Bytes, position: int, unread: int | 
     def fill() -> None:
         call.access.is_replaying = False
         if not getattr(image, "map", None):
-            _bare(image).frombytes(pixels.data)
+            _fill(image.im, pixels)
             image.fp.seek(position)
             if unread is not None:
                 setattr(image, _UNREAD, unread)
@@ -76,11 +76,26 @@ def _run(call: Call, image: Any, after_decoding: Callable[[], None]) -> Any:
         vars(image).pop("load_end", None)
 
 
-def _bare(image: Any) -> Any:
-    """Return an image over the same pixels, which knows of no file and no palette."""
-    bare = sys.modules["PIL.Image"].Image()._new(image.im)
-    bare.palette = None
-    return bare
+def _pixels_of(memory: Any) -> Bytes:
+    """Do as `tobytes` does, in one piece, and without loading the image again."""
+    width, height = memory.size
+    encoder = _core().raw_encoder(memory.mode, memory.mode)
+    encoder.setimage(memory, (0, 0, width, height))
+    _, status, pixels = encoder.encode(4 * width * height)
+    if status != 1:
+        raise OSError(f"encoder status {status}")
+    return np.frombuffer(pixels, np.uint8)
+
+
+def _fill(memory: Any, pixels: Bytes) -> None:
+    decoder = _core().raw_decoder(memory.mode, memory.mode)
+    decoder.setimage(memory, (0, 0, *memory.size))
+    if decoder.decode(pixels.data) != (-1, 0):
+        raise OSError("The remembered pixels do not fit this image.")
+
+
+def _core() -> Any:
+    return sys.modules["PIL.Image"].core
 
 
 def _is_png(image: Any) -> bool:
@@ -101,9 +116,10 @@ def _request(image: Any) -> Request | None:
             return None
     if image.format == "JPEG2000":
         tiles = [(*tile[:3], tile[3][:3]) for tile in tiles]  # without the file's descriptor
-    codecs = getattr(sys.modules["PIL.Image"].core, "jpeglib_version", None)
-    arguments = (image.mode, image.size, tiles, image.decoderconfig, bool(is_lenient), codecs)
-    return Request(image.fp, arguments, most=8 * image.width * image.height + 2**23)
+    codecs = getattr(_core(), "jpeglib_version", None)
+    width, height = image.size
+    arguments = f"{image.mode} {width} {height} {tiles} {image.decoderconfig} {is_lenient} {codecs}"
+    return Request(image.fp, arguments, most=8 * width * height + 2**23)
 
 
 class _IdleDecoder:
