@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -53,7 +54,8 @@ def _swap(ranks: Collective, parcels: list[Any]) -> list[tuple[Block, Index]]:
     if len(received) > 1 and max(int(part.sizes().sum()) for part, _ in received) < _PEER_BYTES:
         parts, positions = zip(*received, strict=True)
         return [(concatenate(parts), np.concatenate(positions))]
-    return received
+    # The part that stays here may be a view of memory which is about to be written over.
+    return [copy.deepcopy(each) if each is parcels[ranks.rank] else each for each in received]
 
 
 def _parcels(

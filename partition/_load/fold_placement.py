@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -28,7 +27,6 @@ from partition._store.fields import field
 from partition._store.generations import Generations
 from partition._store.store import Store
 from partition._system.pages import trim_heap
-from partition._system.segment import Segment
 
 _PADDING = -1  # in place of an item that is not sent
 
@@ -46,10 +44,10 @@ class FoldPlacement(Placement, stored_as="FoldPlacement"):
         self._hold(folder)
 
     def _hold(self, folder: str | None) -> None:
-        self._folder = folder if folder and os.access(folder, os.W_OK) else None
-        self._generations = Generations(vars(self).pop("_store"), self._folder)
+        is_writable = folder is not None and os.access(folder, os.W_OK)
+        self._generations = Generations(vars(self).pop("_store"), folder if is_writable else None)
+        self._generations.is_lent = folder is not None  # to other jobs
         self._seen = 0  # the generation of `_fold`
-        self._is_lent = folder is not None  # whether others may read the store after an exchange
         self._arrays: dict[tuple[int, Any], NDArray[Any]] = {}
 
     @property
@@ -86,55 +84,59 @@ class FoldPlacement(Placement, stored_as="FoldPlacement"):
                     self._arrays[key] = values
                 return values.view()
             # A copy of most of the data would stay beside it, so all of it is put in order.
-            self._generations.store = store.in_order(Segment.create(self._folder))
+            self._generations.put_in_order()
         values = super().array(name)
-        self._is_lent |= not values.flags.owndata
+        self._generations.is_lent |= not values.flags.owndata
         return values
 
     def connect(self) -> None:
         require_connection(self.world, "exchange=")
 
     def _move(self, old: FoldSpec, new: FoldSpec, assignment: Assignment) -> None:
-        rank = self.world.rank
         with together(self.world, "exchange()") as ranks:
             check_exchange(self.fold)
-            store = self.store
-            before = self._assignment(old)
             ranks.require_equal(
                 {
                     "source": self.source,
                     **new.sharding.identity,
-                    "current fold": (*old.history[-1], old.ascending),
+                    "current fold": old.history[-1],
                     "epoch and fraction": new.history[-1][:2],
-                    "order of rows": (digest(before.order[:4096]), digest(assignment.order[:4096])),
+                    "order of rows": digest(assignment.order[:4096]),
                 }
             )
             DatasetName.require_same(self.name, ranks)
-            held = old.sharding.held(before, rank)
-            cut = self._load_cut(old.sharding.row_numbers(held[len(store) :]))
-            items = np.full(max(len(store), len(held)), _PADDING, held.dtype)
-            items[store.where(slice(0, len(held) - len(cut)))] = held[: len(store)]
-            items[len(store) :] = held[len(store) :]
-            del before, held
+            items = self._items_by_slot(old)
+            cut = self._load_cut(old.sharding.row_numbers(items[len(self.store) :]))
             ranks.all_gather(None)  # until every rank has come this far, a failure leaves all whole
-            leave = store.with_slots(None).scan if self._is_lent else store.drain
-            self._trade(ranks, chain(leave(moving.round_bytes(ranks)), cut), items, new, assignment)
+            self._trade(ranks, cut, items, new, assignment)
         self.pipeline = None
         self._seen = self.generation
-        self._is_lent = False
         self._arrays.clear()
-        del store, leave
         trim_heap()
+
+    def _items_by_slot(self, spec: FoldSpec) -> Index:
+        """Return the item in each slot, and then any that `drop_last` has kept from being loaded."""
+        store, sharding = self.store, spec.sharding
+        held: Index
+        if sharding.rows is None and not sharding.drop_last:
+            held = self.fold.indices[: spec.real]  # which spares a permutation of all rows
+        else:
+            held = sharding.held(self._assignment(spec), self.world.rank)
+        stored = min(len(store), len(held))
+        items = np.full(max(len(store), len(held)), _PADDING, index_type(sharding.count))
+        items[store.where(slice(0, stored))] = held[:stored]
+        items[len(store) :] = held[len(store) :]
+        return items
 
     def _trade(
         self,
         ranks: Collective,
-        blocks: Iterator[Block],
+        cut: list[Block],
         items: Index,
         new: FoldSpec,
         assignment: Assignment,
     ) -> None:
-        """Send the blocks of `items` away, and keep what comes in the order of its arrival."""
+        """Send all `items` away, and keep what comes in the order of its arrival."""
         where = new.sharding.destinations(assignment)
 
         def where_real(some: Index) -> tuple[Index, Index, Index]:
@@ -145,15 +147,16 @@ class FoldPlacement(Placement, stored_as="FoldPlacement"):
         length = new.sharding.real(self.world.rank) if new.sharding.drop_last else self.length
         slots = np.full(length, -1, index_type(length))
         done = 0
-        with closing(self._generations.withdraw(length)) as writer:
+        stored, writer = self._generations.withdraw(length, moving.round_bytes(ranks))
+        with closing(writer):
             route = where_real if _PADDING in items else where
-            for block, positions in moving.move(ranks, blocks, items, route):
+            for block, positions in moving.move(ranks, chain(stored, cut), items, route):
                 slots[positions] = np.arange(done, done + len(block))
                 done += len(block)
                 writer.append(block)
             if done != length or -1 in slots:
                 raise RuntimeError(f"The {done} samples that came do not fill {length} positions.")
-            self._generations.publish(writer.finish(), slots, (new.history, new.sharding.seed))
+            self._generations.publish(writer, slots, (new.history, new.sharding.seed))
 
     def _load_cut(self, rows: Index) -> list[Block]:
         if not len(rows):

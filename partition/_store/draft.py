@@ -39,3 +39,14 @@ def fits(schema: Schema, room: Schema) -> bool:
         and all(map(fits, held.columns, most.columns))
         for (form, held), most in zip(schema.items(), room.values(), strict=True)
     )
+
+
+def is_within(schema: Schema, other: Schema) -> bool:
+    """Whether no array of `schema` is longer than that of `other`."""
+    return all(
+        form in other
+        and held.length <= other[form].length
+        and held.size <= other[form].size
+        and all(map(is_within, held.columns, other[form].columns))
+        for form, held in schema.items()
+    )

@@ -5,32 +5,37 @@ from __future__ import annotations
 import os
 import pickle
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from partition._store.block import Block
 from partition._store.spans import Index
 from partition._store.store import HEADER, Store
-from partition._store.writer import Writer
+from partition._store.writer import Overwriter, Writer
 from partition._system.segment import Segment
 
 _TORN = -1
+_HEAD = struct.Struct("=qqqq")
 
 
 class Generations:
-    """Holds `store` as generation 0, and the later ones in two segments by turns.
+    """Holds `store` as generation 0. The later ones take its place, or else lie in a spare segment.
 
-    Workers map the same two. The header of the first has the generation, which tells them when to
-    look again, and the place and size of its description, which follows its samples.
+    Workers map the same two. The spare's header has the generation, which tells them when to look
+    again, its segment, and the place and size of its description, which follows its samples.
     """
 
     def __init__(self, store: Store, folder: str | None = None) -> None:
-        self.store = store  # of the generation that this process saw last
+        self._store = store  # of the generation that this process saw last
+        self.is_lent = False  # whether something may read that store after it has been replaced
         self._seen = 0
         self._note: object = None
         self._owner = os.getpid()
-        self._segments = [Segment.create(folder), Segment.create(folder)]
-        self._header = self._segments[0].map(24).cast("q")
+        self._spare = Segment.create(folder)
+        self._first: Segment | None = store.segment
+        self._header = self._spare.map(_HEAD.size).cast("q")
 
     @property
     def number(self) -> int:
@@ -39,18 +44,27 @@ class Generations:
     def current(self) -> Store:
         if self._header[0] != self._seen:
             self._catch_up()
-        return self.store
+        return self._store
 
     def _catch_up(self) -> None:
-        number, offset, size = self._header
+        number, is_spare, offset, size = self._header
         self.expect(number)
-        segment = self._segments[number % 2]
+        self._first = None if is_spare else self._first
+        segment = self._first or self._spare
         memory = segment.map(offset + size)
         text = bytes(memory[offset:])
         self.expect(number)
         schema, room, (length, dtype, start), self._note = pickle.loads(text)
-        self.store = Store(segment, schema, room, np.ndarray(length, dtype, memory, start))
+        self._store = Store(segment, schema, room, np.ndarray(length, dtype, memory, start))
         self._seen = number
+        self.is_lent = False
+
+    def put_in_order(self) -> None:
+        """Go on in this process with a copy of the store that needs no slots."""
+        self._store = self.current().in_order(Segment.create(self._spare.folder))
+        self.is_lent = True  # no other process knows its segment
+        if os.getpid() == self._owner:
+            self._first = None
 
     def note(self) -> Any:
         """Return what the owner published along with the newest store."""
@@ -70,27 +84,35 @@ class Generations:
                 "its epoch is gone. Call set_epoch() or exchange() before iterating."
             )
 
-    def withdraw(self, length: int) -> Writer:
-        """Make the store unreadable, so that it can be taken apart. Return the next's writer."""
+    def withdraw(self, length: int, nbytes: int) -> tuple[Iterator[Block], Writer]:
+        """Make the store unreadable. Return its blocks by slot, and the writer of the next."""
         if os.getpid() != self._owner:
             raise RuntimeError("Only the process that built a dataset can exchange its rows.")
-        self._segments[0].write(0, struct.pack("=q", _TORN))
-        target = self._segments[(self._seen + 1) % 2]
-        return Writer(target, Segment.create(target.folder), length)
+        old = self.current()
+        self._spare.write(0, struct.pack("=q", _TORN))
+        scratch = Segment.create(self._spare.folder)
+        if self.is_lent:
+            self._spare.release(HEADER)
+            return old.with_slots(None).scan(nbytes), Writer(self._spare, scratch, length)
+        writer = Overwriter(old, scratch, length)
+        return writer.leaving(nbytes), writer
 
-    def publish(self, store: Store, slots: Index, note: object) -> None:
-        """Make what the writer gave the store, with these slots."""
-        self._segments[self._seen % 2].release(HEADER)
+    def publish(self, writer: Writer, slots: Index, note: object) -> None:
+        """Make the writer's samples the store, with these slots."""
+        store = writer.finish(has_room=self._spare.folder is None)
+        store.release_room()
         start = store.end + -store.end % 8
+        offset = start + slots.nbytes
         text = pickle.dumps((store.schema, store.room, (len(slots), slots.dtype, start), note))
         store.segment.write(start, slots.view(np.uint8))
-        store.segment.write(start + slots.nbytes, text)
-        self._segments[0].write(8, struct.pack("=qq", start + slots.nbytes, len(text)))
-        self._segments[0].write(0, struct.pack("=q", self._seen + 1))
+        store.segment.write(offset, text)
+        head = _HEAD.pack(self._seen + 1, store.segment is self._spare, offset, len(text))
+        self._spare.write(8, head[8:])
+        self._spare.write(0, head[:8])
         self._catch_up()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_header": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _header=state["_segments"][0].map(24).cast("q"))
+        vars(self).update(state, _header=state["_spare"].map(_HEAD.size).cast("q"))

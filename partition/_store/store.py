@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from itertools import pairwise
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -168,15 +169,33 @@ class Store(Stored, stored_as="Store"):
 
     def drain(self, nbytes: int = _COPIED_BYTES) -> Iterator[Block]:
         """Yield all slots in turn, and give back each block's memory after its use."""
+        done: Schema = {}
+        for block in self.with_slots(None).scan(nbytes):
+            yield block
+            done = self.release(block, done)
+
+    def release(self, block: Block, done: Schema) -> Schema:
+        """Give back the memory of a block that follows `done`, and return the schema of both."""
 
         def release(region: _Region, offset: int, values: NDArray[Any]) -> None:
             stop = offset + len(values) * region.stride
             self.segment.release(max(region.offset, offset - offset % PAGE), stop)
 
-        behind = Filler(self._laid_out(partial(_Region, release)), {})
-        for block in self.with_slots(None).scan(nbytes):
-            yield block
-            behind.append(block)
+        behind = Filler(self._laid_out(partial(_Region, release)), done)
+        behind.append(block)
+        return behind.done
+
+    def release_room(self) -> None:
+        """Give back what earlier samples have left in the room behind each array."""
+        spans: list[tuple[int, int]] = []
+
+        def note(offset: int, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
+            spans.append((offset, offset + np.dtype(dtype).itemsize * math.prod(shape)))
+
+        self._laid_out(note)
+        for (_, start), (stop, _) in pairwise([*spans, (self.end, 0)]):
+            if stop - start >= PAGE:
+                self.segment.release(start, stop)
 
     def in_order(self, segment: Segment) -> Store:
         """Return a copy in `segment`, in which each sample lies at its position."""

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import copy
 import pickle
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 import numpy as np
 
 from partition._store.block import Block
-from partition._store.draft import fits, room_for
+from partition._store.draft import fits, is_within, room_for
 from partition._store.schema import (
     Filler,
     Schema,
@@ -143,12 +143,12 @@ class Writer:
         self._schema: Schema = {}
         # The room that is left over must be holes, which a file on disk may not have.
         self._is_drafting = length > 0 and target.folder is None
-        self._first: list[Block] = []
+        self._waiting: deque[tuple[Block, Schema]] = deque()
         self._room: Schema = {}
         self._draft: Filler | None = None
 
     def close(self) -> None:
-        self._first = []
+        self._waiting.clear()
         self._spool.close()
 
     def append(self, block: Block, positions: Index | None = None) -> None:
@@ -162,32 +162,71 @@ class Writer:
         schema = schema_of(block)
         self._schema = merged(self._schema, schema)
         if self._draft is None and size_of(self._schema) < _TELLING_BYTES:
-            self._first.append(copy.deepcopy(block))
+            self._waiting.append((copy.deepcopy(block), schema))
             return
+        self._waiting.append((block, schema))
         if self._draft is None:
-            self._room = room_for(self._schema, self._length)
+            # As one block, so that whatever has been written has all the arrays of the room.
+            first = concatenate([block for block, _ in self._waiting])
+            self._waiting = deque([(first, self._schema)])
+            self._room = self._room or room_for(self._schema, self._length)
             self._draft = filler(self._target, self._room, {})
-            while self._first:
-                self._draft.append(self._first.pop(0))
         if fits(self._schema, self._room):
-            self._draft.append(block, schema)
-            return
-        drafted = Store(self._target, self._draft.done, self._room)
-        for earlier in drafted.drain():
-            self._spool.append(earlier)
-        self._target.release(HEADER)
-        self._spool.append(block)
+            self._write(self._draft)
+        else:
+            self._abandon(self._draft)
+
+    def _write(self, draft: Filler) -> None:
+        while self._waiting:
+            draft.append(*self._waiting.popleft())
+
+    def _abandon(self, draft: Filler) -> None:
+        if draft.done:
+            for block in Store(self._target, draft.done, self._room).drain():
+                self._spool.append(block)
+        self._spool_waiting()
         self._draft = None
         self._is_drafting = False
 
-    def finish(self) -> Store:
+    def _spool_waiting(self) -> None:
+        while self._waiting:
+            self._spool.append(self._waiting.popleft()[0])
+
+    def finish(self, has_room: bool = False) -> Store:
+        """`has_room` asks for a store that as many other samples like these will fit."""
         if self._draft is not None:
+            Writer._write(self, self._draft)
             return Store(self._target, self._schema, self._room)
-        for block in self._first:
-            self._spool.append(block)
-        self._spool.copy_to(self._target, self._spool.schema, {})
+        self._spool_waiting()
+        schema = self._spool.schema
+        room = room_for(schema, self._length) if has_room else None
+        self._target.release(HEADER)
+        self._spool.copy_to(self._target, room or schema, {})
         self.close()
-        return Store(self._target, self._spool.schema)
+        return Store(self._target, schema, room)
+
+
+class Overwriter(Writer):
+    """Puts new samples where those of `old` have left, so that no page is taken or freed."""
+
+    def __init__(self, old: Store, scratch: Segment, length: int) -> None:
+        super().__init__(old.segment, scratch, length)
+        self._old = old
+        self._room = old.room or old.schema
+        self._vacated: Schema = {}
+
+    def leaving(self, nbytes: int) -> Iterator[Block]:
+        """Yield the old samples by slot. Each block must have been copied by the next `append`."""
+        for block in self._old.with_slots(None).scan(nbytes):
+            done = self._vacated
+            self._vacated = merged(done, schema_of(block))
+            yield block
+            if not self._is_drafting:
+                self._old.release(block, done)
+
+    def _write(self, draft: Filler) -> None:
+        while self._waiting and is_within(merged(draft.done, self._waiting[0][1]), self._vacated):
+            draft.append(*self._waiting.popleft())
 
 
 def store_of(blocks: Iterable[Block], segment: Segment | None = None) -> Store:
