@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
 
 from partition._comm.collective import Collective
 from partition._order.shuffles import Index
-from partition._store.block import Block
+from partition._store.block import Block, detached
 from partition._store.schema import concatenate
+from partition._store.spans import edges_of
 
 _ROUND_BYTES = 3 << 20
 _PEER_BYTES = 128 << 10  # each peer's part of a round must be worth the cost of handling it
@@ -43,7 +44,7 @@ def move(
     ranks: Collective, blocks: Iterable[Block], items: Index, where: Destinations
 ) -> Iterator[tuple[Block, Index]]:
     """Send `blocks`, whose rows are `items`. Yield what any rank sends here, and its positions."""
-    rounds = _parcels(ranks.size, blocks, items, where)
+    rounds = _parcels(ranks, blocks, items, where)
     while arrived := _swap(ranks, next(rounds, [None] * ranks.size)):
         while arrived:  # none is kept while the next round is made
             yield arrived.pop(0)
@@ -54,12 +55,11 @@ def _swap(ranks: Collective, parcels: list[Any]) -> list[tuple[Block, Index]]:
     if len(received) > 1 and max(int(part.sizes().sum()) for part, _ in received) < _PEER_BYTES:
         parts, positions = zip(*received, strict=True)
         return [(concatenate(parts), np.concatenate(positions))]
-    # The part that stays here may be a view of memory which is about to be written over.
-    return [copy.deepcopy(each) if each is parcels[ranks.rank] else each for each in received]
+    return received
 
 
 def _parcels(
-    world_size: int, blocks: Iterable[Block], items: Index, where: Destinations
+    ranks: Collective, blocks: Iterable[Block], items: Index, where: Destinations
 ) -> Iterator[list[Any]]:
     done = 0
 
@@ -67,8 +67,12 @@ def _parcels(
         nonlocal done
         which, owners, positions = where(items[done : done + len(block)])
         done += len(block)
-        order = np.argsort(owners.astype(np.min_scalar_type(world_size)), kind="stable")
-        runs = np.split(order, np.cumsum(np.bincount(owners, minlength=world_size))[:-1])
-        return [(block.take(which[run]).pack(), positions[run]) for run in runs]
+        order = np.argsort(owners.astype(np.min_scalar_type(ranks.size)), kind="stable")
+        which, positions = which[order], positions[order]
+        edges = edges_of(np.bincount(owners, minlength=ranks.size)).tolist()
+        runs = list(starmap(slice, pairwise(edges)))
+        parts = [block.take(which[run]).pack() for run in runs]
+        parts[ranks.rank] = detached(parts[ranks.rank])  # its store is about to be written over
+        return [(part, positions[run]) for part, run in zip(parts, runs, strict=True)]
 
     return map(split, blocks)

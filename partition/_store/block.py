@@ -217,7 +217,10 @@ class Struct(Block):
         return Struct(self.form, self.length, [column.pack() for column in self.columns])
 
     def sizes(self) -> Index:
-        return sum((column.sizes() for column in self.columns), np.zeros(self.length, np.int64))
+        sizes = np.zeros(self.length, np.int64)
+        for column in self.columns:
+            sizes += column.values[:1].nbytes if isinstance(column, Dense) else column.sizes()
+        return sizes
 
     def sample(self, row: int) -> Any:
         return next(rebuild(self.form, [[column.sample(row) for column in self.columns]]))
@@ -298,3 +301,12 @@ def columns_of(block: Block) -> Iterator[Block]:
             yield from columns_of(column)
     else:
         yield block
+
+
+def detached(held: Any) -> Any:
+    """Return a block with copies of those arrays that are read-only, as a store's views are."""
+    if isinstance(held, Block):
+        return type(held)(*map(detached, vars(held).values()))
+    if type(held) is list:
+        return list(map(detached, held))
+    return held.copy() if isinstance(held, np.ndarray) and not held.flags.writeable else held
