@@ -115,7 +115,7 @@ class FoldPlacement(Placement, stored_as="FoldPlacement"):
         trim_heap()
 
     def _items_by_slot(self, spec: FoldSpec) -> Index:
-        """Return the item in each slot, and then any that `drop_last` has kept from being loaded."""
+        """Return the item in each slot, and then any that `drop_last` left unloaded."""
         store, sharding = self.store, spec.sharding
         held: Index
         if sharding.rows is None and not sharding.drop_last:
