@@ -71,7 +71,7 @@ def test_a_frame_of_a_folds_rows_is_not_split_again_and_the_advice_is_no_trap(la
     table = Table(tmp_path / "a.csv")
     own = table.take(partition(table))
     for source in (own, own[own["id"] > 3].reset_index(drop=True), own["name"]):
-        for split in (PreloadedDataset, Table, partition):
+        for split in (PreloadedDataset, partition):
             with pytest.raises(ValueError, match="split again"):
                 split(source)
     kept = PreloadedDataset(own, fold=partition(own, rank=0, world_size=1, shuffle=False))

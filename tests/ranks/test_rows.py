@@ -55,10 +55,11 @@ def weights_by_source_row(rank, world):
 
 def epochs_without_set_epoch(rank, world):
     stock = [sampler_rows(COUNT, rank, world, epoch) for epoch in range(3)]
-    in_order = dataset(fold=partition(COUNT, shuffle=False))
-    for data, exchange in [(dataset(shared=True), 0), (dataset(), 1), (in_order, 1)]:
+    for data, exchange in [(dataset(shared=True), 0), (dataset(), 1)]:
         loader = FoldLoader(data, 4, shuffle=True, exchange=exchange, pad=0)
         assert [ids(loader) for _ in range(3)] == stock
+    loader = FoldLoader(dataset(fold=partition(COUNT, shuffle=False)), 4, True, exchange=1, pad=0)
+    assert len({tuple(ids(loader)) for _ in range(3)}) == 3
 
 
 def subsets(rank, world):
