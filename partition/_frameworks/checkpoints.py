@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from partition._frameworks.callers import callers
-from partition._frameworks.lightning import follow_length, modules
+from partition._frameworks.lightning import modules
 
 _TRAINED = "lightning_batches"  # of the epoch, where Lightning's own count says otherwise
 _RESUMED = "_partition_resumed_at"  # an epoch, and the count from which it went on
@@ -149,7 +149,6 @@ def _states(loaders: list[Any]) -> list[dict[str, Any]]:
 def _reset(loop: Any) -> None:
     """Stand in for the call of reset that follows the loading of a checkpoint."""
     del loop.reset
-    follow_length(loop)
     batches = loop.epoch_loop.batch_progress
     if loop.restarting and batches.current.ready and not _is_starting(loop):
         is_over = batches.is_last_batch and batches.current.processed == batches.current.ready

@@ -47,8 +47,6 @@ def detect(world: World) -> Framework | None:
         else:
             strategy = getattr(attributes.get("trainer", owner), "strategy", None)
         place = getattr(strategy, "distributed_sampler_kwargs", None)
-        if type(owner).__name__ == "_TrainingEpochLoop":
-            follow_length(attributes["trainer"].fit_loop)
         if place and dist.is_initialized() and place["num_replicas"] < dist.get_world_size():
             require_data_parallel(world, place["rank"], place["num_replicas"], _GROUP)
     seed = os.environ.get("PL_GLOBAL_SEED")
@@ -56,19 +54,6 @@ def detect(world: World) -> Framework | None:
         frame.f_globals["__name__"] in modules("wrappers", _FABRICS) for frame in frames
     )
     return Framework(int(seed) if seed else None, is_fabric)
-
-
-def follow_length(loop: Any) -> None:
-    """Have the training loop run to the end of this epoch, whose token batches it never counts."""
-    trainer, combined = loop.trainer, loop._combined_loader
-    if type(trainer.limit_train_batches) is int or trainer.limit_train_batches != 1:
-        return
-    for number, loader in enumerate(combined.flattened):
-        if getattr(loader, "max_tokens", None) is not None:
-            combined.limits[number] = len(loader)
-            if trainer.val_check_batch == loop.max_batches:
-                trainer.val_check_batch = len(combined)
-            loop.max_batches = loop._data_fetcher.length = len(combined)
 
 
 def _fabrics_mesh_strategy(device: Any) -> Any:

@@ -248,16 +248,6 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
             )
         return epoch, done
 
-    def _run_epoch(self, **how: Any) -> Any:
-        loader = self._fold_loader
-        if loader is not None and loader.max_tokens is not None:  # epochs may differ in length
-            loader.set_epoch(how["epoch"])
-            updates = math.ceil(len(loader) / self.args.gradient_accumulation_steps)
-            if self.args.max_steps < 0:
-                self.state.max_steps += updates - how["num_update_steps_per_epoch"]
-            how |= {"steps_in_epoch": len(loader), "num_update_steps_per_epoch": updates}
-        return super()._run_epoch(**how)
-
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._fold_loader is None or dataloader is not self._fold_loader:
             return super().get_resumed_dataloader(dataloader, num_batches)

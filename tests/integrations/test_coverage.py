@@ -106,8 +106,8 @@ def train(kind, folder, start=None, **options):
             return loader(kind)
 
     class Epochs(transformers.TrainerCallback):
-        def on_step_begin(self, args, state, control, train_dataloader, **_):
-            net.epoch = train_dataloader.cursor.epoch
+        def on_epoch_begin(self, args, state, control, **_):
+            net.epoch = int(state.epoch)
 
     options = {"num_train_epochs": EPOCHS, "save_strategy": "steps", "save_steps": 1} | options
     args = transformers.TrainingArguments(
@@ -142,23 +142,23 @@ def start():
 
 def save(rank, folder):
     start()
-    for kind in ("fold", "whole", "sampler", "two", "stock"):
+    for kind in ("fold", "whole", "tokens", "sampler", "two", "stock"):
         fit(kind, saves_to=folder / kind, max_epochs=1)
         if kind not in ("two", "stock"):
             train(kind, folder / kind, max_steps=STEPS)
-    uneven = fit("tokens", max_epochs=6), train("tokens", folder / "t", num_train_epochs=6)
-    lengths = (
-        len(batches.set_epoch(epoch) or batches)
-        for batches in [loader("tokens")]
-        for epoch in range(6)
-    )
-    return predictions(), uneven, list(lengths)
+    return (predictions(),)
 
 
 def resume(rank, folder):
     start()
     own, found = folder / f"on {dist.get_world_size()}", {}
-    for kind, step in [("fold", 5), ("whole", 5), ("fold", STEPS), ("sampler", STEPS)]:
+    for kind, step in [
+        ("fold", 5),
+        ("whole", 5),
+        ("tokens", 5),
+        ("fold", STEPS),
+        ("sampler", STEPS),
+    ]:
         found["Lightning", kind, step] = fit(kind, folder / kind / f"step={step}.ckpt")
         found["Trainer", kind, step] = train(kind, own / kind, folder / kind / f"checkpoint-{step}")
     for kind in ("fold", "stock over a fold"):
@@ -190,12 +190,6 @@ def test_a_resumed_run_covers_every_row_of_every_epoch_or_is_refused(worlds, wor
     for _, found, refused in worlds[world]:
         assert found == dict.fromkeys(found, [COUNT] * EPOCHS)
         assert all(cause in str(error) for cause, error in refused.items()), refused
-
-
-def test_epochs_of_token_batches_are_run_to_their_end(worlds):
-    for _, covered, lengths in worlds[2]:
-        assert max(lengths) > lengths[0]
-        assert covered == ([COUNT] * 6, [COUNT] * 6)
 
 
 @pytest.mark.parametrize("world", [1, 2, 3])

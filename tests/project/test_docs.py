@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
-from torch.utils.data import DataLoader
 
-from partition import FoldLoader
 from support.data import assert_same
 from support.programs import ROOT, run
 from support.ranks import as_launched, in_process, on_machines, on_ranks
@@ -72,15 +71,19 @@ def test_the_python_of_a_page_runs_from_top_to_bottom(page, folder):
 
 
 def recipe_batches(code, names):
-    """Run one version of a recipe. Return its loader's class, and the batches that it leads to."""
+    """Run one version of a recipe. Return the batches, or the file, that it leads to."""
     for name in ("loader", "validation", "rest"):
         names.pop(name, None)
+    torch.manual_seed(0)
     exec(code, names)
+    if "scores" in names:
+        del names["scores"]
+        return [Path("scores.csv").read_text() if names["rank"] == 0 else "on rank 0"]
     loader, epochs = names["loader"], []
     for epoch in range(2, 5) if "rest" in names else range(3):
         getattr(loader.sampler, "set_epoch", int)(epoch)
         epochs.append(list(loader))
-    return type(loader), [*epochs, *(list(names[n]) for n in ("validation", "rest") if n in names)]
+    return [*epochs, *(list(names[n]) for n in ("validation", "rest") if n in names)]
 
 
 def compare_recipes(rank, folder):
@@ -90,12 +93,15 @@ def compare_recipes(rank, folder):
     names = {}
     exec(*fenced(start, "python"), names)
     for recipe in recipes:
-        assert "Same batches" in recipe
+        assert re.search("Same (batches|file)", recipe)
         stock, ours = (recipe_batches(code, names) for code in fenced(recipe, "python"))
-        assert (stock[0], ours[0]) == (DataLoader, FoldLoader)
-        assert all(stock[1]), recipe
+        ours_only = (
+            bool(re.search("FoldLoader|CachedDataset", c)) for c in fenced(recipe, "python")
+        )
+        assert list(ours_only) == [False, True]
+        assert all(stock), recipe
         try:
-            assert_same(ours[1], stock[1])
+            assert_same(ours, stock)
         except (AssertionError, ValueError) as error:
             raise AssertionError(recipe) from error
     return len(recipes)
