@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -9,12 +10,14 @@ import sys
 import weakref
 from collections import deque
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-_MFD_CLOEXEC = 1
+HUGE = 2 << 20
+_MFD_CLOEXEC, _MAP_FIXED, _MADV_COLLAPSE = 1, 0x10, 25
 
 
 @cache
@@ -23,6 +26,7 @@ def _libc() -> ctypes.CDLL:
     library.mmap.restype = ctypes.c_ssize_t
     library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     library.munmap.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t]
+    library.madvise.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t, ctypes.c_int]
     return library
 
 
@@ -36,12 +40,29 @@ def memory_file(name: str) -> int | None:
 
 
 class _Mapping:
-    """The base of an array over mapped pages. Python's mmap would hold a descriptor for each."""
+    """Some bytes of a file, placed so that a huge page of it takes one fault and not hundreds.
 
-    def __init__(self, address: int, skipped: int, size: int) -> None:
-        data = address + skipped, False
+    It is the base of an array. Python's mmap would hold a descriptor for each.
+    """
+
+    def __init__(self, descriptor: int, offset: int, size: int, flags: int) -> None:
+        skipped = offset % HUGE
+        length = skipped + size + -(skipped + size) % HUGE
+        room = _map(None, length + HUGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        weakref.finalize(self, _libc().munmap, room, length + HUGE).atexit = False
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        start = room + -room % HUGE
+        _map(start, length, access, flags | _MAP_FIXED, descriptor, offset - skipped)
+        self.address = start + skipped
+        data = self.address, False
         self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
-        weakref.finalize(self, _libc().munmap, address, skipped + size).atexit = False
+
+
+def _map(*arguments: int | None) -> int:
+    address: int = _libc().mmap(*arguments)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address
 
 
 def map_private(descriptor: int, offset: int, size: int) -> NDArray[np.uint8]:
@@ -51,14 +72,28 @@ def map_private(descriptor: int, offset: int, size: int) -> NDArray[np.uint8]:
     """
     if sys.platform == "win32":
         raise OSError("Windows has no private mappings.")
-    skipped = offset % mmap.PAGESIZE
-    access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = _libc().mmap(
-        None, skipped + size, access, mmap.MAP_PRIVATE, descriptor, offset - skipped
-    )
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return np.asarray(_Mapping(address, skipped, size))
+    return np.asarray(_Mapping(descriptor, offset, size, mmap.MAP_PRIVATE))
+
+
+@cache
+def has_huge_pages() -> bool:
+    """Say whether the machine has them, and its owner has not switched them off."""
+    settings = Path("/sys/kernel/mm/transparent_hugepage")
+    with contextlib.suppress(OSError, ValueError):
+        is_usual = int((settings / "hpage_pmd_size").read_text()) == HUGE
+        return is_usual and "[never]" not in (settings / "enabled").read_text()
+    return False
+
+
+def make_huge(descriptor: int, offset: int) -> bool:
+    """Back a memory file with a huge page at `offset`, keeping its content. Say if that worked."""
+    try:
+        os.posix_fallocate(descriptor, offset + HUGE - 1, 1)
+        mapping = _Mapping(descriptor, offset, HUGE, mmap.MAP_SHARED)
+    except OSError:
+        return False
+    # This fails before Linux 6.1, and when no such page is free.
+    return not _libc().madvise(mapping.address, HUGE, _MADV_COLLAPSE)
 
 
 def trim_heap() -> None:
