@@ -33,7 +33,8 @@ LARGE = 4 << 20  # a payload from this size on is mapped, so only the pages in u
 
 Bytes = NDArray[np.uint8]
 
-_MAGIC = f"torch-partition entries {VERSION}".encode().ljust(64, b"\0")
+_MAGIC = f"torch-partition entries {VERSION}".encode().ljust(56, b"\0")
+_END, _TOTALS = 56, 64  # places in the header
 _TOTAL = struct.Struct("<56sQ")  # a reader's name, and the bytes of its entries
 _HEADER, _ROOTS = 4096, 1 << 15
 _START = _HEADER + 8 * _ROOTS
@@ -60,10 +61,11 @@ class Arena:
         self._descriptor = descriptor
         self._is_on_disk = is_on_disk
         self._patience = 2.0
+        self._wants_huge = not is_on_disk and pages.has_huge_pages()
 
     def lay_out(self) -> None:
         os.ftruncate(self._descriptor, _START)
-        os.pwrite(self._descriptor, _MAGIC, 0)
+        os.pwrite(self._descriptor, _MAGIC + _START.to_bytes(8, "little"), 0)
 
     def is_whole(self) -> bool:
         """Say whether the header is ours, and the file as long as the header says."""
@@ -72,11 +74,13 @@ class Arena:
         return sum(self.totals().values()) <= self.nbytes()
 
     def nbytes(self) -> int:
-        return os.fstat(self._descriptor).st_size - _START
+        if self._is_on_disk:  # where nothing that may be damaged is to say where to write
+            return os.fstat(self._descriptor).st_size - _START
+        return int.from_bytes(os.pread(self._descriptor, 8, _END), "little") - _START
 
     def totals(self) -> dict[str, int]:
         """Return the bytes held for each reader."""
-        table = os.pread(self._descriptor, _HEADER, 0).ljust(_HEADER, b"\0")[len(_MAGIC) :]
+        table = os.pread(self._descriptor, _HEADER, 0).ljust(_HEADER, b"\0")[_TOTALS:]
         rows = _TOTAL.iter_unpack(table)
         return {name.rstrip(b"\0").decode(errors="ignore"): size for name, size in rows if size}
 
@@ -94,18 +98,20 @@ class Arena:
             place = self._find(key)
             if not replace and self._payload(key, place) is not None:
                 return True  # another process was quicker
-            end = max(_START, os.fstat(self._descriptor).st_size)
+            end = _START + max(0, self.nbytes())
             offset = end + -end % ALIGNMENT
             new_end = offset + _NODE.size + size
             if new_end - _START > limit:
                 return False
             node = _NODE.pack(key, offset & _LOW, checksum, size, *place.children)
             try:
+                self._prefer_huge(end, new_end)
                 self._write(offset, [np.frombuffer(node, np.uint8), *parts])
-                os.pwrite(self._descriptor, offset.to_bytes(8, "little"), place.pointer)
             except OSError:
                 os.ftruncate(self._descriptor, end)
                 raise
+            os.pwrite(self._descriptor, new_end.to_bytes(8, "little"), _END)
+            os.pwrite(self._descriptor, offset.to_bytes(8, "little"), place.pointer)
             self._add_to_total(reader, new_end - end)
         return True
 
@@ -143,6 +149,14 @@ class Arena:
             return None
         return payload
 
+    def _prefer_huge(self, start: int, stop: int) -> None:
+        """Huge pages halve the time of a copy, and quarter that of a crop from a mapping."""
+        start = max(start, 2 * pages.HUGE)  # a small arena stays small
+        for offset in range(start + -start % pages.HUGE, stop, pages.HUGE):
+            # After one refusal, asking again would only wait for the kernel to search again.
+            if self._wants_huge:
+                self._wants_huge = pages.make_huge(self._descriptor, offset)
+
     def _write(self, offset: int, parts: Sequence[Bytes]) -> None:
         # Never through a mapping, where a full disk would be a SIGBUS instead of an error.
         for rest in parts:
@@ -154,7 +168,7 @@ class Arena:
     def _add_to_total(self, reader: str, size: int) -> None:
         table = os.pread(self._descriptor, _HEADER, 0).ljust(_HEADER, b"\0")
         wanted = _TOTAL.pack(reader.encode(), 0)[:-8]
-        for offset in range(len(_MAGIC), _HEADER, _TOTAL.size):
+        for offset in range(_TOTALS, _HEADER, _TOTAL.size):
             name, total = _TOTAL.unpack_from(table, offset)
             if name == wanted or not total:
                 os.pwrite(self._descriptor, _TOTAL.pack(wanted, (total + size) % 2**63), offset)
