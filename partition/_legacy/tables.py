@@ -193,6 +193,8 @@ NAMES: dict[str, Any] = {
     "_sources.tables.infer.type_scan.Evidence": StandIn,
     "_sources.tables.options.Options": StandIn,
     "_sources.tables.text.lines.Lines": StandIn,
+    "_sources.tables.text.row_index.Chunk": StandIn,
+    "_sources.tables.text.row_index.Shape": StandIn,
     "_tables.dtypes.Wanted": StandIn,
     "_tables.options.Options": StandIn,
     "_tables.rows.Rows": StandIn,

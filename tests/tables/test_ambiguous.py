@@ -111,7 +111,9 @@ def test_digits_grouped_by_spaces(write, space):
     path = write("prix;n\n1 300,75;950\n12,5;1 200\n-2 000 000,1;3\n".replace(" ", space))
     expected = {"prix": [1300.75, 12.5, -2000000.1], "n": [950, 1200, 3]}
     assert content(path) == content(path, dtype="float64") == expected
-    assert readings(path, "line 2", decimal=",")[1] == expected
+    with pytest.raises(ValueError, match=r"line 2.*thousands=' '"):
+        content(path, decimal=",")
+    assert content(path, decimal=",", thousands=" ") == expected
 
 
 @pytest.mark.parametrize(

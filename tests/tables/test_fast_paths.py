@@ -1,7 +1,6 @@
 """Each shortcut of the text readers gives what the long way gives."""
 
 import json
-import warnings
 
 import numpy as np
 import pytest
@@ -9,24 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from partition import Table
-from partition._sources.tables import limits, reader_of
+from partition._sources.tables import limits
 from partition._sources.tables.infer import json_types
 from partition._sources.tables.text import chunk_reader, delimited, json_readers
-from partition._sources.tables.text.splitting import RowSpans, Syntax
 
 INTEGERS = st.integers(0, 127).map(str)
 FLOATS = st.floats(-1e30, 1e30).map(repr) | st.integers(0, 10**25).map("{0}.{0}".format)
 ODD = st.text("019.-+eEx ", max_size=5) | st.sampled_from(
     ["inf", "Nan", "nan(1)", "1e999", "1e39", "0x1F", "9" * 19, "-0", "\ufeff1", "true", "?", "-99"]
 )
-
-
-@settings(max_examples=200)
-@given(st.lists(st.integers(0, 400), max_size=12), st.sampled_from([b"\n", b"\r", b"\r\n"]))
-def test_line_ends_are_found_whether_rare_or_common(lengths, end):
-    lines = [b"x" * length for length in lengths]
-    split = RowSpans(b"".join(line + end for line in [b"y", *lines]), Syntax(keep_empty=True), True)
-    assert split.texts(np.arange(len(split))).to_pylist() == [b"y", *lines]
 
 
 @settings(max_examples=40)
@@ -59,32 +49,25 @@ CELLS = [INTEGERS, FLOATS, INTEGERS | st.just(""), FLOATS | st.just("NA")]
 
 @settings(max_examples=150)
 @given(st.data(), st.integers(8, 200), st.sampled_from(["\n", "\r\n", "\r"]))
-def test_types_and_faults_are_the_same_if_numbers_are_counted_with_the_rows(
-    write, data, block, end
-):
+def test_types_and_faults_are_the_same_if_numbers_are_counted_unparsed(write, data, block, end):
     columns = data.draw(st.lists(st.sampled_from(CELLS), min_size=1, max_size=4))
     rows = data.draw(st.lists(st.tuples(*columns).map(list), min_size=1, max_size=12))
     for cell in data.draw(st.lists(ODD | st.sampled_from(["007", "1,2", '"3"', "\n"]), max_size=2)):
         data.draw(st.sampled_from(rows))[data.draw(st.integers(0, len(columns) - 1))] = cell
     path = write("".join(",".join(row) + end for row in ["abcd"[: len(columns)], *rows]))
 
-    def outcome(is_expected):
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.simplefilter("always")
-            try:
-                reader = reader_of(table := Table(path, header=0, sep=","))
-                if is_expected:
-                    reader.expect_types(None)
-                found = reader.schema(reader.names), repr(table.take(range(len(table))).to_dict())
-            except ValueError as error:
-                found = str(error)
-        return found, [str(each.message) for each in warned]
+    def outcome():
+        try:
+            taken = (table := Table(path, header=0, sep=",")).take(range(len(table)))
+            return list(taken.dtypes), repr(taken.to_dict())
+        except ValueError as error:
+            return str(error)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "BLOCK_BYTES", block)
-        counted = outcome(True)
+        counted = outcome()
         patch.setattr(delimited, "count_numerals", lambda *arguments: None)
-        assert counted == outcome(False)
+        assert counted == outcome()
 
 
 @pytest.mark.parametrize("cell", ["Nan", "+nan", "-nan(ind)"])

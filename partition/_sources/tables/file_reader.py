@@ -1,7 +1,7 @@
 """What every format provides for one file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -42,10 +42,6 @@ class FileReader(ABC):
     @abstractmethod
     def count(self) -> int:
         """Return the number of rows."""
-
-    def expect_types(self, is_untyped: Callable[[str], bool]) -> None:
-        """Hear which columns' types will likely be asked for, before the rows are counted."""
-        return
 
     def infer_types(self, names: Sequence[str]) -> None:
         """Read what `field` needs to know about these columns, unless it is known."""

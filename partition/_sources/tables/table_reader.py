@@ -288,18 +288,7 @@ class TableReader:
             yield from _small(batch)
 
     def expect_types(self, names: Sequence[str] | None) -> None:
-        """Let the count of rows gather what it can of these columns' types, to spare a pass.
-
-        Real names may need that count, so this goes by the user's. A miss costs only time.
-        """
-        asked = frozenset(self._columns or () if names is None else names)
-
-        def is_untyped(name: str) -> bool:
-            want = self._dtype.get(name, self._one_dtype)
-            return (not asked or name in asked) and not (want and want.settles)
-
-        for reader in () if self.raw else self._readers:
-            reader.expect_types(is_untyped)
+        pass
 
     def cooperate(
         self, part: int, parts: int, all_gather: AllGather, names: Sequence[str] | None
@@ -383,7 +372,7 @@ def _checked(
 
 def _conformed(file: File, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """Return a batch in the table's types, with its folders' values and nulls for what it lacks."""
-    if batch.schema.equals(schema):
+    if batch.schema.types == schema.types and batch.schema.names == schema.names:
         return batch
     found = dict(zip(batch.schema.names, batch.columns, strict=True))
     arrays = []

@@ -8,8 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from partition._io import File
-from partition._sources.tables.binary.arrays import column_of, no_such_key
-from partition._sources.tables.binary.streamed import Picks, Streamed, outline, row_bytes, windows
+from partition._sources.tables.binary.arrays import (
+    Picks,
+    Streamed,
+    column_of,
+    no_such_key,
+    outline,
+    row_bytes,
+    windows,
+)
 from partition._sources.tables.file_reader import Indices
 
 _MOST_CHUNK_BYTES = 256 << 20

@@ -13,8 +13,14 @@ from numpy.typing import NDArray
 from partition._io import File
 from partition._io.zips import data_offset, members_by_path, name_crc, obstacle, open_zip
 from partition._sources.tables import limits
-from partition._sources.tables.binary.arrays import pickled
-from partition._sources.tables.binary.streamed import Picks, Streamed, outline, row_bytes, windows
+from partition._sources.tables.binary.arrays import (
+    Picks,
+    Streamed,
+    outline,
+    pickled,
+    row_bytes,
+    windows,
+)
 from partition._sources.tables.file_reader import Indices
 
 _GLANCE = 1000  # a read of less than one row in so many does not wait for the checksum

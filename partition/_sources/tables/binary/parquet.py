@@ -79,7 +79,8 @@ class Parquet(TypedReader):
         if not early:
             yield from picked(self._sized_batches(source, group, names), rows)
             return
-        late = sorted({*names}.difference(early))
+        are_early = set(early)
+        late = [name for name in names if name not in are_early]
         step = max(1024, _WAITING_BYTES // self._row_bytes(early))
         for part in np.split(rows, range(step, len(rows), step)):
             streams = []
@@ -89,8 +90,7 @@ class Parquet(TypedReader):
             streams.append(picked(self._sized_batches(source, group, late), part))
             for batches in side_by_side(streams):
                 columns = [column for batch in batches for column in batch.columns]
-                held = [name for batch in batches for name in batch.schema.names]
-                yield pa.RecordBatch.from_arrays(columns, names=held)
+                yield pa.RecordBatch.from_arrays(columns, names=early + late)
                 pa.default_memory_pool().release_unused()
 
     def _row_bytes(self, names: Sequence[str]) -> int:

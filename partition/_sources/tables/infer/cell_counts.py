@@ -30,13 +30,6 @@ class CellCounts:
     firsts: dict[int, tuple[str, int, str]] = field(default_factory=dict)
     words: set[str] = field(default_factory=set)  # all, unless there are more than a few
 
-    @classmethod
-    def of(cls, numerals: Indices) -> "CellCounts":
-        """Return the evidence of so many integers, floats and blanks."""
-        evidence = cls()
-        evidence.counts[_NUMERALS] = numerals
-        return evidence
-
     def __add__(self, later: "CellCounts") -> "CellCounts":
         return CellCounts(
             self.counts + later.counts, later.firsts | self.firsts, self.words | later.words

@@ -18,7 +18,7 @@ from partition._sources.tables.infer.separators import (
 from partition._sources.tables.infer.spellings import has_decimal_commas, shown_decimal
 from partition._sources.tables.keywords import SPACES, Keywords, ambiguous, is_long
 from partition._sources.tables.names import distinct, numbered
-from partition._sources.tables.text.row_index import Shape, below
+from partition._sources.tables.text.indexing import Shape, below
 from partition._sources.tables.text.stream import Text
 from partition._sources.tables.text.syntax import Syntax
 

@@ -9,7 +9,7 @@ import numpy as np
 from partition._sources.tables.infer.header import traits
 from partition._sources.tables.infer.spellings import MISSING
 from partition._sources.tables.keywords import Keywords, ambiguous
-from partition._sources.tables.text.row_index import RAGGED, RowIndex
+from partition._sources.tables.text.indexing import RAGGED, RowIndex
 from partition._sources.tables.text.splitting import RowSpans
 from partition._sources.tables.text.stream import Text
 from partition._sources.tables.text.syntax import Syntax

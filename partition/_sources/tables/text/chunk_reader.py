@@ -16,10 +16,10 @@ from partition._sources.tables.arrow_types import TEXT
 from partition._sources.tables.file_reader import FileReader, Indices, RecordBatches, by_group
 from partition._sources.tables.infer.encoding import WESTERN, is_western, lenient, unknown_encoding
 from partition._sources.tables.keywords import Keywords
-from partition._sources.tables.text.row_index import (
-    Chunk,
+from partition._sources.tables.text.indexing import (
     RowIndex,
     Shape,
+    TextChunk,
     below,
     build_index,
     footer_start,
@@ -35,8 +35,8 @@ _MOST_JOINED = 2.2  # blocks, each of which is a little longer or shorter than i
 class ChunkReader(FileReader):
     """Rows lie from `start`, which is `lines` lines down, to `stop` or the end.
 
-    There are two passes over the whole file: one indexes the rows, and one scans the types that
-    the first has left open. Each is spans in a step that reads a range of bytes and changes
+    There are two passes over the whole file: one indexes the rows, and one scans the types.
+    Each is spans in a step that reads a range of bytes and changes
     nothing, and a step that takes in the results of all ranges. One rank alone and many together
     therefore run the same code.
     """
@@ -51,8 +51,7 @@ class ChunkReader(FileReader):
         self._assumed = syntax  # ranks that count together start alike, whatever each knows
         self._start, self._lines, self._stop = start, lines, stop
         self._shape = Shape()
-        self._untyped: list[int] = []
-        self._chunks: list[Chunk] = []
+        self._chunks: list[TextChunk] = []
         self._count: int | None = None
 
     def count(self) -> int:
@@ -78,7 +77,7 @@ class ChunkReader(FileReader):
         return self._index(syntax, start, stop)
 
     def _index(self, syntax: Syntax, start: int, stop: int | None) -> RowIndex:
-        return build_index(self.text, syntax, self._shape, start, stop, self._untyped)
+        return build_index(self.text, syntax, self._shape, start, stop)
 
     def whole_index(self, syntax: Syntax) -> RowIndex:
         with self.file.unchanged():
@@ -134,22 +133,19 @@ class ChunkReader(FileReader):
     def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
         """Take in `scan_types` of consecutive ranges that cover the file."""
 
-    def _read(self, stream: ForwardReader, chunk: Chunk) -> bytes:
+    def _read(self, stream: ForwardReader, chunk: TextChunk) -> bytes:
         stream.skip_to(chunk.offset)
         data = stream.read(chunk.size)
         return data.decode(WESTERN).encode() if self.text.is_western else data
 
-    def read_share(
-        self, start: int, stop: int, is_needed: Callable[[Chunk], bool] | None = None
-    ) -> Iterator[tuple[Chunk, bytes]]:
-        """Yield the part of the needed chunks that this range is of the file."""
-        chunks = list(filter(is_needed, self._chunks))
-        low, high = (len(chunks) * at // self.file.size for at in (start, stop))
+    def read_share(self, start: int, stop: int) -> Iterator[tuple[TextChunk, bytes]]:
+        """Yield the part of the chunks that this range is of the file."""
+        low, high = (len(self._chunks) * at // self.file.size for at in (start, stop))
         with self.text.open(0) as stream:
-            for chunk in chunks[low:high]:
+            for chunk in self._chunks[low:high]:
                 yield chunk, self._read(stream, chunk)
 
-    def read_rows(self, rows: Indices) -> Iterator[tuple[Chunk, bytes, Indices]]:
+    def read_rows(self, rows: Indices) -> Iterator[tuple[TextChunk, bytes, Indices]]:
         """Yield the chunks that hold these sorted rows, and the rows' numbers in each."""
         self.count()
         groups = by_group(rows, [chunk.rows for chunk in self._chunks])
@@ -167,7 +163,7 @@ class ChunkReader(FileReader):
         return {"format": self.format, "encoding": self.text.encoding}
 
 
-def _joined(wanted: Iterator[tuple[Chunk, Indices]]) -> Iterator[tuple[Chunk, Indices]]:
+def _joined(wanted: Iterator[tuple[TextChunk, Indices]]) -> Iterator[tuple[TextChunk, Indices]]:
     """Join neighbours, since a batch costs time for each column."""
     for chunk, local in islice(wanted, 1):
         for later, more in wanted:

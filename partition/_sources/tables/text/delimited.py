@@ -1,7 +1,7 @@
 """CSV and its relatives."""
 
 import csv
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -23,18 +23,18 @@ from partition._sources.tables.infer.spellings import Kind, Notation
 from partition._sources.tables.infer.totals import is_totals, may_be_totals
 from partition._sources.tables.keywords import SPACES, AskedType, Keywords, ambiguous
 from partition._sources.tables.text.chunk_reader import ChunkReader
-from partition._sources.tables.text.parsing import convert, first_unconvertible, has_codes, parse
-from partition._sources.tables.text.row_index import (
+from partition._sources.tables.text.indexing import (
     BROKEN,
     RAGGED,
     TOO_LONG,
-    Chunk,
     Fault,
     RowIndex,
+    TextChunk,
     below,
     footer_start,
     lines_below,
 )
+from partition._sources.tables.text.parsing import convert, first_unconvertible, has_codes, parse
 from partition._sources.tables.text.splitting import RowSpans
 from partition._sources.tables.text.stream import Text
 
@@ -53,7 +53,6 @@ class Delimited(ChunkReader):
         if keywords.has_marks:
             decimal = keywords.decimal or ("," if keywords.thousands == "." else dialect.decimal)
             self._notation = Notation(decimal, keywords.thousands or "")
-        self._numerals = np.zeros((self._width, 3), np.int64)  # that the row index has counted
         self.cells: dict[str, CellCounts] = {}
         self.notations: dict[str, Notation] = {}
 
@@ -77,7 +76,6 @@ class Delimited(ChunkReader):
             raise self._error(Fault(without_tail, RAGGED, width), width - tail)
         # Quotes and padding take many times a chunk's size to find.
         self._joins_chunks = not (index.seen["quoted"] or syntax.padded or syntax.sep == SPACES)
-        self._numerals[:] = index.numerals
         self.syntax, self._width = syntax, width if without_tail else width - tail
         return index
 
@@ -87,8 +85,8 @@ class Delimited(ChunkReader):
         if not may_be_totals(lenient(start), self.syntax.mark.decode()):
             return
         last = self._chunks[-1]
-        [(_, data)] = self.read_share(0, self.file.size, lambda chunk: chunk is last)
-        spans = RowSpans(data, self.syntax, True)
+        with self.text.open(0) as stream:
+            spans = RowSpans(self._read(stream, last), self.syntax, True)
         row = spans.values(len(spans) - 1)[: self._width]
         decimal = self._notation.decimal if self._notation else self.dialect.decimal
         if is_totals(row, self._texts, decimal):
@@ -127,10 +125,6 @@ class Delimited(ChunkReader):
             "pass sep=, skiprows= or format='lines'."
         )
 
-    def expect_types(self, is_untyped: Callable[[str], bool]) -> None:
-        if not (self._missing or self._notation or self.dialect.decimal == ","):
-            self._untyped = [n for name, n in self._positions.items() if is_untyped(name)]
-
     def infer_types(self, names: Sequence[str]) -> None:
         if unknown := [name for name in names if name not in self.cells]:
             self._learn_types(unknown)
@@ -141,11 +135,12 @@ class Delimited(ChunkReader):
         positions = np.array([self._positions[name] for name in names], np.int64)
         commas = self.dialect.decimal == ","
         found = TypeScan(self.file.label, len(positions), self._missing, self._notation, commas)
-        for chunk, data in self.read_share(start, stop, lambda c: c.others(positions).size > 0):
-            spans, rest = RowSpans(data, self.syntax, True), chunk.others(positions)
-            if found.takes_numerals and not chunk.plain:
-                counts = count_numerals(spans, self._shape.width)
-                rest = rest if counts is None else found.add_numerals(counts[positions], chunk.rows)
+        for chunk, data in self.read_share(start, stop):
+            spans = RowSpans(data, self.syntax, True)
+            rest = np.arange(len(positions))
+            counts = count_numerals(spans, self._shape.width) if found.takes_numerals else None
+            if counts is not None:
+                rest = found.add_numerals(counts[positions], chunk.rows)
             if not len(rest):
                 continue
             plain = found.plain_types()
@@ -161,7 +156,7 @@ class Delimited(ChunkReader):
 
     def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
         for name, *parts in zip(names, *found, strict=True):
-            self.cells[name] = sum(parts, CellCounts.of(self._numerals[self._positions[name]]))
+            self.cells[name] = sum(parts, CellCounts())
 
     def field(self, name: str) -> pa.Field:
         return self.settle([self], name, AskedType())
@@ -257,5 +252,5 @@ def _is_direct(kind: pa.DataType, notation: Notation) -> bool:
     return is_plain(kind) and kind != pa.float16() and notation == Notation()
 
 
-def _line(chunk: Chunk, spans: RowSpans, row: int) -> int:
+def _line(chunk: TextChunk, spans: RowSpans, row: int) -> int:
     return chunk.lines + spans.lines_before(spans.starts[row]) + 1

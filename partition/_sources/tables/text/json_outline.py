@@ -10,7 +10,7 @@ import numpy as np
 from partition._sources.tables import limits
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.encoding import lenient
-from partition._sources.tables.text.row_index import TOO_LONG, Chunk, Fault, RowIndex
+from partition._sources.tables.text.indexing import TOO_LONG, Fault, RowIndex, TextChunk
 from partition._sources.tables.text.stream import Text
 from partition._sources.tables.text.syntax import among, escaped_by
 
@@ -101,7 +101,7 @@ def index_members(text: Text, opening: int, is_root: bool) -> RowIndex:
         content = bytes(pending[: offset + cut - start])
         is_empty = end is not None and not index.chunks and not content.strip()
         rows = len(commas) + (end is not None and not is_empty)
-        later = RowIndex(content.count(b"\n"), [Chunk(start, len(content), rows, 0)])
+        later = RowIndex(content.count(b"\n"), [TextChunk(start, len(content), rows, 0)])
         later.note_bytes(content, len(content))
         index.extend(later)
         del pending[: len(content) + 1]

@@ -18,13 +18,13 @@ from partition._sources.tables.infer import json_types
 from partition._sources.tables.infer.json_layout import find_rows
 from partition._sources.tables.keywords import AskedType, Keywords, ambiguous
 from partition._sources.tables.text.chunk_reader import ChunkReader, line_syntax
+from partition._sources.tables.text.indexing import RowIndex, TextChunk
 from partition._sources.tables.text.json_outline import (
     check_parts,
     commas_in,
     index_members,
     too_deep,
 )
-from partition._sources.tables.text.row_index import Chunk, RowIndex
 from partition._sources.tables.text.splitting import RowSpans
 from partition._sources.tables.text.stream import Text
 from partition._sources.tables.text.syntax import Syntax
@@ -52,7 +52,7 @@ class JsonRows(ChunkReader):
     def _row_parser(self) -> Callable[[bytes], Any]:
         return _loads
 
-    def _parse(self, chunk: Chunk, data: bytes, rows: Indices | slice) -> Iterator[list[Any]]:
+    def _parse(self, chunk: TextChunk, data: bytes, rows: Indices | slice) -> Iterator[list[Any]]:
         """Yield these rows of a chunk, a few thousand at a time."""
         starts, stops = (edges[rows] for edges in self._spans(data))
         for at in range(0, len(starts), _MOST_ROWS):
@@ -60,7 +60,7 @@ class JsonRows(ChunkReader):
             yield self._parse_spans(chunk, data, zip(*spans, strict=True))
 
     def _parse_spans(
-        self, chunk: Chunk, data: bytes, spans: Iterable[tuple[int, int]]
+        self, chunk: TextChunk, data: bytes, spans: Iterable[tuple[int, int]]
     ) -> list[Any]:
         def where(start: int, within: int = 1) -> str:
             line = chunk.lines + data.count(b"\n", 0, start) + within

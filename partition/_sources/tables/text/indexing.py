@@ -1,16 +1,14 @@
 """The pass that counts a file's rows, checks their shape, and notes where its chunks lie."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from partition._sources.tables import limits
-from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.encoding import count_words
-from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.text.splitting import RowSpans, first_rows, without_blank_end
 from partition._sources.tables.text.stream import Text, line_of
 from partition._sources.tables.text.syntax import Syntax, among
@@ -19,21 +17,13 @@ UNCLOSED, BROKEN, TOO_LONG, RAGGED = "unclosed", "broken", "too long", "ragged"
 _NOT_CP1252 = b"\x81\x8d\x8f\x90\x9d"
 
 
-class Chunk(NamedTuple):
+class TextChunk(NamedTuple):
     """Whole rows that can be read on their own, and the number of lines above them."""
 
     offset: int
     size: int
     rows: int
     lines: int
-    # A bit for each column that is all plain numbers and blanks here, if those were counted.
-    plain: bytes = b""
-
-    def others(self, columns: Indices) -> Indices:
-        """Return which of these columns are not known to be plain."""
-        if not self.plain:
-            return np.arange(len(columns))
-        return np.flatnonzero(np.unpackbits(np.frombuffer(self.plain, np.uint8))[columns] == 0)
 
 
 class Fault(NamedTuple):
@@ -54,7 +44,7 @@ class RowIndex:
     """What a stretch of text holds, up to its first fault. Lines count from 1."""
 
     lines: int = 0
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: list[TextChunk] = field(default_factory=list)
     # Counts of quoted values, bare and doubled quotes, escapes that no writer would need, and
     # bytes beyond ASCII that are valid or invalid as UTF-8, and what `count_words` finds.
     seen: Counter[str] = field(default_factory=Counter)
@@ -63,7 +53,6 @@ class RowIndex:
     foreign: bytes = b""  # the text from just before the first invalid byte on
     last_row: tuple[int, bytes] = (0, b"")  # its line and its start
     fault: Fault | None = None
-    numerals: Any = 0  # each column's integers, floats and blanks, in the chunks where it is plain
 
     @property
     def rows(self) -> int:
@@ -74,7 +63,6 @@ class RowIndex:
         above = self.lines
         self.chunks += [chunk._replace(lines=chunk.lines + above) for chunk in later.chunks]
         self.seen += later.seen
-        self.numerals = self.numerals + later.numerals
         self.first = {what: line + above for what, line in later.first.items()} | self.first
         self.foreign = self.foreign or later.foreign
         if later.last_row[0]:
@@ -133,29 +121,18 @@ def chunks_of(
                 size = min(2 * len(data), limits.MAX_ROW_BYTES + 1)
 
 
-def build_index(
-    text: Text, syntax: Syntax, shape: Shape, start: int, stop: int | None, untyped: Sequence[int]
-) -> RowIndex:
-    """While one of the `untyped` columns holds plain numbers, count those for the type scan."""
+def build_index(text: Text, syntax: Syntax, shape: Shape, start: int, stop: int | None) -> RowIndex:
     # glibc returns freed memory to the system, to be faulted in again for the next chunk, until
     # it has once seen a larger piece freed. This one is never touched.
     np.empty(8 * limits.BLOCK_BYTES, np.uint8)
-    index, masks = RowIndex(), dict[bytes, bytes]()
+    index = RowIndex()
     for offset, spans in chunks_of(text, syntax, start, stop):
-        counts = count_numerals(spans, shape.width) if spans and untyped else None
-        index.extend(_of_chunk(offset, spans, shape, is_even=counts is not None))
-        if index.fault:
+        if index.extend(_of_chunk(offset, spans, shape)).fault:
             break
-        if counts is not None:
-            is_plain = counts.sum(axis=1) == index.chunks[-1].rows
-            index.numerals = index.numerals + counts * is_plain[:, None]
-            mask = np.packbits(is_plain).tobytes()  # mostly alike, and long for a wide table
-            index.chunks[-1] = index.chunks[-1]._replace(plain=masks.setdefault(mask, mask))
-            untyped = untyped if is_plain[untyped].any() else ()
     return index
 
 
-def _of_chunk(offset: int, spans: RowSpans | None, shape: Shape, is_even: bool) -> RowIndex:
+def _of_chunk(offset: int, spans: RowSpans | None, shape: Shape) -> RowIndex:
     if spans is None:
         return RowIndex(fault=Fault(1, TOO_LONG))
 
@@ -163,7 +140,7 @@ def _of_chunk(offset: int, spans: RowSpans | None, shape: Shape, is_even: bool) 
         return spans.lines_before(position) + 1
 
     quotes, syntax = spans.quotes, spans.syntax
-    index = RowIndex(len(spans.breaks), [Chunk(offset, spans.size, len(spans), 0)])
+    index = RowIndex(len(spans.breaks), [TextChunk(offset, spans.size, len(spans), 0)])
     index.note_bytes(spans.data, int(spans.breaks[-1]) + 1)
     index.seen.update(quoted=len(quotes.closes), bare=quotes.bare, doubled=quotes.doubled)
     if len(spans):
@@ -175,7 +152,7 @@ def _of_chunk(offset: int, spans: RowSpans | None, shape: Shape, is_even: bool) 
         index.seen["needless"] = int((~usual[targets]).sum())
     if len(quotes.opens) and len(breaks := spans.quoted_breaks):
         index.first["quoted break"] = line(breaks[0])
-    if shape.width and not is_even and (row := spans.first_ragged(shape.width)) is not None:
+    if shape.width and (row := spans.first_ragged(shape.width)) is not None:
         index.fault = Fault(line(spans.starts[row]), RAGGED, int(spans.widths()[row]))
     elif quotes.is_open:
         index.fault = Fault(line(quotes.opens[-1]), BROKEN if quotes.is_broken else UNCLOSED)
