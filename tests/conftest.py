@@ -14,7 +14,7 @@ QUICK = (
     *("loading/test_dataset", "loading/test_guards", "loading/test_loader"),
     *("ranks/test_answers", "store/test_blocks"),
 )
-NOT_QUICK = "tables/test_remote", "tables/test_round_trip", "tables/test_web"
+NOT_QUICK = "tables/test_remote", "tables/test_round_trip", "tables/test_web", "files/test_secrets"
 
 # Nothing in the suite may look for a hub or for a cloud's credentials.
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true")

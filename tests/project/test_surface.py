@@ -14,11 +14,11 @@ SIGNATURES = {
     "quoting=None, quotechar=None, escapechar=None, decimal=None, thousands=None, na_values=None, "
     "encoding=None, orient=None, record_path=None, storage_options=None, raw=False)",
     "Table.take": "(self, rows)",
-    "Files": "(path, *, storage_options=None)",
+    "Files": "(path, *, classes=None, storage_options=None)",
     "PackedList": "(items)",
     "PreloadedDataset": "(source, load=None, *, fold=None, columns=None, transform=None, "
     "threads=None, progress=None, cooperative=False, shared=False, cache=None, cache_key=None, "
-    "max_memory=None, num_workers=0, batched=False, flatten=False, max_errors=0)",
+    "max_memory=None, num_workers=0, batched=False, flatten=False, max_errors=0, freeze=False)",
     "PreloadedDataset.build_once": "(make, **options)",
     "PreloadedDataset.array": "(self, name)",
     "PreloadedDataset.with_transform": "(self, function)",
@@ -31,7 +31,10 @@ SIGNATURES = {
     "FoldLoader.set_epoch": "(self, epoch)",
     "FoldLoader.state_dict": "(self)",
     "FoldLoader.load_state_dict": "(self, state)",
-    **dict.fromkeys(["gather", "describe", "value_counts"], "(values, fold)"),
+    "CachedDataset": "(dataset, *, max_memory=None, directory=None)",
+    "CachedDataset.stats": "(self)",
+    "cached": "(function)",
+    **dict.fromkeys(["describe", "value_counts"], "(values, fold)"),
 }
 PROPERTIES = {
     "Fold": {"indices", "is_padding", "total", "rank", "world_size", "seed", "epoch"},

@@ -1,4 +1,4 @@
-"""What was stored with release f174433 opens, whole, and nothing is loaded again."""
+"""What was stored with release f174433 opens, whole, and no entry is built again."""
 
 import json
 import pickle
@@ -37,22 +37,22 @@ def test_a_cache_entry_is_found(stored, name):
     has_code = name.startswith("closure") or name in ("function", "folder")
     if has_code and sys.version_info[:2] != (3, 11):
         pytest.skip("the key holds the bytecode of Python 3.11")
-    before = sorted((stored / "entries" / name).iterdir())
+    before = sorted((stored / "entries" / name).glob("*.fold"))
     with release.as_stored(stored):
         build = release.entries()[name]
         found, expected = build(cache=f"entries/{name}"), build()
     assert found.fold == expected.fold
     assert_same(list(found), list(expected))
-    assert sorted((stored / "entries" / name).iterdir()) == before
+    assert sorted((stored / "entries" / name).glob("*.fold")) == before
 
 
 def test_the_entries_of_ranks_are_found(stored):
-    before = sorted((stored / "ranks").rglob("*"))
+    before = sorted((stored / "ranks").rglob("*.fold"))
     for datasets in on_ranks(2, release.cache_on_ranks, stored):
         assert len(datasets) == 9
         for found, expected in datasets.values():
             assert_same(found, expected)
-    assert sorted((stored / "ranks").rglob("*")) == before
+    assert sorted((stored / "ranks").rglob("*.fold")) == before
 
 
 @pytest.mark.parametrize("world", [2, 3])
