@@ -80,13 +80,14 @@ def storable(url: str, storage: Mapping[str, Any]) -> tuple[str, dict[str, Any],
         kept: dict[str, Any] = {}
         for key, value in options.items():
             is_secret = _SECRET_OPTION.search(str(key))
+            is_public = _PUBLIC_OPTION.fullmatch(str(key))
             if key == "params":
                 withheld.add(QUERY)
             elif value is None or isinstance(value, bool if is_secret else (int, float)):
                 kept[key] = value
             elif isinstance(value, Mapping) and not is_secret:
                 kept[key] = of_options(value)
-            elif isinstance(value, str) and (value in _LOGINS or _PUBLIC_OPTION.fullmatch(key)):
+            elif isinstance(value, str) and (is_public or value in _LOGINS):
                 kept[key] = of_url(value) if is_url(value) else value
             else:
                 withheld.add(f"storage_options' {key}")

@@ -60,6 +60,11 @@ def in_any_case(steps: Sequence[str]) -> list[str]:
     return [*steps[:-1], steps[-1][: found.start()] + either]
 
 
+def in_lower_case(step: str) -> str:
+    """Undo `in_any_case`."""
+    return re.sub(r"\[([a-z])[A-Z]\]", r"\1", step)
+
+
 def spells_out_case(locations: Sequence[str]) -> bool:
     """Whether a list has globs such as `*.jpg` and `*.JPG`, which must not match a file twice."""
     return len({location.lower() for location in locations}) < len(set(locations))

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,6 +13,7 @@ from typing import IO, Any, TypeVar
 
 import fsspec
 
+from partition._io.archives import repeated
 from partition._io.credentials import QUERY, scrubbed, split_link, storable, without_secrets
 from partition._io.failures import explained, retried
 from partition._io.file import Stamp, changed
@@ -119,6 +121,14 @@ class Remote(Record, stored_as="Remote"):
         protocol = self._session().system.protocol
         return {protocol} if isinstance(protocol, str) else set(protocol)
 
+    @cached_property
+    def _repeated(self) -> set[str]:
+        """The names that an archive holds twice, of which fsspec shows only the last."""
+        system = self._session().system
+        names = Counter(system.zip.namelist() if "zip" in self._protocols else ())
+        names.update(system.tar.getnames() if "tar" in self._protocols else ())
+        return {name for name, count in names.items() if count > 1}
+
     @property
     def is_object_store(self) -> bool:
         return bool(self._protocols & _OBJECT_STORES)
@@ -156,6 +166,11 @@ class Remote(Record, stored_as="Remote"):
         """Have the next look ask the server."""
         self._session().system.invalidate_cache()
 
+    def reconnect(self) -> None:
+        """Also have an archive in a chain of URLs opened anew."""
+        self._sessions.pop((os.getpid(), threading.get_ident()), None)
+        self.forget()
+
     def look(self, name: str) -> Stamp | None:
         """Return a file's stamp, or None for a folder."""
         info = self._request(name, lambda system, path: system.info(path))
@@ -190,6 +205,8 @@ class Remote(Record, stored_as="Remote"):
 
     def _stamp(self, name: str, info: Mapping[str, Any]) -> Stamp:
         info = {key.lower(): value for key, value in info.items()}
+        if info.get("name") in self._repeated:
+            raise repeated(self.label_of(""), info["name"])
         if info.get("size") is None:
             raise ValueError(
                 f"The server does not give the size of {self.label_of(name)}. Download it first."

@@ -67,7 +67,7 @@ class RemoteFolder(Folder, stored_as="RemoteFolder"):
 
     def stamps(self) -> dict[str, Stamp | None]:
         """Return the files as they are now."""
-        self.remote.forget()
+        self.remote.reconnect()
         with suppress(FileNotFoundError):
             return dict(replace(self).walk())
         return {}
@@ -245,9 +245,10 @@ def _run(flags: Iterable[bool]) -> int:
 
 def verify_remote(files: Sequence[RemoteFile]) -> None:
     """Raise if any is not what it was. One listing serves the files of a folder or glob."""
+    for remote in {file.remote for file in files}:
+        remote.reconnect()  # first, since one answer may serve several
     groups = defaultdict(list)
     for file in files:
-        file.remote.forget()  # first, since one answer may serve several
         groups[file.folder].append(file)
     for folder, group in groups.items():
         if folder is not None and (len(group) > 1 or not folder.remote.lists_alike):

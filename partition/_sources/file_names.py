@@ -2,8 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from partition._io import brief
+
+CHOOSE = "To choose, pass a narrower glob or a list of files."
 _NOTES = frozenset(
     stem + extension
     for stem in ("readme", "license", "licence", "_success")
@@ -55,6 +58,24 @@ def is_metadata(name: str) -> bool:
 
 def is_media(name: str) -> bool:
     return bool(_MEDIA.fullmatch(name))
+
+
+def refuse_copies(paths: Iterable[str], stem_of: Callable[[str], str], label: str) -> None:
+    stems: dict[str, str] = {}
+    for path in paths:
+        if (first := stems.setdefault(stem_of(path), path)) != path:
+            raise ValueError(
+                f"{label} holds both {first!r} and {path!r}, so its rows would be read twice. "
+                + CHOOSE
+            )
+
+
+def refuse_splits(splits: list[str], label: str, remedy: str) -> None:
+    if len(splits) > 1:
+        raise ValueError(
+            f"{label} holds several splits, such as {brief(list(filter(None, splits)))}, and a "
+            f"model would be trained on them all. {remedy}"
+        )
 
 
 def splits_among(paths: Iterable[str]) -> list[str]:

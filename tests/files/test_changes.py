@@ -115,3 +115,11 @@ def test_a_server_that_would_compress_a_range_is_read():
         assert [row["bytes"] for row in Files(urls, storage_options=headers)] == [CSV] * 2
         for url, options in [(urls[0], headers), (f"zip://a.csv::{packed}", {"http": headers})]:
             assert content(url, storage_options=options) == {"a": [1], "b": [2]}
+
+
+def test_a_zip_in_a_chain_of_urls_that_is_replaced_is_an_error(write):
+    table = Table(f"zip://a.csv::{write(zipped({'a.csv': CSV}), 'a.zip')}")
+    assert len(table.take([0])) == 1
+    write(zipped({"a.csv": CSV.replace(b"1", b"7")}), "a.zip")
+    with pytest.raises(RuntimeError, match="changed"):
+        table.take([0])

@@ -128,6 +128,14 @@ def test_a_file_in_no_class_that_may_be_a_sample_is_refused(tree, strays):
     assert len(Files(root, classes=[])) == 2 + len(strays)
 
 
+def test_a_shard_is_not_read_beside_its_compressed_copy(write, tmp_path):
+    write(tarred({"x.jpg": b""}), "s/0.tar")
+    write(tarred({"x.jpg": b""}, "gz"), "s/0.tar.gz")
+    with pytest.raises(ValueError, match=r"both '0\.tar' and '0\.tar\.gz'"):
+        Files(tmp_path / "s")
+    assert len(Files(tmp_path / "s/*.tar")) == 1
+
+
 def test_texts_beside_an_archive_are_not_taken_for_its_indexes(write, tmp_path):
     write(zipped({"x.txt": b""}), "t/old.zip")
     write("a", "t/a.txt")

@@ -25,7 +25,7 @@ def folder(request, tmp_path):
             body = PARQUET if ".parquet" in name else text or (RECORD if ".json" in name else CSV)
             body = body if isinstance(body, bytes) else body.encode()
             with fsspec.open(f"{root}/{name}", "wb", auto_mkdir=True, expand=False) as file:
-                file.write(gzip.compress(body) if name.endswith(".gz") else body)
+                file.write(gzip.compress(body) if name.lower().endswith(".gz") else body)
         return root
 
     return folder
@@ -81,6 +81,10 @@ def test_a_file_that_may_hold_rows_is_not_left_out(folder, data, other, text):
     with pytest.raises(ValueError, match=f"holds '{other}' beside '{data}'.*list of files"):
         Table(path)
     assert len(Table([f"{path}/{data}"])) == 1
+
+
+def test_a_compressor_s_extension_chooses_no_format(folder):
+    assert len(Table(folder("a.csv.gz", "b.csv.GZ", "metadata.json.gz") + "/*.gz")) == 2
 
 
 def test_text_among_pictures_is_no_table(folder):
@@ -173,6 +177,10 @@ def test_a_saved_hugging_face_dataset_has_the_rows_that_it_loads_with(tmp_path):
     assert content(path) == content(path / "*.arrow") == {"v": list(stock["v"])}
     assert content(path / "cache-*.arrow") == {"v": [-100, -101]}
     assert len(Table(path / "*-of-00003.arrow")) == 6
+    (path / "data-00001-of-00002.arrow").rename(tmp_path / "moved")
+    with pytest.raises(FileNotFoundError, match=r"lacks 'data-00001-of-00002\.arrow'"):
+        Table(path)
+    (tmp_path / "moved").rename(path / "data-00001-of-00002.arrow")
     datasets.DatasetDict(en=stock, fr=stock).save_to_disk(tmp_path / "dict")
     with pytest.raises(ValueError, match="several splits, such as 'en', 'fr'"):
         Table(tmp_path / "dict")
@@ -181,9 +189,11 @@ def test_a_saved_hugging_face_dataset_has_the_rows_that_it_loads_with(tmp_path):
 def test_a_zip_that_holds_its_table_twice_is_refused(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
         archive.writestr("t.csv", CSV)
-        archive.writestr("./t.csv", "a,b\n3,4\n")
-    with pytest.raises(ValueError, match=r"holds 't\.csv' twice"):
-        Table(path)
+        with pytest.warns(UserWarning, match="Duplicate name"):
+            archive.writestr("t.csv", "a,b\n3,4\n")
+    for source in (path, f"zip://t.csv::{path}", f"zip://*.csv::{path}"):
+        with pytest.raises(ValueError, match=r"holds 't\.csv' twice"):
+            Table(source)
 
 
 def test_what_was_stored_of_fewer_files_is_not_taken_for_more(write, tmp_path):

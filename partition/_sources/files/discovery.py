@@ -7,7 +7,7 @@ from itertools import chain
 from posixpath import basename, dirname
 from typing import Any, NamedTuple
 
-from partition._io import File, Folder, brief, compression_of, find
+from partition._io import File, Folder, compression_of, find
 from partition._io.archives import Archive
 from partition._io.containers import Address, Container, Member
 from partition._io.credentials import is_url
@@ -17,7 +17,14 @@ from partition._io.patterns import in_any_case, spells_out_case, steps_of
 from partition._io.remote_files import NamedUrl, RemoteFile
 from partition._io.tars import Tar
 from partition._io.zips import Zip
-from partition._sources.file_names import is_aside, is_metadata, splits_among
+from partition._sources.file_names import (
+    CHOOSE,
+    is_aside,
+    is_metadata,
+    refuse_copies,
+    refuse_splits,
+    splits_among,
+)
 
 _ARCHIVES = (
     *(".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"),
@@ -125,8 +132,9 @@ def _is_sidecar(name: str) -> bool:
 
 def _shards(paths: list[str], label: str) -> list[str]:
     """Return the archives, if the other files only describe them."""
-    shards = sorted(filter(is_archive, paths))
-    stems = {_INTO_ARCHIVE.split(path + "/")[0] for path in shards}
+    if not (shards := sorted(filter(is_archive, paths))):
+        return []
+    stems = set(map(_stem, shards))
     folders = {"", *map(dirname, shards)}
     others = [
         path
@@ -141,12 +149,13 @@ def _shards(paths: list[str], label: str) -> list[str]:
     )
     if may_be_samples:
         return []
-    if splits := splits_among(shards):
-        raise ValueError(
-            f"{label} holds several splits, such as {brief(splits)}, and a model would be trained "
-            "on them all. To choose, pass a narrower glob or a list of archives."
-        )
+    refuse_copies(shards, _stem, label)
+    refuse_splits(splits_among(shards), label, CHOOSE)
     return shards
+
+
+def _stem(archive: str) -> str:
+    return _INTO_ARCHIVE.split(archive + "/")[0]
 
 
 def _open_archive(file: File, inside: list[str]) -> Archive | None:

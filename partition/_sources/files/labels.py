@@ -6,7 +6,7 @@ from posixpath import basename, splitext
 from typing import Any
 
 from partition._io import brief
-from partition._sources.file_names import is_media, splits_among
+from partition._sources.file_names import is_media, refuse_splits, splits_among
 
 NO_CLASS = -1
 MOST_STRAYS = 16
@@ -82,12 +82,9 @@ class Labelling:
         return classes, labels
 
     def _refuse_splits(self, folders: Iterable[str], other_way: str) -> None:
-        if not self.takes_all and (splits := splits_among(folders)):
-            raise ValueError(
-                f"{self.source} holds several splits, such as {brief(list(filter(None, splits)))}, "
-                f"and a model would be trained on them all. Pass the folder or glob of one"
-                f"{other_way}."
-            )
+        if not self.takes_all:
+            remedy = f"Pass the folder or glob of one{other_way}."
+            refuse_splits(splits_among(folders), self.source, remedy)
 
     def require_skippable(self, strays: Sequence[str], count: int, samples: Sequence[str]) -> None:
         """Raise unless the `count` files beside the class folders are few, and of another kind."""

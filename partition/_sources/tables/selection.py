@@ -9,11 +9,15 @@ from contextlib import suppress
 from posixpath import basename, dirname, splitext
 
 from partition._io import Folder, brief
+from partition._io.patterns import in_lower_case
 from partition._sources.file_names import (
+    CHOOSE,
     is_aside,
     is_media,
     is_metadata,
     is_never_data,
+    refuse_copies,
+    refuse_splits,
     splits_among,
 )
 
@@ -42,7 +46,6 @@ _VERSIONED = {
     "metadata": ("an Iceberg", "[v0-9]*.metadata.json*"),
     "snapshot": ("a Paimon", "snapshot-*"),
 }
-_CHOOSE = "To choose, pass a narrower glob or a list of files."
 
 
 def suffix(path: str) -> str:
@@ -70,7 +73,9 @@ def select(folder: Folder, found: list[str], label: str) -> list[str]:
     ]
     paths = [path for path in shown if not is_aside(basename(path))]
     paths = [path for path in paths if not _MAPPED.fullmatch(basename(path))] or paths
-    if not folder.glob or not suffix(folder.glob[-1]):  # the user has chosen no extension
+    if not folder.glob or not suffix(
+        in_lower_case(folder.glob[-1])
+    ):  # the user has chosen no extension
         paths = _of_one_format(paths, label, FORMAT_OF) or _of_one_format(paths, label, LAST_RESORT)
         paths = _unless_beside_samples(paths, shown, label)
     if not paths:
@@ -84,18 +89,17 @@ def select(folder: Folder, found: list[str], label: str) -> list[str]:
     if left := _left_out(paths, shown):
         raise ValueError(
             f"{label} holds {brief(left)} beside {paths[0]!r}, which may be more rows of the same "
-            f"table, or not. {_CHOOSE}"
+            f"table, or not. {CHOOSE}"
         )
     paths = _of_the_last_save(folder, paths, set(found))
-    _refuse_copies(paths, label)
-    splits = splits_among(paths)
-    if "dataset_dict.json" in found:
-        splits = sorted({path.partition("/")[0] for path in paths})
-    if len(splits) > 1:
+    if shards := _of_two_saves(paths):
         raise ValueError(
-            f"{label} holds several splits, such as {brief(splits)}, and a model would be trained "
-            f"on them all. {_CHOOSE}"
+            f"{label} holds the shards of two saves, such as {brief(shards)}. {CHOOSE}"
         )
+    refuse_copies(paths, _unwrapped, label)
+    if "dataset_dict.json" in found:
+        refuse_splits(sorted({path.partition("/")[0] for path in paths}), label, CHOOSE)
+    refuse_splits(splits_among(paths), label, CHOOSE)
     return paths
 
 
@@ -162,17 +166,26 @@ def _of_the_last_save(folder: Folder, paths: list[str], found: set[str]) -> list
     for path in paths:
         if path.endswith(".arrow"):
             arrows[dirname(path)].append(path)
-    stale = set()
+    stale: set[str] = set()
     for parent, own in arrows.items():
         state = posixpath.join(parent, "state.json")
-        if state in found or _of_two_saves(own):
-            with suppress(FileNotFoundError, KeyError, TypeError, ValueError):
-                file = folder.file(state)
-                listed = json.loads(file.read(0, file.size))["_data_files"]
-                current = {posixpath.join(parent, shard["filename"]) for shard in listed}
-                if current.intersection(own):
-                    stale |= set(own) - current
+        current = _listed_in(folder, state) if state in found or _of_two_saves(own) else set()
+        if not folder.glob and (missing := sorted(current - found)):
+            raise FileNotFoundError(
+                f"{folder.label} lacks {brief(missing)}, which {state} lists. Copy it again, or "
+                "pass a glob to read the other shards."
+            )
+        if current.intersection(own):
+            stale |= set(own) - current
     return [path for path in paths if path not in stale]
+
+
+def _listed_in(folder: Folder, state: str) -> set[str]:
+    with suppress(FileNotFoundError, KeyError, TypeError, ValueError):  # another tool's, or none
+        file = folder.file(state)
+        shards = json.loads(file.read(0, file.size))["_data_files"]
+        return {posixpath.join(dirname(state), shard["filename"]) for shard in shards}
+    return set()
 
 
 def _of_two_saves(paths: list[str]) -> list[str]:
@@ -188,21 +201,6 @@ def _of_two_saves(paths: list[str]) -> list[str]:
     return []
 
 
-def _refuse_copies(paths: list[str], label: str) -> None:
-    unpacked: dict[str, str] = {}
-    for path in paths:
-        if (first := unpacked.setdefault(_unwrapped(path), path)) != path:
-            raise ValueError(
-                f"{label} holds both {first!r} and {path!r}, so its rows would be read twice. "
-                + _CHOOSE
-            )
-    if shards := _of_two_saves(paths):
-        raise ValueError(
-            f"{label} holds the shards of two saves, such as {brief(shards)}. Delete the earlier "
-            "ones, or pass a narrower glob or a list of files."
-        )
-
-
 def _refuse_versioned(folder: Folder, found: list[str], label: str) -> None:
     marks = [
         (folder, path)
@@ -211,10 +209,14 @@ def _refuse_versioned(folder: Folder, found: list[str], label: str) -> None:
         and any(name.startswith(posixpath.join(dirname(path), "")) for name in found)
     ]
     # The folder may be some of a table's data.
-    with suppress(PermissionError, FileNotFoundError):
-        while (above := folder.above()) and (above[1] == "data" or "=" in above[1]):
-            folder = above[0]
+    while (above := folder.above()) and (above[1] == "data" or "=" in above[1]):
+        folder = above[0]
+        try:
             marks += [(folder, name) for name in folder.subfolders() if name in _VERSIONED]
+        except ConnectionError:
+            raise
+        except OSError:  # the user has not asked for this folder, and need not have access to it
+            break
     for holder, path in marks:
         kind, pattern = _VERSIONED[basename(path)]
         with suppress(PermissionError):
