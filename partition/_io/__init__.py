@@ -1,6 +1,6 @@
 """Finding and opening files: on this machine, behind a URL, and in archives."""
 
-from partition._io.file import File, brief, compression_of, keeping_two
+from partition._io.file import File, brief, compression_of
 from partition._io.finding import Location, find, label_of, locations, verify_all
 from partition._io.folders import Folder
 
@@ -11,7 +11,6 @@ __all__ = [
     "brief",
     "compression_of",
     "find",
-    "keeping_two",
     "label_of",
     "locations",
     "verify_all",

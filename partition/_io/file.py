@@ -7,18 +7,18 @@ import tempfile
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import IO, ClassVar, NamedTuple, TypeVar
+from typing import IO, ClassVar, NamedTuple
 
 import pyarrow as pa
 
 from partition._io.record import Record
 from partition._io.scratch import Scratch, free_bytes
 
-T = TypeVar("T")
-
+_COPIES = weakref.WeakKeyDictionary["File", Scratch]()
+_COPYING = threading.Lock()
 _ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
 _NOT_OF_CONTENT = (MemoryError, PermissionError, ConnectionError, FileNotFoundError)
 # Left to itself, xopen trusts a name such as .gz over the content, takes any text that begins
@@ -212,25 +212,10 @@ def compression_of(first: bytes) -> str | None:
     return next((name for name, magic in _SIGNATURES.items() if re.match(magic, first)), None)
 
 
-def keeping_two(make: Callable[[File], T]) -> Callable[[File], T]:
-    """Remember the result for the last two files, but no longer than they are in use."""
-    kept = weakref.WeakKeyDictionary[File, T]()
-    lock = threading.Lock()
-
-    def recall(file: File) -> T:
-        if (made := kept.get(file)) is None:
-            made = make(file)
-            with lock:
-                for old in list(kept)[:-1]:
-                    kept.pop(old, None)
-                kept[file] = made
-        return made
-
-    return recall
-
-
-@keeping_two
 def _copy(file: File) -> Scratch:
+    """Keep the copies of the last two files, but no longer than the files are in use."""
+    if (copy := _COPIES.get(file)) is not None:
+        return copy
     if file.size > free_bytes():
         raise ValueError(
             f"{file.label} is read from a copy of {file.size:,} bytes, for which "
@@ -240,4 +225,7 @@ def _copy(file: File) -> Scratch:
     with file.unchanged(), file.open() as stream:
         while data := stream.read(8 << 20):
             copy.append(data)
-    return copy
+    with _COPYING:
+        for old in list(_COPIES)[:-1]:
+            _COPIES.pop(old, None)
+        return _COPIES.setdefault(file, copy)

@@ -73,9 +73,8 @@ def select(folder: Folder, found: list[str], label: str) -> list[str]:
     ]
     paths = [path for path in shown if not is_aside(basename(path))]
     paths = [path for path in paths if not _MAPPED.fullmatch(basename(path))] or paths
-    if not folder.glob or not suffix(
-        in_lower_case(folder.glob[-1])
-    ):  # the user has chosen no extension
+    has_chosen_extension = folder.glob and suffix(in_lower_case(folder.glob[-1]))
+    if not has_chosen_extension:
         paths = _of_one_format(paths, label, FORMAT_OF) or _of_one_format(paths, label, LAST_RESORT)
         paths = _unless_beside_samples(paths, shown, label)
     if not paths:
@@ -93,9 +92,7 @@ def select(folder: Folder, found: list[str], label: str) -> list[str]:
         )
     paths = _of_the_last_save(folder, paths, set(found))
     if shards := _of_two_saves(paths):
-        raise ValueError(
-            f"{label} holds the shards of two saves, such as {brief(shards)}. {CHOOSE}"
-        )
+        raise ValueError(f"{label} holds the shards of two saves: {brief(shards)}. {CHOOSE}")
     refuse_copies(paths, _unwrapped, label)
     if "dataset_dict.json" in found:
         refuse_splits(sorted({path.partition("/")[0] for path in paths}), label, CHOOSE)
