@@ -6,6 +6,7 @@ import shutil
 import struct
 import tracemalloc
 import zipfile
+from functools import partial
 
 import pytest
 from torch.utils.data import DataLoader, Subset
@@ -63,10 +64,11 @@ def test_a_compressed_tar_is_inflated_a_few_times_in_any_order(write, monkeypatc
     inflated, take = [], tars._Forward.take
     monkeypatch.setattr(tars._Forward, "take", lambda s, n: inflated.append(n) or take(s, n))
     fold = partition(files)
+    preloaded = partial(PreloadedDataset, files, fold=fold, freeze=True)
     for passes, read in [
-        (1, lambda: list(PreloadedDataset(files, dict, fold=fold))),
-        (1, lambda: list(PreloadedDataset(files, threads=3, fold=fold))),
-        (1, lambda: list(PreloadedDataset(files, by_column, batched=True, fold=fold))),
+        (1, lambda: list(preloaded(dict))),
+        (1, lambda: list(preloaded(threads=3))),
+        (1, lambda: list(preloaded(by_column, batched=True))),
         (1, lambda: list(map(list(files).__getitem__, fold))),
         (3, lambda: list(map(files.__getitem__, fold))),
     ]:
@@ -164,7 +166,7 @@ class Counting:
 def test_the_cache_sees_a_changed_added_or_removed_file(save, tmp_path):
     def cached(path):
         Counting.calls = 0
-        options = {"cache": tmp_path / "cache", "cache_key": "v1", "shared": True}
+        options = {"cache": tmp_path / "cache", "cache_key": "v1", "shared": True, "freeze": True}
         return list(PreloadedDataset(Files(path), Counting(), **options)), Counting.calls
 
     changed = TREE | {"dog/2.bin": TREE["dog/2.bin"].upper()}

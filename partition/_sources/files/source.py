@@ -31,10 +31,14 @@ class FilesSource:
         label = self._catalog.labels.item(row)
         return select({"path": self._catalog.path(row), "label": label, "bytes": None}, self.fields)
 
-    @contextmanager
-    def fetching(self, rows: Index) -> Iterator[None]:
+    def expect(self, rows: Index) -> None:
+        """Inflate these rows in one pass over each compressed tar, for any later fetches."""
         if self._needs_bytes:
             self._reader.expect(rows)
+
+    @contextmanager
+    def fetching(self, rows: Index) -> Iterator[None]:
+        self.expect(rows)
         yield
         if self._needs_bytes:
             self._catalog.verify(rows)
