@@ -335,7 +335,7 @@ class TableReader:
                 file.verify()
         remote, given = [f for f in self._files if not f.is_local], self._keywords.given()
         facts = places, identity(remote, self._columns, self._dtype, self._one_dtype, given)
-        return facts if self.defaults <= 2 else (*facts, self.defaults)
+        return facts if self.defaults == 1 else (*facts, self.defaults)
 
     def signature(self) -> str:
         """Return a short digest that is the same for a copy of the files elsewhere."""
