@@ -180,7 +180,8 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
     @property
     def _schedule(self) -> Schedule:
         is_whole = self.rows.is_whole
-        sharding = self.sharding if is_whole else self._dealing  # a fixed fold keeps its rows
+        # A fixed fold keeps the rows of its own seed.
+        sharding = self.sharding if is_whole or self.exchange else self._dealing
         if self.budget is not None:
             return TokenSchedule(sharding, self.world.rank, is_whole, self.budget)
         if self.weights is not None:
@@ -267,14 +268,16 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
         """Return the start of an epoch."""
         spec, sharding = spec_of(self.rows.fold), self.sharding
         seed = None if sharding.seed == self.rows.seed else sharding.seed
-        state = LoaderState(epoch, spec.history, seed=seed)
+        history = self._history_at(epoch) if self.exchange else spec.history
+        state = LoaderState(epoch, history, seed=seed)
         if not self.shuffle:
             return replace(state, ascending=self.rows.is_sorted and not self.exchange)
-        # The fold's own order serves for the one epoch and seed that it was shuffled for.
-        is_other = epoch != spec.history[-1].epoch or sharding.seed != spec.sharding.seed
-        if self.rows.is_whole and (is_other or not sharding.shuffle):
+        # A fold's own order serves for the one epoch and seed that it was shuffled for.
+        is_dealt = epoch == history[-1].epoch and sharding.seed == spec.sharding.seed
+        is_dealt = is_dealt or self.exchange > 0
+        if self.rows.is_whole and not (is_dealt and sharding.shuffle):
             return replace(state, history=sharding.start(epoch), mixed=not sharding.shuffle)
-        return replace(state, mixed=is_other or not (sharding.shuffle or len(spec.history) > 1))
+        return replace(state, mixed=not (is_dealt and (sharding.shuffle or len(history) > 1)))
 
     def _pass(self, start: LoaderState, batching: Batching) -> SchedulePass:
         schedule = self._schedule

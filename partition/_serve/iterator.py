@@ -58,14 +58,14 @@ class LoaderIterator(Iterator[Any]):
         self._is_ordered = not loader.num_workers or getattr(loader, "in_order", True)
         self._turns: Iterator[None] | None = None
         self._outcomes: Iterator[Any] = iter(())
-        self._workers: Workers | None = None
+        self._pool: Workers | None = None
         self._opened = None if loader.num_workers else cursor.open(batching)
         if isinstance(loader._iterator, LoaderIterator):
-            self._workers = loader._iterator._hand_over()
+            self._pool = loader._iterator._hand_over()
         else:
             generator = _draw_seed(loader, cursor)
-            self._workers = Workers(loader, batcher, generator) if has_workers else None
-        self._pins = loader.pin_memory and self._workers is None and can_pin()
+            self._pool = Workers(loader, batcher, generator) if has_workers else None
+        self._pins = loader.pin_memory and self._pool is None and can_pin()
         if loader.num_workers:
             self._opened = cursor.open(batching)
             if self._opened is not None:
@@ -103,7 +103,7 @@ class LoaderIterator(Iterator[Any]):
 
     def _start(self, current: Pass) -> None:
         """Put the stages together."""
-        batcher, workers = self._batcher, self._workers
+        batcher, workers = self._batcher, self._pool
         current.is_ordered = self._is_ordered
         current.is_hidden = bool(batcher.remote)
         # A user's sampler may fail on one rank, which must then end the others' passes too.
@@ -142,7 +142,7 @@ class LoaderIterator(Iterator[Any]):
 
     def _hand_over(self) -> Workers | None:
         """Give persistent workers to a newer pass."""
-        workers, self._workers = self._workers, None
+        workers, self._pool = self._pool, None
         if workers is not None and (self._turns is None or self._outcomes is workers):
             self._turns, self._outcomes = _taken_over(), iter(())
         return workers

@@ -1,9 +1,12 @@
 """What only a GPU can show. The checks also run with the CPU in its place."""
 
+import copy
+
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from partition import FoldLoader, PackedList, PreloadedDataset, gather
 from support.data import assert_same
@@ -77,6 +80,53 @@ def pinned(rank):
 @needs_a_gpu
 def test_batches_are_pinned():
     assert in_process(pinned) == {True}
+
+
+def pinned_records(rank):
+    dataset = PreloadedDataset(range(50), lambda row: Record(sample(row)[0], row))
+    loaders = [
+        FoldLoader(view, 4, pin_memory=True, num_workers=workers)
+        for view in (dataset, dataset.with_transform(copy.copy))
+        for workers in (0, 2)
+    ]
+    return {batch.x.is_pinned() for loader in loaders for batch in loader}
+
+
+@needs_a_gpu
+def test_dataclass_batches_are_pinned():
+    assert in_process(pinned_records) == {True}
+
+
+def capture_inside_a_pass(rank):
+    dataset = PreloadedDataset(range(400), sample)
+    static, sums = torch.zeros(4, 5, device="cuda"), []
+    for x, _ in FoldLoader(dataset, 4, pin_memory=True):
+        static.copy_(x)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            doubled = static * 2
+        graph.replay()
+        sums.append(torch.equal(doubled.cpu(), x * 2))
+    return sums
+
+
+@needs_a_gpu
+def test_pinning_without_workers_breaks_no_graph_capture():
+    assert in_process(capture_inside_a_pass) == [True] * 100
+
+
+def gathered_under_a_default_device(rank, device):
+    samples = [(*sample(row), np.ones(2)) for row in range(50)]
+    dataset = PreloadedDataset(samples)
+    torch.set_default_device(device)
+    expected = [default_collate(samples[at : at + 4]) for at in range(0, 50, 4)]
+    assert_same(list(FoldLoader(dataset, 4)), expected)
+    return True
+
+
+@DEVICES
+def test_gathered_batches_lie_where_default_collate_puts_them(device):
+    assert in_process(gathered_under_a_default_device, device)
 
 
 def noisy(pair):

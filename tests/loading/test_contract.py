@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset, get_worker_info
 from torch.utils.data._utils import collate
 
-from partition import FoldLoader, FoldSampler, PreloadedDataset
+from partition import CachedDataset, FoldLoader, FoldSampler, PreloadedDataset
 from support.data import Own, assert_same, frame, ids, ragged
 from support.loaders import assert_like_stock
 from support.ranks import in_process
@@ -108,6 +108,37 @@ def test_a_default_device_counts():
         ours = next(iter(FoldLoader(dataset, 4)))
         stock = collate.default_collate(samples[:4])
     assert [part.device for part in ours] == [part.device for part in stock]
+
+
+class Scaled:
+    """Takes the keys of a multi-scale sampler."""
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, key):
+        return torch.full((key[1],), key[0])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (lambda: CachedDataset(Scaled()), {"batch_sampler": [[(0, 2), (5, 2)], [(3, 4)]]}),
+        (lambda: _whole(), {"batch_sampler": [[1], [], [2, 3]], "collate_fn": list}),
+        (
+            lambda: PreloadedDataset(range(9), shared=True),
+            {"sampler": BatchSampler(range(9), 4, False), "batch_size": None},
+        ),
+    ],
+    ids=["tuples", "an empty batch", "lists"],
+)
+def test_a_sampler_may_give_any_key_that_the_dataset_takes(dataset, options, workers):
+    assert_like_stock(
+        lambda: FoldLoader(dataset(), num_workers=workers, **options),
+        lambda: DataLoader(dataset(), num_workers=workers, **options),
+        epochs=1,
+    )
 
 
 def in_worker(row):
@@ -247,6 +278,7 @@ LOADERS = {
     "weights": lambda: FoldLoader(PreloadedDataset(frame(30)), 4, weights="a"),
     "tokens": lambda: FoldLoader(_whole(), max_tokens=20, pad=0, weights=np.arange(30)),
     "view": lambda: FoldLoader(Subset(_whole(), range(3, 25)), 4, True, pad=0),
+    "cached": lambda: FoldLoader(CachedDataset(list(range(30))), 4, True),
     "sampler": lambda: FoldLoader(_whole(), 4, sampler=range(9), pad=0),
     "batch sampler": lambda: _batch_sampled(Own(30)),
 }

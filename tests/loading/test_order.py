@@ -1,13 +1,15 @@
 """Only a loader shuffles, and it does so in every pass."""
 
+from functools import partial
 from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, DistributedSampler, Subset
 
-from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
+from partition import CachedDataset, FoldLoader, FoldSampler, PreloadedDataset, partition
 from support.data import Own, ids, sampler_rows
+from support.loaders import assert_resumes
 from support.ranks import on_machines, on_ranks
 
 COUNT = 41
@@ -44,6 +46,50 @@ def test_orders_are_the_sources_or_the_samplers_and_unshuffled_folds_are_shuffle
         for epochs in (own[exchange] for own in results):
             assert len({tuple(rows) for rows in (*epochs, sorted(epochs[0]))}) == 4
             assert (set(epochs[1]) != set(epochs[2])) == (exchange and world > 1)
+
+
+class KFold(list):
+    fold = 2
+
+
+def over_cached(rank, world):
+    cached = CachedDataset(KFold(range(COUNT)))
+    joined = ConcatDataset([Subset(cached, range(20)), Subset(cached, range(20, COUNT))])
+    dealt = sampler_rows(COUNT, rank, world)
+    for dataset in (cached, joined):
+        assert ids(FoldLoader(dataset, 4)) == sampler_rows(COUNT, rank, world, shuffle=False)
+        loader = FoldLoader(dataset, 4, shuffle=True)
+        first, second = ids(loader), ids(loader)
+        assert first == dealt != second
+        assert sorted(second) == sorted(dealt)
+        drawn = ids(FoldLoader(dataset, 4, weights=[row % 2 for row in range(COUNT)]))
+        assert set(drawn) <= {row for row in dealt if row % 2}
+        loader = FoldLoader(dataset, 4, sampler=DistributedSampler(dataset))
+        assert (loader.set_epoch(1) or ids(loader)) == sampler_rows(COUNT, rank, world, 1)
+        assert_resumes(partial(FoldLoader, dataset, 4, True))
+    texts = CachedDataset([{"id": row, "ids": [0] * (row % 7 + 1)} for row in range(COUNT)])
+    batches = list(FoldLoader(texts, max_tokens=12, pad=0))
+    assert max(batch["ids"].numel() for batch in batches) <= 12
+    assert sorted(ids(batches)) == sorted(dealt[: len(range(rank, COUNT, world))])
+    return True
+
+
+@pytest.mark.parametrize("world", [1, 3])
+def test_over_a_cached_dataset_each_rank_keeps_to_its_fold(world):
+    assert all(on_ranks(world, over_cached, world))
+
+
+def test_a_cached_dataset_may_grow_between_epochs():
+    rows = list(range(5))
+    loader = FoldLoader(CachedDataset(rows), 2, shuffle=True)
+    assert sorted(ids(loader)) == rows
+    rows += [5, 6]
+    assert (len(loader), sorted(ids(loader))) == (4, rows)
+
+
+def test_a_number_named_fold_is_no_fold():
+    with pytest.raises(TypeError, match=r"KFold has no \.fold from partition"):
+        FoldLoader(KFold(range(5)))
 
 
 LOADERS = {

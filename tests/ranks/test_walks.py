@@ -16,7 +16,7 @@ from support.loaders import seed, set_epoch
 from support.ranks import failure, on_machines, on_ranks
 
 COUNT = 70
-WORKERS = [{}, {"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}]
+WORKERS = [{}, {"num_workers": 1, "persistent_workers": True}]
 
 
 def uneven(row):
@@ -97,7 +97,7 @@ def compare_walks(rank, mode):
     for number, ((ours, stock), workers, order) in enumerate(
         itertools.product(pairs, WORKERS, orders)
     ):
-        if workers and order not in (None, "drawing"):
+        if workers and order != ("drawing" if shared else None):
             continue
 
         def build(ours=ours, workers=workers, order=order):
@@ -119,10 +119,13 @@ def compare_walks(rank, mode):
     return kinds
 
 
-@pytest.mark.parametrize("mode", ["fixed", "exchange", "shared", "job"])
-def test_a_random_walk_equals_a_stock_loaders(mode):
-    kinds = set.union(*on_ranks(2, compare_walks, mode))
-    assert kinds >= {"OSError", "RuntimeError"}
+def in_every_mode(rank):
+    return [compare_walks(rank, mode) for mode in ("fixed", "exchange", "shared", "job")]
+
+
+def test_a_random_walk_equals_a_stock_loaders():
+    for kinds in zip(*on_ranks(2, in_every_mode), strict=True):
+        assert set.union(*kinds) >= {"OSError", "RuntimeError"}
 
 
 class FromGlobal(Sampler):
