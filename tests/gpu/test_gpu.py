@@ -54,7 +54,9 @@ def in_every_mode(rank, device):
         )
         loader = FoldLoader(dataset, 4, shuffle=True, exchange=exchange, pin_memory=pins)
         equal.append(torch.equal(train(loader, device), stock))
-    rows = gather(torch.tensor(dataset.fold.indices, device=device), dataset.fold)
+    in_order = FoldLoader(dataset, 4)
+    list(in_order)
+    rows = gather(torch.tensor(dataset.fold.indices, device=device), in_order)
     assert (rows.device.type, rows.tolist()) == (device, list(range(50)))
     dist.barrier()
     return equal

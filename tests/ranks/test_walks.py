@@ -5,7 +5,6 @@ import json
 import random
 
 import numpy as np
-import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sampler
