@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 
+from partition._load.budget import Limits
 from partition._sources.returned import returned_block
 from partition._store.block import Block
-from partition._store.encoding import Encoder
+from partition._store.encoding import Encoder, as_array
 from partition._store.spans import Index
 
 RowError = tuple[int, str]
@@ -46,6 +46,7 @@ class Apply:
     flatten: bool = False
     skips_errors: bool = False
     fetch: Callable[[int], Any] = int  # gives the rows of a chunk that has no items
+    limits: Limits | None = None  # for the samples of one row
 
     def run(self, chunk: Chunk, encoder: Encoder, tick: Callable[[], None]) -> Iterator[Loaded]:
         """`tick` is called before each row, and may raise to stop the work."""
@@ -53,31 +54,52 @@ class Apply:
             tick()
             yield self._batch(chunk)
             return
-        load, fetch, add, done, errors = self.load, self.fetch, encoder.add, 0, []
-        flatten, skips_errors, is_unread = self.flatten, self.skips_errors, chunk.items is None
+        load, fetch, add = self.load, self.fetch, encoder.add
+        is_unread = chunk.items is None
         items = repeat(None) if is_unread else chunk.items
+        errors: list[RowError] = []
+        done = reported = 0
         for row, item in zip(chunk.rows.tolist(), items, strict=False):
             tick()
-            is_full, kept = False, len(encoder) if skips_errors else 0
+            kept = len(encoder) if self.skips_errors else 0
+            done += 1
             try:
-                item = fetch(row) if is_unread else item
+                if is_unread:
+                    item = fetch(row)
                 made = item if load is None else load(item)
-                if not flatten:
+                if self.flatten:
+                    is_full = yield from self._flattened(chunk, made, encoder)
+                else:
                     is_full = add(made)
-                for sample in _samples(made) if flatten else ():
-                    is_full = add(sample)
-                    if is_full and not skips_errors:  # a shard may be large
-                        yield Loaded(chunk.first, done, encoder.flush(), [])
-                        is_full, done = False, 0
             except Exception as error:
                 errors.append(self._failure(row, item, error))
                 encoder.drop_after(kept)
-            done += 1
-            if is_full or errors:
+                is_full = len(errors) > reported  # soon enough to stop, and seldom enough
+            if is_full:
                 yield Loaded(chunk.first, done, encoder.flush(), errors)
+                reported += len(errors)
                 done, errors = 0, []
         if done:
-            yield Loaded(chunk.first, done, encoder.flush(), [])
+            yield Loaded(chunk.first, done, encoder.flush(), errors)
+
+    def _flattened(
+        self, chunk: Chunk, made: Any, encoder: Encoder
+    ) -> Generator[Loaded, None, bool]:
+        """Add one row's samples, and say whether the encoder is full. A shard may be large."""
+        is_full = False
+        given = checked = 0
+        for sample in _samples(made):
+            is_full = encoder.add(sample)
+            if not is_full:
+                continue
+            if self.limits is not None:
+                self.limits.check_held(given + encoder.nbytes, checked)
+                checked = given + encoder.nbytes
+            if not self.skips_errors:  # or a failure later in the row would take them back
+                given += encoder.nbytes
+                is_full = False
+                yield Loaded(chunk.first, 0, encoder.flush(), [])
+        return is_full
 
     def _failure(self, row: int, item: Any, error: Exception) -> RowError:
         """Return the error of a row that may be skipped, or raise it."""
@@ -165,13 +187,28 @@ def _samples(made: Any) -> Iterable[Any]:
             f"With flatten=True, load returns or yields samples, but it returned one "
             f"{type(made).__name__}. Return a list: [sample] for one, and [] for none."
         )
-    if type(made) is tuple and len(set(map(type, made))) > 1:
-        warnings.warn(
-            "With flatten=True, each member of the tuple that load returned is a sample of its "
-            "own. If the tuple is one sample, return [sample].",
-            stacklevel=1,
+    if isinstance(made, tuple) and not _are_samples(made):
+        raise Misuse(
+            f"With flatten=True, load returned a tuple of {len(made)}, which may be one sample or "
+            f"{len(made)}. If it is one, return [sample]. If each member is one, return a list."
         )
     return () if made is None else made
+
+
+def _are_samples(members: tuple[Any, ...]) -> bool:
+    """Whether a tuple is too long to be a pair or a triple, or is what `Tensor.split` gives."""
+    if type(members) is not tuple:
+        return False
+    kinds = {(type(each), getattr(each, "ndim", 0), getattr(each, "dtype", 0)) for each in members}
+    if len(kinds) > 1:
+        return False
+    if len(members) not in (2, 3):
+        return True
+    if not isinstance(members[0], torch.Tensor):
+        return False
+    is_one_tensor = len({each.untyped_storage().data_ptr() for each in members}) == 1
+    arrays = [as_array(each)[0] for each in members]
+    return is_one_tensor and not any(np.shares_memory(*pair) for pair in pairwise(arrays))
 
 
 def _hint(item: Any, only_paths: bool = False) -> str:

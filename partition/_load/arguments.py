@@ -16,6 +16,7 @@ from partition._order.world import find_world
 @dataclass(frozen=True)
 class Arguments:
     load: Callable[[Any], Any] | None
+    transform: Callable[[Any], Any] | None
     columns: Any
     fold: Fold | None
     threads: int | None

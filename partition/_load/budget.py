@@ -17,6 +17,10 @@ from partition._system.sizes import readable
 _INDEX = 8  # bytes for each row of a fold
 _STRIDE = 32 << 20
 _FEWEST, _ENOUGH = 32, 200  # samples for a forecast
+_WAYS_OUT = (
+    "Use more machines; or store compressed bytes and decode them in transform=; or pass cache=DIR "
+    "to keep the samples in files."
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,22 @@ class Limits:
             f"The data will not fit: this rank needs about {readable(need)} only to keep track of "
             f"its {rows:,} samples, but {has}. Make fewer, larger samples, such as blocks of "
             "tokens in the rows of a matrix."
+        )
+
+    def check_held(self, nbytes: int, before: int) -> None:
+        """Raise if samples that nothing can forecast have filled the memory since `before`."""
+        if self.max_memory is not None and nbytes > self.max_memory:
+            has = f"max_memory allows {readable(self.max_memory)}"
+        elif nbytes // _STRIDE == before // _STRIDE:
+            return
+        else:
+            limit = min(limits.rooms())
+            if limit.available > 2 * _STRIDE * (self.ranks if limit.is_shared else 1):
+                return
+            has = f"only {readable(limit.available)} is left in {limit.name}"
+        raise MemoryError(
+            f"The data will not fit: a row is not finished at {readable(nbytes)} of samples, and "
+            f"{has}. {_WAYS_OUT}"
         )
 
 
@@ -135,8 +155,7 @@ class Budget:
             f"The data will not fit: judging by {done:,} of its {max(done, self._count):,} "
             "samples, this "
             f"rank needs about {readable(size)}{together if ranks > 1 else ''}, but {has}. "
-            "Use more machines; or store compressed bytes and decode them in transform=; or "
-            "pass cache=DIR to keep the samples in files."
+            f"{_WAYS_OUT}"
         )
 
 

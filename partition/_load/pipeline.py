@@ -27,6 +27,7 @@ from partition._sources.source import Blocks, IndexedSource, ScannedSource, Sour
 from partition._sources.tabular import TableSource
 from partition._store.block import Block
 from partition._store.encoding import Encoder
+from partition._store.list_array import with_list_arrays
 from partition._store.spans import Index
 from partition._store.writer import Parcel, Spool
 from partition._system.generators import generators_kept
@@ -52,7 +53,11 @@ class Pipeline:
     @cached_property
     def load(self) -> Callable[[Any], Any] | None:
         load = self.apply.load
-        if load is None or self.recording is None:
+        if load is None:
+            return None
+        if isinstance(self.source, TableSource) and (fields := self.source.list_fields()):
+            load = partial(with_list_arrays, load, fields)
+        if self.recording is None:
             return load
         return self.recording.of(load, yields=self.apply.flatten and not self.apply.batched)
 
@@ -107,6 +112,8 @@ class Pipeline:
         stack: ExitStack,
     ) -> Iterator[Loaded]:
         source, apply = self.source, replace(self.apply, load=self.load)
+        if self.folder is None:
+            apply = replace(apply, limits=self.limits)
         if apply.batched and isinstance(source, TableSource | FrameSource):
             chunks = reading.of_frames(source, rows, pace)
         elif is_scanned(source):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from partition._order.world import World
 from partition._store.block import Block
 from partition._store.fields import field
 from partition._store.lengths import Lengths, lengths_of
+from partition._store.mapped import MappedSamples, has_large_arrays
 from partition._store.store import Store
 from partition._system.pickles import Stored
 
@@ -27,6 +29,7 @@ class Placement(Stored, stored_as="Placement"):
     is_remote = False  # whether some samples lie on other machines
     index_hint = ""
     errors: tuple[RowError, ...] = ()
+    list_fields: Sequence[Any] = ()  # in which a sample has arrays for the lists of its file
     split_among: World | None = None  # set if the source was one rank's fold already
     is_default = False  # whether the dataset made its own fold
     known: tuple[History, Assignment] | None = None  # saves replaying the trades
@@ -39,6 +42,8 @@ class Placement(Stored, stored_as="Placement"):
         self.source = source  # a digest of the data, for loader states
         self._fold = fold
         self._store = store
+        self._mapped = MappedSamples()
+        self.maps_samples = has_large_arrays(store) and not self.is_remote
 
     @property
     def fold(self) -> Fold:
@@ -69,6 +74,10 @@ class Placement(Stored, stored_as="Placement"):
 
     def sample(self, index: int) -> Any:
         return self.store.sample(index)
+
+    def transformed(self, index: int, transform: Callable[[Any], Any]) -> Any:
+        """Return what becomes of a sample with large arrays, of which only that is copied."""
+        return self._mapped.transformed(self.store, index, transform)
 
     def array(self, name: Any) -> NDArray[Any]:
         """Return one field for every index."""
@@ -134,6 +143,7 @@ class Placement(Stored, stored_as="Placement"):
             "errors": self.errors,
             "split_among": split and (split.rank, split.size, split.source),
             "is_default": self.is_default,
+            "list_fields": self.list_fields,
         }
 
     def _unpack(self, values: dict[str, Any]) -> None:
@@ -142,6 +152,7 @@ class Placement(Stored, stored_as="Placement"):
         self.errors = values["errors"]
         self.split_among = values["split_among"] and World(*values["split_among"])
         self.is_default = values["is_default"]
+        self.list_fields = values["list_fields"]
 
     def _upgrade(self, state: dict[str, Any]) -> None:
         from partition._legacy.datasets import placement_values

@@ -104,7 +104,8 @@ class _Preload:
 
     def _parsed(self, data: Any) -> Source:
         load, flatten = self.arguments.load, self.arguments.flatten
-        refuse_slips(data, load, flatten)
+        if not flatten:
+            refuse_slips(data, self.arguments.transform if load is None else load)
         return parse_source(data, self.fields, is_stored=load is None and not flatten)
 
     def run(self) -> Placement:
@@ -120,6 +121,7 @@ class _Preload:
         fold, store, note = self._reopen(cache) or self._load(pipeline, cache)
         placement = self._place(fold, store, pipeline)
         placement.errors = tuple(note.get("errors", ()))
+        placement.list_fields = note.get("lists", ())
         placement.split_among = self.split_among
         placement.is_default = arguments.fold is None
         note_content(fold, rows)
@@ -226,7 +228,7 @@ class _Preload:
             return None
         found = cache.open(self._mates if self._is_remote else None)
         opened = None if found is None else self._as_held(found)
-        note = None if opened is None else opened[2] | {"fold": None}
+        note = None if opened is None else opened[2] | {"fold": None, "lists": None}
         if any(theirs != note for theirs in self.ranks.all_gather(note)) or opened is None:
             return None
         self._agree_on(opened[0])
@@ -269,6 +271,8 @@ class _Preload:
             uneven.require_samples(fold, unrouted, arguments.flatten)
             note |= {"samples": unrouted.total, "errors": unrouted.errors}
             fold = self._final_fold(fold, note)
+        if arguments.load is None and isinstance(self.source, TableSource):
+            note["lists"] = self.source.list_fields()
         if cache is not None:
             note["fold"] = None if arguments.shared else _fold_name(fold)
         return fold, self._fill(pipeline, fold, unrouted, cache, note), note

@@ -62,7 +62,7 @@ def load_share(
     counts = np.zeros(len(starts), np.int64)
     errors: dict[int, RowError] = {}
     budget = pipeline.budget(len(rows))
-    pending = 0  # the bytes of a row that is not finished
+    held = pending = 0  # the bytes of all samples, and of those whose rows are not counted yet
     results = pipeline.run(rows, run=run)
     with checks.around(pipeline, rows, sharding), closing(results):
         for loaded in results:
@@ -71,10 +71,14 @@ def load_share(
                 require_few(list(errors.values()), most_errors)
             counts[loaded.first // run] += len(loaded.block)
             if budget is not None:
-                pending += int(loaded.block.sizes().sum())
+                nbytes = int(loaded.block.sizes().sum())
+                held += nbytes
+                pending += nbytes
                 if loaded.done:
                     size, pending = divmod(pending, loaded.done)
                     budget.check(np.full(loaded.done, size))
+                else:
+                    pipeline.limits.check_held(held, held - nbytes)
             spool.append(loaded.block)
     return _numbered(pipeline.ranks, spool, counts, parts, list(errors.values()))
 

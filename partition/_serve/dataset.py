@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from partition._order.world import World
 from partition._sources.objects import Deferred
 from partition._store.batches import batches
 from partition._store.collate import collate
+from partition._store.list_array import with_list_arrays
 from partition._store.packed_list import position_in
 from partition._system.pickles import Stored
 
@@ -95,6 +97,7 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
                 raise TypeError(f"{name} must be a function, not {function!r}.")
         arguments = Arguments(
             load=load,
+            transform=transform,
             columns=columns,
             fold=fold,
             threads=threads,
@@ -174,13 +177,17 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
     def __getitem__(self, index: Any) -> Any:
         placement = self._placement
         generation = index.generation if type(index) is Position else placement.generation
+        transform = transform_of(self)
         try:
             if isinstance(index, slice | list) or getattr(index, "ndim", 0) > 0:
                 return self._batch(index)
-            sample = placement.sample(position_in(placement.length, index, placement.index_hint))
+            position = position_in(placement.length, index, placement.index_hint)
+            if transform is not None and placement.maps_samples:
+                return placement.transformed(position, transform)
+            sample = placement.sample(position)
         finally:
-            placement.expect(generation)  # or the bytes were being freed while they were read
-        return sample if self.transform is None else self.transform(sample)
+            placement.expect(generation)  # or the bytes were being replaced while they were read
+        return sample if transform is None else transform(sample)
 
     def _batch(self, index: Any) -> Any:
         length, is_slice = self._placement.length, isinstance(index, slice)
@@ -189,10 +196,14 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
             raise IndexError("A batch needs a flat list of positions, with at least one in it.")
         for extreme in (positions.min(), positions.max()):
             position_in(length, extreme)
-        block = self._placement.take(positions.astype(np.int64) % length)
-        if self.transform is None:
+        positions = positions.astype(np.int64) % length
+        transform = transform_of(self)
+        if transform is not None and self._placement.maps_samples:
+            return collate([self._placement.transformed(n, transform) for n in positions.tolist()])
+        block = self._placement.take(positions)
+        if transform is None:
             return next(batches(block, [slice(0, len(block))]))
-        return collate([self.transform(sample) for sample in block.hand_out()])
+        return collate([transform(sample) for sample in block.hand_out()])
 
     def __iter__(self) -> Iterator[Any]:
         generation = self._placement.generation
@@ -248,3 +259,11 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
 
 def placement_of(dataset: PreloadedDataset) -> Placement:
     return dataset._placement
+
+
+def transform_of(dataset: PreloadedDataset) -> Callable[[Any], Any] | None:
+    """Return what turns a stored sample into the dataset's."""
+    transform, fields = dataset.transform, dataset._placement.list_fields
+    if transform is None or not fields:
+        return transform
+    return partial(with_list_arrays, transform, fields)

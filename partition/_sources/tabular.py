@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from partition._sources.columns import to_block, vectors_of
 from partition._sources.frames import with_fields
@@ -16,6 +17,8 @@ from partition._sources.tables import Table, reader_of
 from partition._sources.tables.frames import frames
 from partition._store.encoding import encode
 from partition._store.spans import Index
+
+_WITH_LISTS = ("json", "jsonl", "parquet", "arrow")
 
 
 class TableSource:
@@ -59,9 +62,17 @@ class TableSource:
             for frame in found:
                 yield frame if self.fields is None else with_fields(frame, fields)
 
+    def list_fields(self) -> list[Any]:
+        """Return the fields in which the file has lists, and its rows have arrays for them."""
+        if self._reader.raw or self._reader.decisions()["format"] not in _WITH_LISTS:
+            return []
+        fields = {k: held for k, held in self._real_fields().items() if not isinstance(held, list)}
+        schema = self._reader.schema(columns_of(fields)) if fields else []
+        nested = {field.name for field in schema if pa.types.is_nested(field.type)}
+        return [key for key, name in fields.items() if name in nested]
+
     def survey(self, part: int, parts: int, all_gather: Callable[[Any], list[Any]]) -> None:
         """Do a part of the passes over the whole file that count its rows and decide its types."""
         names = None if self.fields is None else list(map(str, columns_of(self.fields)))
-        self._reader.expect_types(names)
         if parts > 1:
             self._reader.cooperate(part, parts, all_gather, names)

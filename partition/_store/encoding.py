@@ -24,6 +24,7 @@ from partition._store.block import Block, Dense, Lists, Ragged, Struct, union
 from partition._store.collate import field_names
 from partition._store.forms import NONE, NUMBERS, PICKLE, Form, dumps, is_dense
 from partition._store.images import encode_image, is_image
+from partition._store.list_array import ListArray
 from partition._store.numbers import narrowest
 from partition._store.spans import edges_of
 
@@ -32,6 +33,7 @@ _OBJECT_BYTES = 32  # of a number that waits for its block. Python keeps much of
 _DEEPEST, _WIDEST_TUPLE = 16, 64
 _MOST_FORMS = 64  # samples whose keys never repeat, such as bags of words, would need one each
 _TUPLES = [Form("tuple", range(length)) for length in range(_WIDEST_TUPLE + 1)]
+_ARRAYS = (np.ndarray, ListArray)
 _RAW_KINDS = "biufcmM"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _IN_NUMPY = {
@@ -75,6 +77,10 @@ class Encoder:
     def __len__(self) -> int:
         return len(self._frozen)
 
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
     def drop_after(self, count: int) -> None:
         del self._frozen[count:]
 
@@ -89,7 +95,7 @@ class Encoder:
         if kind in _ATOMS:
             self._nbytes += length_hint(value)
             return value
-        if kind is np.ndarray and (found := _array_form(value.dtype, value.ndim)):
+        if kind in _ARRAYS and (found := _array_form(value.dtype, value.ndim)):
             content: Any = value.base  # an image's array is a view of bytes, which cannot change
             is_whole = type(content) is bytes and len(content) == value.nbytes
             if not (is_whole and value.flags.c_contiguous):
@@ -139,7 +145,7 @@ def is_raw(array: Any) -> bool:
     """Whether this is just an array or tensor of numbers."""
     if type(array) is torch.Tensor:
         return is_dense(array)
-    return type(array) in (np.ndarray, np.memmap) and array.dtype.kind in _RAW_KINDS
+    return type(array) in (*_ARRAYS, np.memmap) and array.dtype.kind in _RAW_KINDS
 
 
 def as_array(tensor: torch.Tensor) -> tuple[Any, str | None]:
@@ -283,6 +289,7 @@ def stacked(values: Any) -> Block:
     if isinstance(values, torch.Tensor):
         array, view = as_array(values)
         return Dense(Form("tensor", array.dtype.str, array.ndim - 1, view), array)
+    values = np.asarray(values)
     if values.ndim == 1:  # scalars are native-endian
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
     kind = "array" if values.ndim > 1 else "scalar"

@@ -100,7 +100,6 @@ class Generations:
     def publish(self, writer: Writer, slots: Index, note: object) -> None:
         """Make the writer's samples the store, with these slots."""
         store = writer.finish(has_room=self._spare.folder is None)
-        store.release_room()
         start = store.end + -store.end % 8
         offset = start + slots.nbytes
         text = pickle.dumps((store.schema, store.room, (len(slots), slots.dtype, start), note))

@@ -22,6 +22,7 @@ from partition._store.batches import gatherer
 from partition._store.block import Block, Ragged, columns_of
 from partition._store.schema import Filler, Schema, from_plain, kinds_in, lay_out, to_plain
 from partition._store.spans import Index
+from partition._system.pages import HUGE
 from partition._system.pickles import Stored, released_names
 from partition._system.segment import PAGE, Segment
 
@@ -49,6 +50,9 @@ class _Region:
         self.offset = offset
         self.dtype = np.dtype(dtype)
         self.stride = self.dtype.itemsize * math.prod(shape[1:])
+        self.end = offset + self.stride * shape[0]
+        # A page is taken whole at its first write, so short arrays would take too much too soon.
+        self.page = HUGE if self.end - offset > 8 * HUGE else PAGE
 
     def __setitem__(self, rows: slice, values: NDArray[Any]) -> None:
         self._act(self, self.offset + rows.start * self.stride, values)
@@ -82,7 +86,10 @@ def filler(segment: Segment, schema: Schema, done: Schema) -> Filler:
     """Return what writes the samples that follow `done` into a store that will hold `schema`."""
 
     def write(region: _Region, offset: int, values: NDArray[Any]) -> None:
-        segment.write(offset, region.as_bytes(values))
+        content = region.as_bytes(values)
+        if region.page == HUGE:
+            segment.prefer_huge(offset, min(offset + len(content), region.end - HUGE))
+        segment.write(offset, content)
 
     return Filler(_place(schema, HEADER, partial(_Region, write))[0], done)
 
@@ -97,15 +104,14 @@ class Store(Stored, stored_as="Store"):
         room: Schema | None = None,
         slots: Index | None = None,
     ) -> None:
-        if isinstance(schema, int):  # the start, which is always HEADER
-            schema, room = room, None
         self.segment = segment
         self.schema = schema
         self.room = room
         self.slots = slots
         self.nbytes = size_of(schema)
         self.end = HEADER + size_of(room or schema)
-        self.rows = self._laid_out(_over(segment.map(self.end)))  # by slot
+        self._memory = segment.map(self.end)
+        self.rows = self._laid_out(_over(self._memory))  # by slot
 
     def _laid_out(self, make: MakeArray) -> Block:
         larger: list[tuple[int, DTypeLike]] = []
@@ -138,6 +144,10 @@ class Store(Stored, stored_as="Store"):
     def where(self, positions: Index | slice) -> Index | slice:
         """Return the slots of some positions."""
         return positions if self.slots is None else self.slots[positions]
+
+    def offset(self, view: NDArray[Any]) -> int:
+        """Return where a view of its arrays begins in the segment."""
+        return view.ctypes.data - np.frombuffer(self._memory, np.uint8).ctypes.data
 
     def take(self, positions: Index | slice) -> Block:
         return self.rows.take(self.where(positions))
@@ -179,14 +189,15 @@ class Store(Stored, stored_as="Store"):
 
         def release(region: _Region, offset: int, values: NDArray[Any]) -> None:
             stop = offset + len(values) * region.stride
-            self.segment.release(max(region.offset, offset - offset % PAGE), stop)
+            start = max(region.offset, offset - offset % region.page)
+            self.segment.release(start, stop - stop % region.page)
 
         behind = Filler(self._laid_out(partial(_Region, release)), done)
         behind.append(block)
         return behind.done
 
     def release_room(self) -> None:
-        """Give back what earlier samples have left in the room behind each array."""
+        """Give back what huge pages, or earlier samples, take of the room behind each array."""
         spans: list[tuple[int, int]] = []
 
         def note(offset: int, dtype: DTypeLike, shape: tuple[int, ...]) -> None:

@@ -196,14 +196,19 @@ class Writer:
         """`has_room` asks for a store that as many other samples like these will fit."""
         if self._draft is not None:
             Writer._write(self, self._draft)
-            return Store(self._target, self._schema, self._room)
+            return self._store(self._schema, self._room)
         self._spool_waiting()
         schema = self._spool.schema
         room = room_for(schema, self._length) if has_room else None
         self._target.release(HEADER)
         self._spool.copy_to(self._target, room or schema, {})
         self.close()
-        return Store(self._target, schema, room)
+        return self._store(schema, room)
+
+    def _store(self, schema: Schema, room: Schema | None) -> Store:
+        store = Store(self._target, schema, room)
+        store.release_room()
+        return store
 
 
 class Overwriter(Writer):

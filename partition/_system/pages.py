@@ -1,4 +1,4 @@
-"""What Linux can do beyond Python's own calls: memory files, private views, a trimmed heap."""
+"""What Linux can do beyond Python's own calls: memory files, huge pages and a trimmed heap."""
 
 from __future__ import annotations
 
@@ -45,16 +45,17 @@ class _Mapping:
     It is the base of an array. Python's mmap would hold a descriptor for each.
     """
 
-    def __init__(self, descriptor: int, offset: int, size: int, flags: int) -> None:
+    def __init__(self, descriptor: int, offset: int, size: int, is_private: bool) -> None:
         skipped = offset % HUGE
         length = skipped + size + -(skipped + size) % HUGE
         room = _map(None, length + HUGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
         weakref.finalize(self, _libc().munmap, room, length + HUGE).atexit = False
-        access = mmap.PROT_READ | mmap.PROT_WRITE
+        access = mmap.PROT_READ | mmap.PROT_WRITE * is_private
+        flags = mmap.MAP_PRIVATE if is_private else mmap.MAP_SHARED
         start = room + -room % HUGE
         _map(start, length, access, flags | _MAP_FIXED, descriptor, offset - skipped)
         self.address = start + skipped
-        data = self.address, False
+        data = self.address, not is_private
         self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
 
 
@@ -72,7 +73,19 @@ def map_private(descriptor: int, offset: int, size: int) -> NDArray[np.uint8]:
     """
     if sys.platform == "win32":
         raise OSError("Windows has no private mappings.")
-    return np.asarray(_Mapping(descriptor, offset, size, mmap.MAP_PRIVATE))
+    return np.asarray(_Mapping(descriptor, offset, size, is_private=True))
+
+
+def map_aligned(descriptor: int, size: int) -> memoryview:
+    """Return the beginning of a file, read-only and with its huge pages as such."""
+    return np.asarray(_Mapping(descriptor, 0, size, is_private=False)).data
+
+
+def page_faults() -> int:
+    """Return how many pages this thread has had to ask for."""
+    import resource
+
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_minflt
 
 
 @cache
@@ -89,7 +102,7 @@ def make_huge(descriptor: int, offset: int) -> bool:
     """Back a memory file with a huge page at `offset`, keeping its content. Say if that worked."""
     try:
         os.posix_fallocate(descriptor, offset + HUGE - 1, 1)
-        mapping = _Mapping(descriptor, offset, HUGE, mmap.MAP_SHARED)
+        mapping = _Mapping(descriptor, offset, HUGE, is_private=False)
     except OSError:
         return False
     # This fails before Linux 6.1, and when no such page is free.

@@ -50,6 +50,7 @@ class Segment:
 
     def __init__(self, descriptor: int, folder: str | None) -> None:
         self.folder = folder
+        self._wants_huge = folder is None and pages.has_huge_pages()
         self._file = io.FileIO(descriptor, "r+")
         self.close = weakref.finalize(self, self._file.close)
         self.close.atexit = False
@@ -89,10 +90,18 @@ class Segment:
             return self._file.write(data)
         return os.pwrite(self.fileno(), data, offset)
 
+    def prefer_huge(self, start: int, stop: int) -> None:
+        """Ask for the huge pages that begin from `start` to `stop`."""
+        for offset in range(start + -start % pages.HUGE, stop, pages.HUGE):
+            # After one refusal, asking again would only wait for the kernel to search again.
+            self._wants_huge = self._wants_huge and pages.make_huge(self.fileno(), offset)
+
     def map(self, size: int) -> memoryview:
         """Map the first `size` bytes. Those that were never written are zeros."""
         if os.fstat(self.fileno()).st_size < size:
             self.write(size - 1, b"\0")
+        if size > pages.HUGE and self.folder is None and pages.has_huge_pages():
+            return pages.map_aligned(self.fileno(), size)
         return memoryview(mmap.mmap(self.fileno(), size, access=mmap.ACCESS_READ))
 
     def release(self, start: int, stop: int = sys.maxsize) -> None:

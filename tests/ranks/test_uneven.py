@@ -275,8 +275,6 @@ def test_a_list_of_shards_is_watched_and_a_broken_one_is_named(write, tmp_path):
         assert cached() == text.split()
     (cause,) = PreloadedDataset([shard], lambda path: 1 / 0, max_errors=1).errors["error"]
     assert re.search(r"ZeroDivisionError.*one\.shard", cause)
-    with pytest.warns(UserWarning, match=r"return \[sample\]"):
-        PreloadedDataset([1], lambda row: (np.zeros(3), row), flatten=True)
 
 
 def test_samples_without_fields_are_an_array_too():
