@@ -126,7 +126,7 @@ class Watched(Dataset):
 
 def test_a_map_style_dataset_is_touched_only_at_the_folds_rows_on_the_callers_thread():
     source = Watched()
-    assert list(PreloadedDataset(source, lambda s: s["id"], fold=FOLD)) == ROWS
+    assert list(PreloadedDataset(source, lambda s: s["id"], fold=FOLD, freeze=True)) == ROWS
     assert source.touched == sorted(ROWS)
     assert source.threads == {threading.current_thread()}
     PreloadedDataset(source, fold=FOLD, threads=2)
@@ -141,7 +141,7 @@ def test_a_hugging_face_dataset(tmp_path):
     dataset = PreloadedDataset(source, fold=FOLD, columns={"x": ["a", "b"]}, cache=tmp_path)
     assert_same(list(dataset), [{"x": np.array([n / 4, -n / 8])} for n in ROWS])
     watched = source.with_transform(lambda batch: touched.extend(batch["id"]) or batch)
-    assert PreloadedDataset(watched, fold=FOLD).column("id").tolist() == ROWS
+    assert PreloadedDataset(watched, fold=FOLD, freeze=True).column("id").tolist() == ROWS
     assert touched == sorted(ROWS)
     with pytest.raises(TypeError, match="one split"):
         PreloadedDataset(datasets.DatasetDict(train=source))
@@ -154,6 +154,7 @@ def test_load_runs_once_a_row_and_transform_at_every_access():
         range(9),
         lambda n: loads.append(n) or n,
         fold=fold,
+        freeze=True,
         transform=lambda n: accesses.append(n) or -n,
     )
     assert [dataset[0], dataset[1], dataset[-1]] == [-4, -4, -7]
@@ -168,7 +169,7 @@ def test_many_threads_give_what_one_gives_and_are_bounded():
         time.sleep(row % 3 / 5000)
         return ragged(row)
 
-    many = PreloadedDataset(range(400), load, threads=5)
+    many = PreloadedDataset(range(400), load, threads=5, freeze=True)
     assert 1 < len(names) <= 5
     assert_same(list(many), list(PreloadedDataset(range(400), ragged, threads=1)))
 

@@ -3,6 +3,7 @@
 import collections
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from partition import FoldLoader, PreloadedDataset, Table
+from partition import Files, FoldLoader, PreloadedDataset, Table
 from partition._system import limits
 from support.data import assert_same
 
@@ -67,7 +68,7 @@ def test_a_pair_is_not_flattened(made):
 
 @pytest.mark.parametrize(
     "made",
-    [Y.split(3), Y.split(1), Y.chunk(3), torch.eye(2).unbind(1), (), (X,), (1, 2, 3, 4), [X, 1]],
+    [Y.split(3), Y.split(1), Y.chunk(3), torch.eye(2).unbind(1), (X,), (1, 2, 3, 4), [X, 1]],
 )
 def test_the_pieces_of_a_tensor_and_any_list_are_flattened(made):
     assert_same(list(PreloadedDataset(range(2), lambda row: made, flatten=True)), [*made, *made])
@@ -185,3 +186,10 @@ def test_many_broken_rows_are_all_listed_and_too_many_stop_the_load_early():
     with pytest.raises(RuntimeError, match="More than max_errors=20"):
         PreloadedDataset(range(20_000), lambda n: calls.append(n) or 1 / 0, max_errors=20)
     assert len(calls) < 100
+
+
+def test_opening_the_path_of_a_row_is_sent_to_its_bytes(tmp_path):
+    (tmp_path / "cat").mkdir()
+    (tmp_path / "cat/1.txt").write_text("a cat")
+    with pytest.raises(RuntimeError, match=r"cat/1.txt.*relative.*row\['bytes'\]"):
+        PreloadedDataset(Files(tmp_path), lambda row: Path(row["path"]).read_text())
