@@ -96,11 +96,11 @@ def extended(row):
 
 
 JOINS = [
-    lambda row: [101] + row["ids"],  # noqa: RUF005
+    lambda row: [101] + row["ids"],
     lambda row: row["ids"][:1] + [102],  # noqa: RUF005
-    lambda row: ["<s>"] + row["words"],  # noqa: RUF005
-    lambda row: row["inner"]["ids"] + [0],  # noqa: RUF005
-    lambda row: row["turns"][0] + [0],  # noqa: RUF005
+    lambda row: ["<s>"] + row["words"],
+    lambda row: row["inner"]["ids"] + [0],
+    lambda row: row["turns"][0] + [0],
     extended,
 ]
 
@@ -120,7 +120,9 @@ def test_a_python_list_is_never_added_to_the_values_of_a_rows_list(lists, join):
 def test_lists_are_guarded_in_a_batched_load_a_loader_and_a_cached_dataset(lists, tmp_path):
     with pytest.raises(RuntimeError, match="raw=True"):
         PreloadedDataset(
-            lists, lambda rows: {"x": [ids + [0] for ids in rows["ids"]]}, batched=True
+            lists,
+            lambda rows: {"x": [ids + rows["u"].tolist() for ids in rows["ids"]]},
+            batched=True,
         )
     for _ in ("written", "found"):
         dataset = PreloadedDataset(lists, transform=extended, cache=tmp_path / "cache")
