@@ -63,8 +63,8 @@ class Channel:
         if own is not None and own not in _DEFAULT_TIMEOUTS:
             return own
         # Where the backend does not say, init_process_group gave the store the same.
-        told = _timeout_of(self._default_group) or self._shared_store.timeout
-        return told or max(_DEFAULT_TIMEOUTS)
+        stores: timedelta = self._shared_store.timeout  # type: ignore[attr-defined]
+        return _timeout_of(self._default_group) or stores or max(_DEFAULT_TIMEOUTS)
 
     def all_to_all(self, data: Bytes, sent: list[int], expected: list[int]) -> Bytes:
         # Trainers shorten the timeout once they are under way.

@@ -199,9 +199,9 @@ def _first_failure(channel: Channel, heard: _Round, own: _Request) -> Exception:
     sizes = [n * (status == _FAILED) for n, status in zip(heard.sizes, heard.statuses, strict=True)]
     told = wire.split(channel.all_to_all(own.data, own.sizes, sizes), sizes)
     rank = channel.rank if own.status == _FAILED else heard.statuses.index(_FAILED)
-    kind: type[Exception]
     kind, message = pickle.loads(told[rank].data)
-    return kind(message)
+    failure: Exception = kind(message)
+    return failure
 
 
 def alone() -> Collective:

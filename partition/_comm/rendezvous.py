@@ -16,13 +16,16 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch.distributed as dist
 
 from partition._comm.mesh import Gloo, swap
 from partition._comm.network import GLOO_VARIABLE, Endpoint, endpoint
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 _SLOWEST_POLL = 0.2
 _GRACE = 0.5  # lets the thread reach its own deadline, and not be left behind in a call
@@ -34,7 +37,7 @@ class UnreachableError(RuntimeError):
 
 
 class Rendezvous:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         self._store = store
         self._rank = rank
         self._size = size
@@ -131,8 +134,8 @@ class Rendezvous:
         return gloo
 
 
-def prefixed(store: dist.Store, prefix: str) -> dist.Store:
-    return dist.distributed_c10d.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+def prefixed(store: Store, prefix: str) -> Store:
+    return dist.distributed_c10d.PrefixStore(prefix, store)
 
 
 def _verdict(endpoints: list[Endpoint]) -> tuple[bool, str | None]:

@@ -334,5 +334,5 @@ class RowClient:
         return RuntimeError(
             f"Rank {self.rank} lost contact with rank {self.hosts[server]}, whose machine holds "
             'rows of a shared="job" dataset: it was killed, is frozen, or has exited. If one rank '
-            f"goes on alone, keep the others in a barrier. ({cause[:200]})"
+            f"goes on alone, keep the others in a gloo barrier. ({cause[:200]})"
         )

@@ -50,7 +50,7 @@ _TICK = 0.25  # seconds
 
 def main(descriptors: list[int]) -> None:
     """Serve the ranks at the other ends of these pipes. The first is the host, our parent."""
-    pipes = list(map(Connection, descriptors))
+    pipes: list[Connection] = [Connection(descriptor) for descriptor in descriptors]
     host = pipes[0]
     if sys.platform == "linux":
         # Once woken, gloo's thread would push aside the holder of a lock and then spin on it.
@@ -69,7 +69,7 @@ def main(descriptors: list[int]) -> None:
         _Server(gloo, number, count, timeout).run(pipes, linger)
 
 
-class _HostsStore(dist.Store):
+class _HostsStore(dist.distributed_c10d.Store):
     """The process group's store, whatever its kind: the host makes each call."""
 
     def __init__(self, host: Connection) -> None:
@@ -92,7 +92,7 @@ class _HostsStore(dist.Store):
     def check(self, keys: list[str]) -> bool:
         return bool(self._call("check", keys))
 
-    def wait(self, keys: list[str], *timeout: timedelta) -> None:  # type: ignore[override]
+    def wait(self, keys: list[str], *timeout: timedelta) -> None:
         self._call("wait", keys, *timeout)
 
 
@@ -178,6 +178,7 @@ class _Server:
         places: dict[int, tuple[int, int] | str] = {}
         heads = {peer: np.empty(_HEAD_BYTES, np.uint8) for peer in requests if peer != self._number}
         works: dict[int, list[Work]] = {}
+        end = _INBOX_START
 
         def attempt(peer: int, step: Callable[[int], list[Work]]) -> None:
             """Let the peer's last step end, and start the next."""
@@ -203,15 +204,15 @@ class _Server:
         def receive(peer: int) -> list[Work]:
             return self._receive_rest(peer, heads[peer], place(peer, _size(heads[peer])))
 
-        end = _INBOX_START
         for peer in heads:
             attempt(peer, ask)
         if self._number in requests:
             reply = self._answer(requests[self._number])
             place(self._number, len(reply))[:] = reply
-        for step in (receive, lambda peer: []):
-            for peer in list(works):
-                attempt(peer, step)
+        for peer in list(works):
+            attempt(peer, receive)
+        for peer in list(works):
+            attempt(peer, lambda _: [])
         return places
 
     def _lend(self) -> None:

@@ -136,7 +136,7 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
         local = [part for part in parts if part.holder == self.world.rank]
         requests = {client.server_of(part.holder): ("take", part.positions) for part in remote}
         # Joining several parts copies them.
-        blocks = client.ask(self._number, requests, copy=len(parts) == 1)
+        blocks: list[Block] = client.ask(self._number, requests, copy=len(parts) == 1)
         blocks += [self.store.take(part.positions).pack() for part in local]
         if len(blocks) == 1:
             return blocks[0]

@@ -43,6 +43,8 @@ def own_ways(rank):
             assert gather(values, held_out.fold).tolist() == list(range(1000, 1090))
     assert seen == sampler_rows(90, rank, 3, 1)
     assert [train[0], train[89], train[[0, 89]].tolist()] == [0, 89, [0, 89]]
+    assert [train[-1], train[[-90, -1]].tolist()] == [89, [0, 89]]
+    assert all("IndexError" in failure(train.__getitem__, row) for row in (90, -91, [0, 90]))
     assert ids(DataLoader(train, 45)) == list(range(90))
     assert "Use FoldLoader" in failure(list, DataLoader(train, 45, num_workers=1))
     if rank == 0:  # alone, after the others have dropped the dataset and finished
