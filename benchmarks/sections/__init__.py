@@ -6,6 +6,7 @@ from functools import partial
 from benchmarks.report import Findings
 from benchmarks.sections import (
     accuracy,
+    agreement,
     augmentation,
     batches,
     cache,
@@ -37,5 +38,6 @@ SECTIONS: dict[str, Callable[[Setting], Findings]] = {
     "ranks": ranks.run,
     "cache": cache.run,
     "cached-dataset": memo.run,
+    "agreement": agreement.run,
     "accuracy": accuracy.run,
 }

@@ -39,12 +39,12 @@ _SIDES = {
 _PIXELS = 3 * memo_data.WIDTH * memo_data.HEIGHT
 
 
-def _epoch(data: Any, passes: int = 1) -> float:
+def _epoch(data: Any, passes: int = 1, batch: int | None = 8) -> float:
     """Return the CPU milliseconds of a sample, with the same augmentation on every side."""
     random.seed(0)
     order = random.sample(range(len(data)), len(data)) * passes
     start = time.process_time()
-    deque(map(data.__getitem__, order), 0)
+    deque(DataLoader(data, batch, sampler=order) if batch else map(data.__getitem__, order), 0)
     return 1000 * (time.process_time() - start) / len(order)
 
 
@@ -62,6 +62,7 @@ def _speeds(rank: Rank, kind: Kind, setting: Setting, count: int) -> Figures:
     def plain(copy: str = "") -> Augmented:
         return Augmented(kind.files(setting.data, count, copy), kind.read, kind)
 
+    batch = None if kind is memo_data.ARRAYS else 8  # that target is for the hit and the crop alone
     later: CachedDataset[Any] = CachedDataset(plain())
     _epoch(later)
     held = {
@@ -73,13 +74,13 @@ def _speeds(rank: Rank, kind: Kind, setting: Setting, count: int) -> Figures:
     if is_installed("monai"):
         held["monai"] = _monai(kind, plain().items)
     sides: dict[str, Callable[[], float]] = {
-        "on access": lambda: _epoch(plain()),
-        "first": lambda: _epoch(CachedDataset(plain("-first"))),
+        "on access": lambda: _epoch(plain(), 1, batch),
+        "first": lambda: _epoch(CachedDataset(plain("-first")), 1, batch),
     }
     for name, data in held.items():
         _epoch(data)
         is_quick = name in ("list", "later", "monai")
-        sides[name] = partial(_epoch, data, max(1, 100 // count) if is_quick else 1)
+        sides[name] = partial(_epoch, data, max(1, 100 // count) if is_quick else 1, batch)
     trials = {name: partial(_as_figures, side) for name, side in sides.items()}
     runs = interleaved(trials, setting.rounds(5 if kind is PHOTOS else 2))
     return {name: statistics.median(values(each, "ms")) for name, each in runs.items()}
@@ -174,14 +175,14 @@ def _compression(rank: Rank, paths: list[Path]) -> Figures:
 def _overhead(rank: Rank, count: int) -> Figures:
     warnings.simplefilter("ignore")
     plain = list(range(count))
-    added = [_epoch(CachedDataset(plain)) - _epoch(plain) for _ in range(3)]
+    added = [_epoch(CachedDataset(plain), 1, None) - _epoch(plain, 1, None) for _ in range(3)]
     return {"microseconds": 1000 * statistics.median(added)}
 
 
 def _small_entries(count: int) -> float:
     """Return the CPU time of adding an entry and getting it twice, without any reader's."""
     cache = Cache(f"benchmark-{count}", None, None)
-    keys = [digest(number) for number in range(count)]
+    keys = [digest(str(number)) for number in range(count)]
     parts = [np.zeros(100, np.uint8)]
     start = time.process_time()
     for key in keys:

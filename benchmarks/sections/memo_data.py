@@ -13,12 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
 WIDTH, HEIGHT = 500, 375
 _VOXELS = 208  # a side of 36 MB of float32
 _RATE = 16_000
+_MEAN = torch.tensor([0.485, 0.456, 0.406]).reshape(3, 1, 1)
+_DEVIATION = torch.tensor([0.229, 0.224, 0.225]).reshape(3, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,8 @@ def _read_photo(path: Path) -> Image.Image:
         return Image.open(file).convert("RGB")
 
 
-def _crop_and_flip(image: Image.Image) -> Any:
-    """ImageNet's RandomResizedCrop(224) and RandomHorizontalFlip."""
+def _as_for_imagenet(image: Image.Image) -> Any:
+    """ImageNet's RandomResizedCrop(224), RandomHorizontalFlip, ToTensor and Normalize."""
     area = random.uniform(0.08, 1) * image.width * image.height
     aspect = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
     width = min(image.width, round(math.sqrt(area * aspect)))
@@ -84,13 +87,14 @@ def _crop_and_flip(image: Image.Image) -> Any:
     image = image.resize((224, 224), Image.Resampling.BILINEAR)
     if random.random() < 0.5:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return np.array(image)
+    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
+    return pixels.float().div_(255).sub_(_MEAN).div_(_DEVIATION)
 
 
 def _compress(image: Image.Image) -> Any:
     stream = io.BytesIO()
     image.save(stream, "jpeg", quality=random.randint(60, 90))
-    return _crop_and_flip(Image.open(stream))
+    return _as_for_imagenet(Image.open(stream))
 
 
 def _voxels(generator: np.random.Generator) -> Any:
@@ -129,7 +133,7 @@ def _clip_and_noise(sound: Any) -> Any:
     return sound[start : start + 2 * _RATE] * random.uniform(0.5, 1.5) + noise / 100
 
 
-PHOTOS = Kind("500 x 375 JPEGs", "jpg", _write_photo, _read_photo, _crop_and_flip)
+PHOTOS = Kind("500 x 375 JPEGs", "jpg", _write_photo, _read_photo, _as_for_imagenet)
 COMPRESSED = Kind(PHOTOS.title, "jpg", _write_photo, _read_photo, _compress)
 ARRAYS = Kind("36 MB volumes in .npy files", "npy", _write_array, np.load, _crop)
 VOLUMES = Kind("36 MB volumes in .nii.gz", "nii.gz", _write_volume, _read_volume, _crop, "nibabel")

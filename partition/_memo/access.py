@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from partition._memo import codec
+from partition._memo.arena import Bytes
 from partition._memo.cache import Cache
 from partition._memo.counters import HAS_SPOKEN, HITS, MISSES
 from partition._memo.keys import Identity, digest, drop_buffer, identify, spell
@@ -36,7 +37,7 @@ class Access:
         if self._is_first is None:
             self._is_first = False
             with contextlib.suppress(TypeError):
-                for key in [digest("visit", _spell_index(index)) for index in self.indices]:
+                for key in [digest(f"visit {_spell_index(index)}") for index in self.indices]:
                     if self.cache.get_own(key) is None:
                         self.cache.put(key, [np.empty(0, np.uint8)], reader)
                         self._is_first = True
@@ -96,38 +97,40 @@ def remember(call: Call, request: Request | None) -> Any:
             most = 0 if position else request.most
             request = request._replace(arguments=(position, request.arguments), most=most)
     lookup = Lookup(call, request)
-    if lookup.found is not None:
-        result, end = lookup.found
+    if lookup.payload is not None:
+        result, end = codec.decode(lookup.payload)
         if stream is not None:
             stream.seek(end)
         return result
     may_keep = lookup.may_keep()
     result = unhooked(call.run)
     if may_keep and result is not None and lookup.is_unchanged():
-        lookup.keep((result, None if stream is None else stream.tell()))
+        with contextlib.suppress(codec.Unstorable):
+            lookup.keep(codec.encode((result, None if stream is None else stream.tell())))
     return result
 
 
 class Lookup:
-    """`found` is the entry for a request, which is a tuple, or None."""
+    """The look for one request's entry. `payload` is None if there is none."""
 
     def __init__(self, call: Call, request: Request) -> None:
         access, reader = call.access, call.reader
-        self.found: tuple[Any, ...] | None = None
+        self.payload: Bytes | None = None
         self._access = access
         self._reader = reader
         self._request = request
         self._identity: Identity | None = None
-        # What is wrong with the source is for the reader to say.
-        with contextlib.suppress(Exception):
+        try:
             identity = identify(request.source, request.most)
-            self._key = digest(call.build, spell(request.arguments), identity.facts)
+            self._key = digest(f"{call.build} {identity.facts} {spell(request.arguments)}")
+        except Exception:  # what is wrong with the source is for the reader to say
+            pass
+        else:
             self._identity = identity
-            if (payload := access.cache.get(self._key)) is not None:
-                self.found = codec.decode(payload)
+            self.payload = access.cache.get(self._key)
         counters = access.cache.counters
-        counters.count(reader, MISSES if self.found is None else HITS)
-        if self.found is not None:
+        counters.count(reader, MISSES if self.payload is None else HITS)
+        if self.payload is not None:
             counters.flags[HAS_SPOKEN] = True
 
     def may_keep(self, size: int = 0) -> bool:
@@ -138,7 +141,7 @@ class Lookup:
         if not access.cache.has_room(size):
             access.cache.counters.flags[HAS_SPOKEN] = True
             return False
-        if identity.path is None:
+        if identity.file is None:
             # Bytes that an augmentation has made must not fill the cache.
             if identity.size in access.encoded:
                 return False
@@ -157,7 +160,6 @@ class Lookup:
             return is_same and (is_alone is None or unhooked(is_alone))
         return False
 
-    def keep(self, entry: tuple[Any, ...]) -> None:
-        with contextlib.suppress(codec.Unstorable, MemoryError):
-            self._access.cache.put(self._key, codec.encode(entry), self._reader)
-            self._access.cache.counters.flags[HAS_SPOKEN] = True
+    def keep(self, parts: list[Bytes]) -> None:
+        self._access.cache.put(self._key, parts, self._reader)
+        self._access.cache.counters.flags[HAS_SPOKEN] = True

@@ -121,11 +121,13 @@ class Cache:
 
     def put(self, key: bytes, parts: Sequence[Bytes], reader: str, replace: bool = False) -> None:
         size = sum(part.size for part in parts) + 128
-        if self._arena is None or not self.has_room(size):
+        if self._arena is None:
             return
-        self._allowance -= size
         try:
-            is_full = not self._arena.put(key, parts, reader, self._limit, replace)
+            is_full = not (
+                self._can_spare(size) and self._arena.put(key, parts, reader, self._limit, replace)
+            )
+            self._allowance -= 0 if is_full else size
         except OSError as error:
             is_full = error.errno in _NO_ROOM
             self._allowance = 0

@@ -83,7 +83,7 @@ class _Remembered:
         if state is None:
             cache.counters.count(self._name, MISSES)
             return run()
-        key = digest(state, arguments)
+        key = digest(f"{state} {arguments}")
         if (payload := cache.get(key)) is not None:
             with contextlib.suppress(Exception):  # its class may be gone
                 result, observed = codec.decode(payload)

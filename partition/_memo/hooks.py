@@ -143,17 +143,20 @@ def _rebind() -> None:
     copyreg.pickle(BuiltinFunctionType, _reduce_builtin)
     originals = [each.__wrapped__ for each in _natives.values()]
     # The collector knows nothing of what gc.freeze() has put aside.
-    modules = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
-    holders = gc.get_referrers(*originals)
+    names = {each.__name__ for each in originals}
+    scopes = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
+    holders = [scope for scope in scopes if not scope.keys().isdisjoint(names)]
+    holders += gc.get_referrers(*originals)
     # Classes and functions own the dicts and tuples that hold their attributes and defaults.
     inner = [each for each in holders if type(each) is tuple or _is_of_class(each)]
-    owners = [each for each in gc.get_referrers(*inner) if isinstance(each, type | FunctionType)]
-    for holder in [*owners, *modules, *holders]:
+    outer = gc.get_referrers(*inner) if inner else []
+    owners = [each for each in outer if issubclass(type(each), type | FunctionType)]
+    for holder in [*owners, *holders]:
         _replace_in(holder)
 
 
 def _is_of_class(holder: object) -> bool:
-    return type(holder) is dict and "__module__" in holder
+    return type(holder) is dict and "__module__" in holder and "__name__" not in holder
 
 
 def _replace_in(holder: Any) -> None:
@@ -162,8 +165,8 @@ def _replace_in(holder: Any) -> None:
 
     kind = type(holder)
     if kind is dict:
-        if not _natives.keys().isdisjoint(map(id, list(holder.values()))):
-            holder.update({key: swapped(value) for key, value in holder.items()})
+        found = [(key, value) for key, value in list(holder.items()) if id(value) in _natives]
+        holder.update((key, swapped(value)) for key, value in found)
     elif kind is list:
         holder[:] = map(swapped, holder)
     elif kind is CellType:

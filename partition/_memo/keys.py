@@ -19,8 +19,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from partition._system.stamps import Stamp
-
 if sys.platform == "linux":
     import fcntl
 
@@ -60,41 +58,41 @@ def spell(value: Any) -> str:
     raise Unkeyable(kind.__name__)
 
 
-def digest(*facts: object) -> bytes:
-    """Return the key of some numbers, texts and bytes."""
-    return hashlib.sha256(ascii(facts).encode()).digest()[:16]
+def digest(facts: str) -> bytes:
+    return hashlib.sha256(facts.encode(errors="surrogatepass")).digest()[:16]
 
 
 class Identity(NamedTuple):
     """A file as it is now, or some bytes."""
 
-    facts: object
+    facts: str
     size: int
-    path: str | None = None
+    file: str | int | None = None  # its path or its descriptor
     changed: int = 0
+    is_local: bool = False
 
     def is_trustworthy(self, since: int) -> bool:
         """Say whether any later write is sure to change this identity.
 
         A file written after `since`, when the access began, may also be a temporary one.
         """
-        if self.path is None:
+        if self.file is None:
             return True
         tick = TICK if self.changed % SECOND else 2 * SECOND  # some keep only whole seconds
-        return self.changed + tick <= since and not _is_open_for_writing(self.path)
+        return self.changed + tick <= since and not (self.is_local and _has_writer(self.file))
 
 
-def identify(source: object, most: int = sys.maxsize) -> Identity:
+def identify(source: Any, most: int = sys.maxsize) -> Identity:
     """Identify a path, an open file, or at most `most` bytes in memory or in an archive."""
+    if _is_file(source):
+        return _of_file(os.fstat(source.fileno()), source.fileno())
     if isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
         return _of_file(os.stat(path), path, os.path.splitext(path)[1])  # which may name a format
-    if isinstance(source, io.IOBase) and _is_file(source):
-        return _of_file(os.fstat(source.fileno()), f"/proc/self/fd/{source.fileno()}")
     content = _content(source, most)
     if len(content) > most:
         raise Unkeyable("hashing all these bytes would take longer than decoding a few")
-    return Identity(hashlib.sha256(content).digest(), len(content))
+    return Identity(hashlib.sha256(content).hexdigest(), len(content))
 
 
 def _is_file(stream: Any) -> bool:
@@ -102,13 +100,16 @@ def _is_file(stream: Any) -> bool:
     return type(raw) is io.FileIO
 
 
-def _of_file(status: os.stat_result, path: str, suffix: str = "") -> Identity:
-    if not stat.S_ISREG(status.st_mode) or file_system(status.st_dev) in _MADE_UP:
+def _of_file(status: os.stat_result, file: str | int, suffix: str = "") -> Identity:
+    system = file_system(status.st_dev)
+    if not stat.S_ISREG(status.st_mode) or system in _MADE_UP:
         raise Unkeyable("not a regular file")
     # A device's number can change with a reboot, and nanoseconds tell files apart without it.
     device = None if status.st_ctime_ns % SECOND else status.st_dev
-    facts = (device, status.st_ino, *Stamp.of(status), suffix)
-    return Identity(facts, status.st_size, path, status.st_ctime_ns)
+    facts = f"{device} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return Identity(
+        f"{facts} {suffix!r}", status.st_size, file, status.st_ctime_ns, system in _LOCAL
+    )
 
 
 def _content(source: Any, most: int) -> bytes | memoryview:
@@ -138,12 +139,10 @@ def drop_buffer(source: object) -> None:
         source.seek(position)
 
 
-def _is_open_for_writing(path: str) -> bool:
+def _has_writer(file: str | int) -> bool:
     """Say so, since writes through a mapping, such as np.memmap's, leave the stamp as it is."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK) if isinstance(file, str) else file
     try:
-        if file_system(os.fstat(descriptor).st_dev) not in _LOCAL:
-            return False
         # A read lease is refused while there is a writer. One that comes just now sends a signal.
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
@@ -151,7 +150,8 @@ def _is_open_for_writing(path: str) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)  # only its owner may ask
     finally:
-        os.close(descriptor)
+        if isinstance(file, str):
+            os.close(descriptor)
     return False
 
 

@@ -7,6 +7,7 @@ later pages and the closing of the file stay Pillow's work.
 from __future__ import annotations
 
 import contextlib
+import struct
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from partition._memo.arena import Bytes
 # Their decoders leave nothing behind but pixels and a position in the file.
 _FORMATS = frozenset({"JPEG", "MPO", "PNG", "TIFF", "JPEG2000", "BMP", "GIF", "PPM", "TGA", "QOI"})
 _UNREAD = "_PngImageFile__idat"  # the bytes of the current chunk that lie past that position
+_TAIL = struct.Struct("<qq")  # those two, which follow the pixels
 
 
 def load(call: Call) -> Any:
@@ -26,8 +28,8 @@ def load(call: Call) -> Any:
     if not image.tile or image.format in ("WEBP", "AVIF"):
         return call.run()
     lookup = Lookup(call, _request(image) or Request(None))
-    if lookup.found is not None:
-        return _replay(call, image, *lookup.found)
+    if lookup.payload is not None:
+        return _replay(call, image, lookup.payload)
     if not lookup.may_keep(image.width * image.height * len(image.getbands())):
         return call.run()
     entries = []
@@ -38,8 +40,8 @@ def load(call: Call) -> Any:
         with contextlib.suppress(Exception):
             if is_plain and lookup.is_unchanged():  # before Pillow closes the file
                 pixels = _pixels_of(image.im)
-                unread = vars(image)[_UNREAD] if _is_png(image) else None
-                entries.append((pixels, image.fp.tell(), unread))
+                tail = _TAIL.pack(image.fp.tell(), vars(image)[_UNREAD] if _is_png(image) else 0)
+                entries.append([pixels, np.frombuffer(tail, np.uint8)])
 
     result = _run(call, image, take)
     if entries:
@@ -47,13 +49,15 @@ def load(call: Call) -> Any:
     return result
 
 
-def _replay(call: Call, image: Any, pixels: Bytes, position: int, unread: int | None) -> Any:
+def _replay(call: Call, image: Any, payload: Bytes) -> Any:
+    position, unread = _TAIL.unpack_from(payload.data, -_TAIL.size)
+
     def fill() -> None:
         call.access.is_replaying = False
         if not getattr(image, "map", None):
-            _fill(image.im, pixels)
+            _fill(image.im, payload)
             image.fp.seek(position)
-            if unread is not None:
+            if _is_png(image):
                 setattr(image, _UNREAD, unread)
 
     call.access.is_replaying = True
