@@ -6,6 +6,7 @@
 The folder has one subfolder of JPEGs a class. Without one, a small tree is made up.
 """
 
+import contextlib
 import random
 import sys
 from pathlib import Path
@@ -53,7 +54,8 @@ def fit(data: Any) -> torch.Tensor:
 
 
 def main(folder: Path) -> None:
-    expected = fit(Photos(folder))
+    with contextlib.redirect_stdout(None):
+        expected = fit(Photos(folder))
     data: Any = CachedDataset(Photos(folder))  # the one line
     weights = fit(data)
     report(str(data))

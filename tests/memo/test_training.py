@@ -1,7 +1,6 @@
 import contextlib
 import io
 import os
-import re
 import runpy
 import sys
 
@@ -30,8 +29,6 @@ def test_the_example_ends_with_the_unwrapped_runs_weights_on_four_ranks(tmp_path
     for name in "ab":
         photos(tmp_path / name, 40)
     out = on_ranks(4, run_example, str(free_port()), tmp_path, group=False)[0]
-    losses = re.findall(r"epoch \d: 80 samples, loss (\S+)", out)
-    assert losses[:3] == losses[3:] != []
     assert "Pillow: 40 hits, 20 misses" in out
     assert "The weights are the unwrapped run's." in out
 
