@@ -15,8 +15,8 @@ import contextlib
 import hashlib
 import json
 import os
-import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -27,10 +27,11 @@ import torch.distributed as dist
 from partition._comm.collective import Collective
 from partition._load.pipeline import Parcels, Pipeline
 from partition._load.probe import Probe
-from partition._memo.sameness import Repeater, Snapshot, difference, snapshot, spreads_of
+from partition._memo.sameness import Repeater, Snapshot, difference, reachable, snapshot, spreads_of
 from partition._order.held import are_on
 from partition._order.sharding import Sharding
 from partition._order.world import World, group_is_up
+from partition._sources.files import FilesSource
 from partition._sources.tabular import TableSource
 from partition._store.spans import Index
 from partition._system.generators import generators_kept
@@ -39,7 +40,7 @@ from partition._system.generators import generators_kept
 _FIRST, _AGAIN, _SPREAD = 3, 2, 4
 _FIRST_BATCH, _SPREAD_BATCH = 16, 32
 _NEAR = 1 << 14  # a batched load is so fast that reading on through its file would show
-_SUSPECTS = 128  # the rows that are tried if only some draw random numbers
+_SUSPECTS = 256  # the rows that are tried if some draw random numbers, or number their labels
 _SECONDS, _SHARE = 1.0, 0.02  # of the load's time, after which further rows are left out
 _FIELDS, _VALUES = 16, 64  # of a sample, in what ranks compare
 
@@ -78,10 +79,13 @@ class LoadChecks:
         if world.size == 1 or not are_on() or not (self.outline or ranks.size > 1):
             return
         own = json.dumps([world.rank, self.outline])
-        first = ranks.all_gather(own)[0] if ranks.size > 1 else _first_posted(world, name, own)
+        if ranks.size > 1:
+            first = ranks.all_gather("" if ranks.rank else own)[0]
+        else:
+            first = _first_posted(world, name, own)
         rank, theirs = json.loads(first)
         for row in self.outline.keys() & theirs.keys():
-            one, other = _from_outline(self.outline[row]), _from_outline(theirs[row])
+            one, other = _from_outlines(self.outline[row], theirs[row])
             if field := difference(one, other, True, spreads_of([one, other])):
                 raise ValueError(
                     f"Ranks {rank} and {world.rank} get different samples for row {row}: {field} "
@@ -97,10 +101,16 @@ class _Checks:
         self._rows = rows
         self._probe = Probe(pipeline)
         data = pipeline.source.data if self._probe.fetch else None
-        self._repeater = Repeater(pipeline.apply.load, data)
+        self._code = pipeline.apply.load, data
+        self._repeater = Repeater(*self._code)
         self._subject = "load" if pipeline.apply.load else f"The {type(data).__name__}"
         self._start = time.monotonic()
         self._deadline = self._start + _SECONDS
+
+    def _read(self, rows: list[int]) -> None:
+        if isinstance(self._pipeline.source, FilesSource):  # one pass over an archive serves both
+            self._pipeline.source.expect(np.union1d(self._rows, rows))
+        self._probe.read(rows)
 
     def _in_time(self, rows: Sequence[int]) -> Iterator[int]:
         """Yield the first row, and the others unless `load` is slow."""
@@ -157,8 +167,11 @@ class _RowChecks(_Checks):
         super().__init__(pipeline, rows)
         self._first = _lowest(rows, _FIRST)
         self._common = _spread(sharding, sharding.count, _SPREAD)
-        self._probe.read(self._first + self._common)
+        self._read(self._first + self._common)
         self._samples: dict[int, Snapshot | None] = {}
+        self._sharding = sharding
+        held = reachable(self._code) if sharding.world_size > 1 else ()
+        self._tables = [(each, len(each)) for each in held if isinstance(each, dict | list)]
         self._outline: Outline = {}
         self._item: Snapshot | None = None
         self._seeds_itself = False
@@ -209,12 +222,30 @@ class _RowChecks(_Checks):
         for row in self._in_time(list(self._samples)[:_AGAIN]):
             self._require_same(row, self._samples[row], self._once(self._call(row)))
         rows = self._in_time(self._common)
-        return _outline({row: self._twice(self._call(row), f"row {row}") for row in rows})
+        outline = _outline({row: self._twice(self._call(row), f"row {row}") for row in rows})
+        if any(len(each) > length and _is_numbering(each) for each, length in self._tables):
+            return self._labels() | outline
+        return outline
+
+    def _labels(self) -> Outline:
+        """Return the short fields of many rows, since ranks may differ in only a few labels."""
+        rows = _spread(self._sharding, self._sharding.count, _SUSPECTS)
+        rows = [rows[place] for place in np.random.default_rng(0).permutation(len(rows))]
+        self._read_more(rows)
+        outlines = (_outline({row: self._once(self._call(row))}) for row in self._in_time(rows))
+        return {
+            row: {path: values for path, values in fields.items() if len(values) < _VALUES}
+            for outline in outlines
+            for row, fields in outline.items()
+        }
+
+    def _read_more(self, rows: list[int]) -> None:
+        self._probe.read([row for row in rows if row not in self._first + self._common])
 
     def _find_random_rows(self) -> None:
         places = np.random.default_rng(0).choice(len(self._rows), _SUSPECTS)
         rows = list(dict.fromkeys(self._rows[places].tolist()))
-        self._probe.read([row for row in rows if row not in self._first + self._common])
+        self._read_more(rows)
         for row in self._in_time(rows):
             first = self._once(self._call(row))
             if first is not None and self._repeater.moved:
@@ -242,7 +273,7 @@ class _BatchChecks(_Checks):
         self._first = _lowest(rows, _FIRST_BATCH)
         count = min(sharding.count, _NEAR) if is_file else sharding.count
         self._common = _spread(sharding, count, _SPREAD_BATCH)[::-1]
-        self._probe.read(self._first + self._common)
+        self._read(self._first + self._common)
         self._samples: list[Snapshot] | None = None
 
     def before(self) -> None:
@@ -286,6 +317,14 @@ class _BatchChecks(_Checks):
         return whole
 
 
+def _is_numbering(table: dict[Any, Any] | list[Any]) -> bool:
+    """Say whether it looks like labels and their numbers, or a list of labels."""
+    if isinstance(table, list):
+        return set(map(type, table)) == {str} and len(set(table)) == len(table)
+    numbers = list(table.values())
+    return set(map(type, numbers)) == {int} and len(set(numbers)) == len(numbers)
+
+
 def _lowest(rows: Index, count: int) -> list[int]:
     lowest = rows if len(rows) <= count else np.partition(rows, count)[:count]
     return sorted(set(lowest.tolist()))
@@ -320,9 +359,9 @@ def _is_numeric(value: object) -> bool:
     return np.asarray(value).dtype.kind in "biuf" if isinstance(value, int | np.ndarray) else False
 
 
-def _from_outline(fields: dict[str, list[Any]]) -> Snapshot:
-    arrays = {path: np.array(values) for path, values in fields.items()}
-    return Snapshot(arrays, dict.fromkeys(arrays, "array"))
+def _from_outlines(*samples: dict[str, list[Any]]) -> list[Snapshot]:
+    kinds = {path: "array" for path in samples[0] if path in samples[1]}
+    return [Snapshot({path: np.array(each[path]) for path in kinds}, kinds) for each in samples]
 
 
 _posted: dict[str, int] = {}
@@ -346,12 +385,12 @@ def _first_posted(world: World, name: str, own: str) -> str:
 
 
 def _callers() -> list[tuple[str, int]]:
-    """Return the nearest lines of the user's code on the stack."""
-    lines, frame = [], sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
+    """Return the user's lines that have led to this package."""
+    lines: list[tuple[str, int]] = []
+    for frame, line in traceback.walk_stack(None):
         path = frame.f_code.co_filename
-        is_ours = str(frame.f_globals.get("__name__")).startswith("partition.")
-        if not is_ours and "-packages" not in path:
-            lines.append((os.path.basename(path), frame.f_lineno))
+        if str(frame.f_globals.get("__name__")).startswith("partition."):
+            lines.clear()
+        elif "-packages" not in path:
+            lines.append((os.path.basename(path), line))
     return lines[:3]

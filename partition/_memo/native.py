@@ -20,6 +20,7 @@ _MAPPERS = ("safetensors", "lmdb")
 _MAPPING_CALLS = ("load_file", "load_model", "get_tensor", "get_slice", "begin")
 _FEW_BYTES = 128  # as when the C library counts the processors
 _MANY_BYTES = 8 << 20
+_FOOTER_BYTES = 1024
 _FIRST_CALLS, _MOST_EVENTS = 4, 20_000
 
 
@@ -35,7 +36,11 @@ class Meter:
         self.excuses = 0  # while there is one, whatever is read is known
         self._inodes = inodes  # of the files that are known
         self._descriptor: int | None = None  # of one that was open at the last look
-        self._own = self._calls = self._strikes = self._streak = 0
+        self._own = 0  # bytes read from the counter itself
+        self._calls = 0
+        self._strikes = 0  # calls that read something unknown
+        self._streak = 0
+        self._looked: dict[int, int] = {}  # by inode, the bytes that a look at a file allows for
         self._counter: io.FileIO | None = None
         with contextlib.suppress(OSError):
             self._counter = io.FileIO("/proc/thread-self/io")
@@ -52,10 +57,24 @@ class Meter:
         self._own += len(text)
         return count
 
+    def note(self, status: os.stat_result, is_opened: bool) -> None:
+        """Compiled code may go on to read a file that Python has looked at, as Arrow's does."""
+        self._inodes.add(status.st_ino)
+        if is_opened:
+            self.opens += 1
+            self._looked[status.st_ino] = 0
+        else:
+            self._looked.setdefault(status.st_ino, 2 * status.st_size + _FOOTER_BYTES)
+
     def begin(self) -> None:
         self._calls += 1
-        self.unexplained, self._culprit, self._is_certain = 0, "compiled code", False
-        self._count, self._opens, self._was_open = self._bytes_read(), self.opens, False
+        self._looked.clear()
+        self.unexplained = 0
+        self._culprit = "compiled code"
+        self._is_certain = False
+        self._count = self._bytes_read()
+        self._opens = self.opens
+        self._was_open = False
         # A file that Python opens excuses a whole call, so a few calls are followed step by step.
         is_chosen = self._calls <= _FIRST_CALLS or self._calls.bit_count() == 1
         self._events = _MOST_EVENTS if is_chosen and sys.getprofile() is None else 0
@@ -67,6 +86,10 @@ class Meter:
         if self._events:
             self.stop_following()
         self._account()
+        allowed = sum(self._looked.values())
+        if allowed and self.unexplained <= allowed:
+            self._streak = 0
+            return None
         is_strike = self.unexplained >= _FEW_BYTES and self._calls > 1
         self._strikes += is_strike
         self._streak = self._streak + 1 if is_strike else 0
@@ -86,7 +109,7 @@ class Meter:
         if not read or is_explained or self._has_known_file_open():
             return 0
         self.unexplained += read
-        self._is_certain |= read >= _MANY_BYTES and "torch" not in self._culprit
+        self._is_certain |= read >= _MANY_BYTES
         return read
 
     def _step(self, frame: FrameType, event: str, callee: Any) -> None:

@@ -231,9 +231,8 @@ def _note(kind: str, subject: object, is_opened: bool = False) -> None:
     try:
         status = _status(name) if kind == FILE else None
         if status is not None and not stat.S_ISDIR(status.st_mode):
-            for call in calls:  # compiled code may go on to open a file that Python has looked at
-                call.meter.opens += 1
-                call.recorder.inodes.add(status.st_ino)
+            for call in calls:
+                call.meter.note(status, is_opened)
         is_system = name.startswith(_SYSTEM) and not name.startswith("/dev/shm/")
         if not lacking or is_system or _is_bystander():
             return

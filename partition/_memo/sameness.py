@@ -28,7 +28,7 @@ _PLAIN = frozenset({type(None), bool, int, str, bytes})
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _DEEPEST, _MOST_FIELDS, _MOST_OBJECTS = 32, 100_000, 20_000
 # Shares of an array's largest value, and of a field's spread, that count as rounding.
-_ROUNDING, _ROUNDING_OF_HALVES, _ROUNDING_OF_SPREAD = 1e-5, 1e-2, 0.03
+_ROUNDING, _ROUNDING_OF_HALVES, _ROUNDING_OF_SPREAD = 1e-5, 0.02, 0.03
 _SECONDS_OF_REPEATS = 1.0
 _STANDARD = sysconfig.get_path("stdlib")
 
@@ -149,8 +149,8 @@ def difference(
         elif isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
             is_same = _is_equal(one, other)
             if rounding and not is_same:
-                share = _ROUNDING_OF_HALVES if kind.endswith("float16") else _ROUNDING
-                is_same = _is_close(one, other, share, (spreads or {}).get(path, 0.0))
+                spread = None if spreads is None else spreads.get(path, 0.0)
+                is_same = _is_close(one, other, kind.endswith("float16"), spread)
         else:
             is_same = type(one) is type(other) and one == other
         if not is_same and not _lies_in_equal_objects(path, first, second):
@@ -166,7 +166,7 @@ def _is_equal(one: NDArray[Any], other: NDArray[Any]) -> bool:
     return np.array_equal(one, other, equal_nan={one.dtype.kind, other.dtype.kind} <= set("fcmM"))
 
 
-def _is_close(one: NDArray[Any], other: NDArray[Any], share: float, spread: float) -> bool:
+def _is_close(one: NDArray[Any], other: NDArray[Any], is_half: bool, spread: float | None) -> bool:
     if one.shape != other.shape or not {one.dtype.kind, other.dtype.kind} <= set("fc"):
         return False
     is_finite = np.isfinite(one) & np.isfinite(other)
@@ -174,9 +174,11 @@ def _is_close(one: NDArray[Any], other: NDArray[Any], share: float, spread: floa
         return False
     wide = np.promote_types(one.dtype, np.float64)
     one, other = one[is_finite].astype(wide), other[is_finite].astype(wide)
-    if one.size == 1 and share == _ROUNDING and one == one.round() and other == other.round():
+    if one.size == 1 and not is_half and one == one.round() and other == other.round():
         return False  # a label or a count
-    allowed = share * np.abs(one).max() + _ROUNDING_OF_SPREAD * spread
+    # Another batch or processor takes other kernels, which may work in 16 bits.
+    share = _ROUNDING_OF_HALVES if is_half or spread is not None else _ROUNDING
+    allowed = share * np.abs(one).max() + _ROUNDING_OF_SPREAD * (spread or 0.0)
     errors = np.abs(one - other)
     return bool(np.sqrt(np.mean(errors**2)) <= allowed and errors.max() <= 10 * allowed)
 

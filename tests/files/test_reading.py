@@ -64,7 +64,7 @@ def test_a_compressed_tar_is_inflated_a_few_times_in_any_order(write, monkeypatc
     inflated, take = [], tars._Forward.take
     monkeypatch.setattr(tars._Forward, "take", lambda s, n: inflated.append(n) or take(s, n))
     fold = partition(files)
-    preloaded = partial(PreloadedDataset, files, fold=fold, freeze=True)
+    preloaded = partial(PreloadedDataset, files, fold=fold)
     for passes, read in [
         (1, lambda: list(preloaded(dict))),
         (1, lambda: list(preloaded(threads=3))),
