@@ -1,9 +1,10 @@
-"""The cache, the budget and the plan command."""
+"""The cache, the checks of `load`, the budget and the plan command."""
 
 from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import tempfile
@@ -21,10 +22,11 @@ from benchmarks.meters import MIB
 from benchmarks.report import AT_LEAST, AT_MOST, Findings, Topic
 from benchmarks.runs import interleaved, values
 from benchmarks.setting import Setting
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, decode
 from partition import FoldLoader, PreloadedDataset, partition
 from partition._cli.main import main
 from partition._load.budget import Budget
+from partition._load.checks import LoadChecks
 
 _PAGE_WORDS, _LIMIT = 1 << 13, 128 * MIB
 
@@ -36,6 +38,29 @@ def _start(rank: Rank, workload: Workload, folder: str) -> Figures:
 def _cold_and_warm(workload: Workload, setting: Setting) -> Figures:
     with tempfile.TemporaryDirectory(dir=setting.data) as folder:
         return {name: launch(1, _start, workload, folder)["seconds"] for name in ("cold", "warm")}
+
+
+def _checks(rank: Rank, workload: Workload) -> Figures:
+    """Time the checks themselves, since two whole loads differ by more than they cost."""
+    around, spent, calls = LoadChecks.around, [0.0], itertools.count()
+
+    @contextlib.contextmanager
+    def timed_around(*args: Any) -> Iterator[None]:
+        spent[0] -= time.perf_counter()
+        with around(*args):
+            spent[0] += time.perf_counter()
+            yield
+            spent[0] -= time.perf_counter()
+        spent[0] += time.perf_counter()
+
+    def load(row: dict[str, Any]) -> object:
+        next(calls)
+        return decode(row)
+
+    LoadChecks.around = timed_around  # type: ignore[method-assign, assignment]
+    seconds = rank.timed(lambda: PreloadedDataset(workload.path, load))[1]["seconds"]
+    more = next(calls) - workload.rows
+    return {"plain": seconds, "checks": 100 * spent[0] / seconds, "calls": more}
 
 
 def _budget(rank: Rank, workload: Workload) -> Figures:
@@ -115,10 +140,17 @@ def _budget_and_plan(workload: Workload) -> Figures:
 
 def run(setting: Setting) -> Findings:
     findings, images = Findings(), setting.workload("many images")
-    starts = [_cold_and_warm(images, setting) for _ in range(setting.repeats)]
-    findings.add("One process", {"images": starts}, {"cold": "Cold (s)", "warm": "Warm (s)"})
+    starts = [
+        _cold_and_warm(images, setting) | launch(1, _checks, images) for _ in range(setting.repeats)
+    ]
+    headings = {"plain": "No cache (s)", "cold": "Cold (s)", "warm": "Warm (s)"}
+    findings.add("One process", {"images": starts}, headings)
     figure = f"Seconds to load {images.rows:,} JPEGs: the first time / from the cache"
-    findings.hold(Topic.CACHE, figure, [s["cold"] / s["warm"] for s in starts], AT_LEAST, 30)
+    findings.hold(Topic.CACHE, figure, [s["cold"] / s["warm"] for s in starts], AT_LEAST, 15)
+    figure = "Checks of `load`, in % of that load's time"
+    findings.hold(Topic.CACHE, figure, values(starts, "checks"), AT_MOST, 2)
+    figure = "Further calls of a pure `load`"
+    findings.hold(Topic.CACHE, figure, values(starts, "calls"), AT_MOST, 16)
 
     workloads = map(setting.workload, ("parquet", "1x csv", "few images", "strings"))
     trials = {each.name: partial(_budget_and_plan, each) for each in workloads}

@@ -249,7 +249,7 @@ class Walk:
 
     def _function(self, function: FunctionType) -> Iterable[Any]:
         module, name = self._meet(Module.of(function.__globals__)), function.__qualname__
-        if module.name.startswith("partition.") and not function.__closure__:
+        if module.name.startswith("partition.") and "<" not in name:
             return ["function", name]  # its code changes from release to release
         is_followed = self._follows_names and self._watch.library(module) is None
         parts = self._definition(function, module if is_followed else None)

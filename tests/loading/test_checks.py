@@ -245,11 +245,9 @@ def test_a_row_that_fails_now_and_then_is_no_sign_of_a_state():
 
 
 def test_with_workers_load_never_runs_in_the_parent():
-    parent = os.getpid()
-    data = PreloadedDataset(
-        range(9), lambda row: os.getpid() != parent or pytest.fail(), num_workers=2
-    )
-    assert all(data)
+    calls = []
+    assert list(PreloadedDataset(range(9), calls.append, num_workers=2)) == [None] * 9
+    assert not calls
 
 
 def test_workers_that_would_each_number_the_labels_are_refused():

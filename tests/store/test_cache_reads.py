@@ -357,7 +357,7 @@ UNNAMED = {
     "safetensors": by_safetensors,
     "compiled code": by_libc,
     "compiled code, for some rows": lambda row: (
-        by_libc(row) if row > 30 else len(open("one.json").read())
+        by_libc(row) if row > 30 else len(Path("one.json").read_text())
     ),
     "beside a known file": lambda row: (json.loads(Path("one.json").read_text()), by_libc(row)),
     "a process": lambda row: subprocess.check_output(["cat", "one.json"]),
