@@ -13,6 +13,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from partition._order.cursors import Run
+from partition._serve.dataset import transform_of
 from partition._serve.parts import Parts
 from partition._store.batches import batches
 from partition._store.block import Block
@@ -175,9 +176,9 @@ class Batcher(Dataset[Any]):
 
     def _stored(self, run: Run) -> Iterator[list[Any]]:
         """Gather once, and hand out rows. Each transform runs when its batch is asked for."""
-        blocks, datasets = self._blocks(run), self.parts.datasets
+        blocks, transforms = self._blocks(run), list(map(transform_of, self.parts.datasets))
         if isinstance(blocks[0][1], slice):
-            samples, transform = blocks[0][2].hand_out(), datasets[blocks[0][0]].transform
+            samples, transform = blocks[0][2].hand_out(), transforms[blocks[0][0]]
             for cut in run.cuts:
                 own = islice(samples, cut.stop - cut.start)
                 yield list(own) if transform is None else [transform(sample) for sample in own]
@@ -185,7 +186,7 @@ class Batcher(Dataset[Any]):
         pairs: list[Any] = [None] * len(run.indices)
         for number, which, block in blocks:
             for place, sample in zip(which.tolist(), block.samples(), strict=True):
-                pairs[place] = datasets[number].transform, sample
+                pairs[place] = transforms[number], sample
         for cut in run.cuts:
             yield [
                 sample if transform is None else transform(sample)

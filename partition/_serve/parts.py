@@ -57,6 +57,8 @@ class Parts:
         if base is ConcatDataset:
             self.is_chain = False
             return np.array([0, *dataset.cumulative_sizes]), list(map(self._node, dataset.datasets))
+        if self.is_stored and dataset.transform is not None:
+            self.is_stored = not placement_of(dataset).maps_samples  # which a gather would copy
         known = [number for number, leaf in enumerate(self.datasets) if leaf is dataset]
         self.datasets += [] if known else [dataset]
         return known[0] if known else len(self.datasets) - 1
