@@ -80,10 +80,11 @@ class _Comparison:
     def _store(self) -> Any:
         if self._lasting is not None or not group_is_up():
             return self._lasting
-        store = inner = dist.distributed_c10d._get_default_store()
-        while isinstance(inner, dist.PrefixStore):
+        store = dist.distributed_c10d._get_default_store()
+        inner: Any = store
+        while hasattr(inner, "underlying_store"):
             inner = inner.underlying_store
-        if isinstance(inner, dist.TCPStore) and self.tally.step is None:
+        if hasattr(inner, "port") and self.tally.step is None:
             # Rank 0 may be done, and torch prints a C++ stack on finding its store gone.
             socket.create_connection((inner.host, inner.port), 5).close()
         return store

@@ -32,7 +32,7 @@ def is_fold_sampler(sampler: object) -> bool:
 
 def samplers_of(loader: DataLoader[Any]) -> Iterator[Any]:
     """Yield a loader's batch sampler, and the samplers that are nested in it."""
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     for _ in range(8):
         yield sampler
         inner = getattr(sampler, "__dict__", {})

@@ -49,7 +49,7 @@ def _watch(iterator: Any, loader: DataLoader[Any]) -> None:
     has_folds = guards.is_fold_sampler(sampler) or any(folds_in(loader.dataset))
     if has_folds or usage.is_known(loader.dataset):
         iterator._partition_passes = _Passes(loader)
-        iterator.__class__ = _reporting(type(iterator))
+        iterator.__class__ = _reporting(iterator.__class__)
         checkpoints.expect_late_state()
 
 
@@ -59,7 +59,12 @@ def _reporting(kind: Any) -> type:
         passes = self._partition_passes
         if passes.refusal is not None:  # an error in iter() would be hidden by Lightning's own
             raise RuntimeError(passes.refusal)
-        batch = kind.__next__(self)
+        try:
+            batch = kind.__next__(self)
+        except StopIteration:
+            if not self._num_yielded:  # other ranks may have a row or a batch more
+                passes.begin()
+            raise
         passes.delivering(self)
         return batch
 
@@ -85,16 +90,18 @@ class _Passes:
         before, self._step = self._step, iterator._num_yielded
         if self._step != before + 1:
             self._steps = len(iterator) if isinstance(self._sampler, Sized) else self._step
-            self._check = self._begin()
+            self._check = self.begin()
         if self._step == self._steps:
             usage.note_pass(self._dataset, self._indices())
             self._check.finish()
         else:
             self._check.poll()
 
-    def _begin(self) -> agreement.Check:
+    def begin(self) -> agreement.Check:
         if guards.is_fold_sampler(self._sampler):
-            return agreement.begin(*self._sampler._pass_facts())
+            world, facts, epoch = self._sampler._pass_facts()
+            last = self._sampler._cursor.last  # which workers may have read to its end
+            return agreement.begin(world, facts, None if epoch is None else last.epoch)
         if type(self._sampler) in (SequentialSampler, RandomSampler):
             for fold in (held.fold for held in folds_in(self._dataset) if held.fold is not None):
                 return agreement.begin(*agreement.about(spec_of(fold)))

@@ -48,9 +48,11 @@ def conflict(ours: Tally, theirs: Tally, size: int) -> str | None:
     """Return why two of `size` ranks cannot be running one program over one set of rows."""
     first, second = sorted((ours, theirs), key=lambda tally: tally.rank)
     in_step = first.step is not None and first.step == second.step
+    if message := _other_data(first, second, in_step):
+        return message
+    in_step = in_step and first.current == second.current
     return (
-        _other_data(first, second, in_step)
-        or _other_epoch(first, second, in_step)
+        _other_epoch(first, second, in_step)
         or _other_epoch(second, first, in_step)
         or _alone(first, second, in_step, size)
         or _alone(second, first, in_step, size)
@@ -84,7 +86,7 @@ def _other_data(one: Tally, other: Tally, in_step: bool) -> str | None:
         f"Ranks {one.rank} and {other.rank} have split different sources ({difference}), so some "
         "rows would be visited twice and others never. Give every rank the same, whole source: "
         "sort what os.listdir, glob or a set gives, seed any shuffle alike, and do not cut it to "
-        "one rank's rows first."
+        "one rank's rows first. If only rounding differs, set PARTITION_GUARDS=0."
     )
 
 
@@ -93,7 +95,7 @@ def _other_epoch(one: Tally, other: Tally, in_step: bool) -> str | None:
     if own.epoch is None or others.epoch is None or own.epoch <= others.epoch:
         return None
     is_level = own.begun == own.whole == others.begun == others.whole
-    if not (is_level or (in_step and one.current == other.current)):
+    if not (is_level or in_step):
         return None
     return (
         f"The ranks disagree about the epoch: rank {one.rank} is in epoch {own.epoch}, and rank "

@@ -50,7 +50,7 @@ class FoldSpec:
         if not self.ascending:
             return None
         items = self.sharding.own_items(self.history, self.world.rank)
-        positions = np.arange(len(items), dtype=index_type(len(items)))
+        positions: Index = np.arange(len(items), dtype=index_type(len(items)))
         positions[np.argsort(items[: self.real])] = positions[: self.real].copy()
         return positions
 

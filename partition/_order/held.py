@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
 from collections.abc import Iterator
 from itertools import islice
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 _TAKEN = "partition.fold"
 _DEEPEST = 4
-_MEMBERS = 16  # of a list or dict, which may as well hold a million samples
+_MEMBERS = 16  # of a collection that are looked into, since it may hold a million
 
 
 class Held(NamedTuple):
@@ -44,8 +43,9 @@ def folds_in(data: Any, depth: int = 0) -> Iterator[Held]:
         if process == str(os.getpid()):
             yield Held(World(int(place[0]), int(place[1]), place[2]), None)
     elif isinstance(data, Subset | ConcatDataset):
-        for member in data.datasets if isinstance(data, ConcatDataset) else [data.dataset]:
-            yield from folds_in(member, depth)
+        members = data.datasets if isinstance(data, ConcatDataset) else [data.dataset]
+        for number, member in enumerate(members):
+            yield from folds_in(member, depth if number < _MEMBERS else max(depth, _DEEPEST - 1))
     elif depth < _DEEPEST and hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__"):
         yield from _folds_in_attributes(data, depth)
 
@@ -61,7 +61,7 @@ def _folds_in_attributes(data: Any, depth: int) -> Iterator[Held]:
 
 
 def _members(data: Any) -> Iterator[Any]:
-    if isinstance(inspect.getattr_static(data, "fold", None), property):
+    if isinstance(getattr(type(data), "fold", None), property):
         with contextlib.suppress(Exception):
             yield data.fold
     attributes = vars(data) if type(data).__dictoffset__ else {}

@@ -64,7 +64,8 @@ def _gather_pass(values: Any, loader: Any) -> Any:
         )
     cursor = cursor_in(loader) if isinstance(loader, FoldLoader) else cursor_of(loader.sampler)
     with together(cursor.world, "gather()") as ranks:
-        ranks.require_equal(cursor.identity())
+        # With samplers of their own, ranks may each have another Subset.
+        ranks.require_equal(cursor.identity() if cursor.is_own_order else {})
         if cursor.last is None:
             raise ValueError("gather() found no pass of this loader. Call it after the pass.")
         if isinstance(loader, FoldLoader):

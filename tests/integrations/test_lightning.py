@@ -30,7 +30,16 @@ def launched(strategy):
     return fixture
 
 
-ddp, ddp_spawn, fabric = map(launched, ["ddp", "ddp_spawn", "fabric"])
+ddp, ddp_spawn = map(launched, ["ddp", "ddp_spawn"])
+
+
+@pytest.fixture
+def fabric(ddp):
+    """Fabric runs after Trainer, in the same processes."""
+    return [
+        {name.removeprefix("fabric "): notes[name] for name in notes if "fabric " in name}
+        for notes in ddp
+    ]
 
 
 @pytest.fixture
@@ -57,14 +66,15 @@ def test_every_epoch_has_the_samplers_order(seen, strategy, mode):
             assert notes[mode][f"epoch {epoch}"] == sampler_rows(COUNT, rank, 2, epoch)
 
 
-@pytest.mark.parametrize("stage", ["validate", "predict"])
 @pytest.mark.parametrize(
     ("strategy", "mode"),
     [("ddp", "folds"), ("ddp", "shared"), ("ddp", "own class"), ("ddp_spawn", "exchange")],
 )
-def test_validate_and_predict_see_the_fold_in_order(seen, strategy, mode, stage):
+def test_validation_and_prediction_see_the_fold_in_order(seen, strategy, mode):
     for rank, notes in enumerate(seen(strategy)):
-        assert notes[mode][stage] == sampler_rows(COUNT, rank, 2)
+        dealt, real = sampler_rows(COUNT, rank, 2, shuffle=mode != "shared"), 12 - rank
+        rows = dealt[:real] if mode == "own class" else sorted(dealt[:real])
+        assert (notes[mode]["predict"], notes[mode]["validate"]) == (rows, rows + dealt[real:])
 
 
 @pytest.mark.parametrize("mode", ["folds", "exchange", "shared"])

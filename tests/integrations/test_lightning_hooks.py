@@ -1,5 +1,7 @@
 """Checkpoints taken anywhere in Lightning's loop. Each weight counts the steps on one row."""
 
+import multiprocessing
+
 import pytest
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler
@@ -139,3 +141,14 @@ def test_a_run_that_was_resumed_can_be_resumed_again(tmp_path):
         model, folder = Tally(loader), tmp_path / str(turn)
         path = fit(model, hook, folder, path, accumulate_grad_batches=2)[1 + (turn < 3) * 2]
         assert model.counts.tolist() == [EPOCHS] * COUNT
+
+
+def test_persistent_workers_end_with_the_run():
+    data = PreloadedDataset(range(COUNT), transform=int)
+    batches = FoldLoader(data, 2, num_workers=1, persistent_workers=True)
+    before, during = set(multiprocessing.active_children()), set()
+    model = Tally(lambda: batches)
+    model.on_train_batch_end = lambda *_: during.update(multiprocessing.active_children())
+    fit(model)
+    assert len(during - before) == 1
+    assert set(multiprocessing.active_children()) <= before

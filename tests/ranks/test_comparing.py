@@ -169,6 +169,11 @@ def leaves_a_pass(rank):
         train(loader(range(20)), 1)
 
 
+def without_a_row(rank):
+    data = PreloadedDataset([0], fold=partition(1, pad=False))
+    train(loader(), after=lambda: (list(FoldLoader(data)), list(DataLoader(data))))
+
+
 def nested(rank):
     held_out, other = loader(range(8)), loader(range(COUNT, 2 * COUNT))
     for _ in zip(loader(), other, strict=True):
@@ -182,7 +187,7 @@ RIGHTFUL = {
         case.__name__: case
         for case in (
             *(peeks, one_after_the_other, slow, for_one_rank, for_every_rank_in_turn),
-            *(alone_with_a_sampler, leaves_a_pass, nested),
+            *(alone_with_a_sampler, leaves_a_pass, without_a_row, nested),
         )
     },
 }

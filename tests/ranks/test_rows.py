@@ -118,6 +118,9 @@ def gathered_by_loader(rank, world):
             FoldLoader(dataset(fold=partition(COUNT, rows=rows)), 2, pad=0),
         ):
             assert gather(outputs(loader), loader).tolist() == sorted(rows)
+    own = Subset(whole, range(rank, COUNT, world))
+    loader = FoldLoader(own, 4, sampler=RandomSampler(own), pad=0)
+    assert gather(outputs(loader), loader).tolist() == ROWS
     assert "a FoldSampler" in failure(gather, ROWS, DataLoader(ROWS))
 
 

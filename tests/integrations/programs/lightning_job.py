@@ -100,6 +100,7 @@ def ddp():
                 trainer("ddp").fit(model, ckpt_path=f"{folder}/step={step}.ckpt")
     refused("stock loader", trainer("ddp"), Model("stock loader", "stock loader"))
     refused("overfit", trainer("ddp", overfit_batches=2), Model("overfit"))
+    fabric()
 
 
 def ddp_spawn():
@@ -129,20 +130,22 @@ def fabric():
         loader, step = loader_for(mode), 0
         for epoch in range(3):
             for batch in loader:
-                note(mode, job.global_rank, f"epoch {epoch}", batch.tolist())
+                note(f"fabric {mode}", job.global_rank, f"epoch {epoch}", batch.tolist())
                 if (step := step + 1) == 4:
                     job.save(f"{mode}.ckpt", {"loader": loader})
         loader = loader_for(mode)
         job.load(f"{mode}.ckpt", {"loader": loader})
         for epoch in (1, 2):
             for batch in loader:
-                note(f"{mode} from step 4", job.global_rank, f"epoch {epoch}", batch.tolist())
+                note(
+                    f"fabric {mode} from step 4", job.global_rank, f"epoch {epoch}", batch.tolist()
+                )
     try:
         job.setup_dataloaders(DataLoader(PreloadedDataset(range(COUNT))))
     except RuntimeError as error:
-        note("stock loader", job.global_rank, "error", [str(error)])
+        note("fabric stock loader", job.global_rank, "error", [str(error)])
 
 
 if __name__ == "__main__":
-    programs = {"ddp": ddp, "ddp_spawn": ddp_spawn, "early": early, "fabric": fabric}
+    programs = {"ddp": ddp, "ddp_spawn": ddp_spawn, "early": early}
     programs[sys.argv[1]]()
