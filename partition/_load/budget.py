@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +13,7 @@ from partition._system import limits
 from partition._system.sizes import readable
 
 _INDEX = 8  # bytes for each row of a fold
-_STRIDE = 32 << 20
+_STRIDE = 32 << 20  # bytes between two looks at the system
 _FEWEST, _ENOUGH = 32, 200  # samples for a forecast
 _WAYS_OUT = (
     "Use more machines; or store compressed bytes and decode them in transform=; or pass cache=DIR "
@@ -32,136 +30,109 @@ class Limits:
     tag: str
     row_peak: int  # the bytes that a row takes for a moment however small it is, in indices
 
+    def shortage(self, held: int, need: float, ahead: float = 0) -> tuple[int, str] | None:
+        """Return how many ranks share the limit that `need` bytes each would pass, and that limit.
+
+        This rank has taken `held` of them already. Until its next look, each may take `ahead` more.
+        """
+        if self.max_memory is not None and need > self.max_memory:
+            return 1, f"max_memory allows {readable(self.max_memory)}"
+        for limit in limits.rooms() if need + ahead > 1 << 20 else ():
+            ranks = self.ranks if limit.is_shared else 1
+            available = limit.available + held
+            own = max(need, held + ranks * ahead)
+            if own <= available < need * ranks:
+                available += limits.held_by_others(self.tag, self.ranks)
+            if max(own, need * ranks) > available:
+                return ranks, f"{readable(available)} is available in {limit.name}"
+        return None
+
     def check_rows(self, rows: int, total: int) -> None:
         """Raise if the indices of a fold alone would not fit, before any is made."""
         need = max(rows * self.row_peak, 4 * total + _INDEX * rows)
-        rooms = (
-            [room.available // (self.ranks if room.is_shared else 1) for room in limits.rooms()]
-            if need > _STRIDE
-            else []
-        )
-        if self.max_memory is not None and need > self.max_memory:
-            has = f"max_memory allows {readable(self.max_memory)}"
-        elif rooms and need > 2 * min(rooms):  # neighbours may hold theirs already
-            has = f"{readable(min(rooms))} is available to it"
-        else:
-            return
-        raise MemoryError(
-            f"The data will not fit: this rank needs about {readable(need)} only to keep track of "
-            f"its {rows:,} samples, but {has}. Make fewer, larger samples, such as blocks of "
-            "tokens in the rows of a matrix."
-        )
+        # Neighbours may hold theirs already, so only half of it is sure to be missing.
+        is_over = self.max_memory is not None and need > self.max_memory
+        if short := self.shortage(0, need if is_over else need / 2):
+            raise MemoryError(
+                f"The data will not fit: this rank needs about {readable(need)} only to keep track "
+                f"of its {rows:,} samples, but {short[1]}. Make fewer, larger samples, such as "
+                "blocks of tokens in the rows of a matrix."
+            )
 
-    def check_held(self, nbytes: int, before: int) -> None:
+    def check_size(self, size: int, count: int) -> None:
+        """Raise unless so many samples of this size fit."""
+        need = count * max(size + _INDEX, self.row_peak)
+        if short := self.shortage(0, need):
+            raise _refusal(f"for its {count:,} samples", need, *short)
+
+    def check_held(self, held: int, before: int) -> None:
         """Raise if samples that nothing can forecast have filled the memory since `before`."""
-        if self.max_memory is not None and nbytes > self.max_memory:
-            has = f"max_memory allows {readable(self.max_memory)}"
-        elif nbytes // _STRIDE == before // _STRIDE:
-            return
-        else:
-            limit = min(limits.rooms())
-            if limit.available > 2 * _STRIDE * (self.ranks if limit.is_shared else 1):
-                return
-            has = f"only {readable(limit.available)} is left in {limit.name}"
-        raise MemoryError(
-            f"The data will not fit: a row is not finished at {readable(nbytes)} of samples, and "
-            f"{has}. {_WAYS_OUT}"
-        )
+        is_over = self.max_memory is not None and held > self.max_memory
+        is_due = is_over or held // _STRIDE > before // _STRIDE
+        if is_due and (short := self.shortage(held, held, 2 * _STRIDE)):
+            raise _refusal("before one of its rows is even finished", held, *short)
+
+
+def _refusal(basis: str, size: float, ranks: int, limit: str) -> MemoryError:
+    together = f", or {readable(size * ranks)} for the {ranks} ranks on this machine"
+    return MemoryError(
+        f"The data will not fit: {basis}, this rank needs about {readable(size)}"
+        f"{together if ranks > 1 else ''}, but {limit}. {_WAYS_OUT}"
+    )
 
 
 class Budget:
     """Watches one rank write `count` samples.
 
-    Where samples come in the order of a file, which may be sorted by size, `sample(n)` gives
-    the sizes of n random ones. It is called once at most, before a refusal.
+    They come in the order of a source, which may be sorted by size. So before a refusal,
+    `sample(n)` is asked once for the sizes of n random ones. Without it, no mean is sure.
     """
 
-    def __init__(self, count: int, limits: Limits, sample: Callable[[int], Any] | None) -> None:
-        self._is_uneven, self._row_peak = sample is None, limits.row_peak  # if so, no mean is sure
-        self._count, self._ranks, self._tag = count, limits.ranks, limits.tag
-        self._max_memory = max_memory = limits.max_memory
-        self._sample, self._done, self._held = sample, 0, 0
-        self._later: deque[tuple[float, ...]] = deque()  # the moments of each recent block
-        self._sampled: tuple[float, float] | None = None
-        self._ample, self._ample_until = 0.0, 0
-        self._next_count = min(count, max(_FEWEST, min(_ENOUGH, count // 2)))
-        self._first_forecast = self._next_count
-        self._next_bytes = min(_STRIDE, max_memory or _STRIDE)
+    def __init__(self, count: int, limits: Limits, sample: Callable[[int], Index] | None) -> None:
+        self._count = count
+        self._limits = limits
+        self._sample = sample
+        self._sampled: Index | None = None
+        self._done = self._held = 0
+        self._smallest = math.inf
+        self._first_forecast = self._next_count = min(count, max(_FEWEST, min(_ENOUGH, count // 2)))
+        self._next_bytes: float = min(_STRIDE, limits.max_memory or _STRIDE)
 
     def check(self, sizes: Index) -> None:
         """Count more samples, and raise MemoryError if all will not fit. Most calls are quick."""
-        self._later.append(self._moments(sizes))
-        done = self._done = self._done + len(sizes)
-        held = self._held = self._held + int(self._later[-1][1])
-        if done < self._next_count and held < self._next_bytes:
+        smallest = int(sizes.min())
+        if smallest + _INDEX < self._limits.row_peak:
+            sizes = np.maximum(sizes, self._limits.row_peak - _INDEX)
+        self._smallest = min(self._smallest, smallest + _INDEX)
+        self._done += len(sizes)
+        self._held += int(sizes.sum()) + _INDEX * len(sizes)
+        if self._done < self._next_count and self._held < self._next_bytes:
             return
-        if done >= self._next_count:
-            self._next_count = min(self._count, 2 * done) + (done == self._count)
-        self._next_bytes = min(held + _STRIDE, self._max_memory or held + _STRIDE)
-        # The later half only: a few giants at the start prove nothing.
-        kept = sum(moments[0] for moments in self._later)
-        while kept > done / 2 and len(self._later) > 1:
-            kept -= self._later.popleft()[0]
-        mean, sure = _means(self._later)
-        sure = min(moments[3] for moments in self._later) / 4 if self._is_uneven else sure
+        if self._done >= self._next_count:
+            self._next_count = min(self._count, 2 * self._done) + (self._done == self._count)
+        self._next_bytes = min(self._held + _STRIDE, self._limits.max_memory or math.inf)
+        self._judge()
+
+    def _judge(self) -> None:
+        done, held = self._done, self._held
         left = max(0, self._count - done)
-        likely = held + left * mean
-        least = held + left * sure * (done >= self._first_forecast)
-        refusal = self._verdict(done, held, likely, least)
-        if refusal and self._sample and least > held:
-            count = int(np.clip(2 * _STRIDE / (mean + 1), 8, _ENOUGH // 2))
-            self._sampled, self._sample = _means([self._moments(self._sample(count))]), None
-            refusal = self._verdict(done, held, likely, least)
-        if refusal:
-            raise refusal
+        likely = least = held + left * held / done
+        if done < self._first_forecast:
+            least = held
+        elif self._sample is None:
+            least = held + left * self._smallest / 4
+        elif left and (self._sampled is not None or self._limits.shortage(held, least)):
+            likely, sure = self._by_sample(self._sample)
+            least = max(held, min(least, sure))
+        if short := self._limits.shortage(held, least, min(_STRIDE, held, max(0, likely - held))):
+            basis = f"judging by {done:,} of its {max(done, self._count):,} samples"
+            raise _refusal(basis, max(held, likely), *short)
 
-    def _moments(self, sizes: Index) -> tuple[float, ...]:
-        count, least = len(sizes), self._row_peak - _INDEX
-        if (smallest := int(sizes.min())) < least:
-            sizes, smallest = np.maximum(sizes, least), least
-        total = int(sizes.sum())
-        exact: Any = np.int64 if total < 1 << 31 else np.float64
-        squares = float(np.einsum("i,i", sizes, sizes, dtype=exact))
-        squares += _INDEX * (2 * total + _INDEX * count)
-        return count, total + _INDEX * count, squares, smallest + _INDEX
-
-    def _verdict(self, done: int, held: int, likely: float, least: float) -> MemoryError | None:
-        """Judge a final size that is `likely`, and all but sure to be at `least`."""
-        if self._sampled is not None:
-            likely = max(held, self._count * self._sampled[0])
-            least = max(held, min(least, self._count * self._sampled[1]))
-        if self._max_memory is not None and least > self._max_memory:
-            return self._refusal(done, likely, 1, f"max_memory allows {readable(self._max_memory)}")
-        # A look at the system is slow, and one that found ample room holds for half a stride.
-        if least <= 1 << 20 or (held < self._ample_until and likely <= self._ample):
-            return None
-        rooms = limits.rooms()
-        self._ample = min(room.available for room in rooms) / (4 * self._ranks)
-        self._ample_until = held + _STRIDE // 2
-        for room in rooms:
-            ranks, available = self._ranks if room.is_shared else 1, room.available + held
-            # Until the next check, every rank may write another stride.
-            own = max(least, held + ranks * min(_STRIDE, held, likely - held))
-            if own <= available < least * ranks:
-                available += limits.held_by_others(self._tag, self._ranks)
-            if max(own, least * ranks) > available:
-                has = f"{readable(available)} is available in {room.name}"
-                return self._refusal(done, likely, ranks, has)
-        return None
-
-    def _refusal(self, done: int, size: float, ranks: int, has: str) -> MemoryError:
-        together = f", or {readable(size * ranks)} for the {ranks} ranks on this machine"
-        return MemoryError(
-            f"The data will not fit: judging by {done:,} of its {max(done, self._count):,} "
-            "samples, this "
-            f"rank needs about {readable(size)}{together if ranks > 1 else ''}, but {has}. "
-            f"{_WAYS_OUT}"
-        )
-
-
-def _means(blocks: Any) -> tuple[float, float]:
-    """Return a sample's mean size, and one that the true mean is all but sure to reach."""
-    counts, sums, squares, smallest = np.transpose(blocks)
-    count, mean = counts.sum(), sums.sum() / counts.sum()
-    error = math.sqrt(max(0, squares.sum() / count - mean**2) / count)
-    return mean, max(smallest.min(), mean - 3 * error)
+    def _by_sample(self, sample: Callable[[int], Index]) -> tuple[float, float]:
+        """Return the likely size of all samples, and one that they are all but sure to reach."""
+        if self._sampled is None:
+            count = np.clip(2 * _STRIDE * self._done // self._held, 8, _ENOUGH // 2)
+            self._sampled = np.maximum(sample(int(count)) + _INDEX, self._limits.row_peak)
+        sizes = self._sampled
+        low = max(sizes.min(), sizes.mean() - 3 * sizes.std() / math.sqrt(len(sizes)))
+        return self._count * float(sizes.mean()), self._count * float(low)

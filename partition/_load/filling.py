@@ -80,8 +80,8 @@ class Destination:
                 writer.append(*parcel)
             return writer.finish()
 
-    def write_with(self, mates: Sequence[int], parcels: Parcels, length: int) -> Store:
-        """Return the store in which each of a machine's ranks has put its samples, in turn."""
+    def shared_by(self, mates: Sequence[int]) -> tuple[Segment, str | None]:
+        """Return a segment that a machine's ranks all hold, and on the first of them its path."""
         ranks, entry, offered = self.pipeline.ranks, self.entry, None
         with ExitStack() as stack:
             if ranks.rank == mates[0] and entry is None:
@@ -90,11 +90,17 @@ class Destination:
                 offered = entry.draft(self.on_failure)
             target = sharing.attach(ranks, mates[0], offered)
         self.on_failure.callback(target.close)
+        return target, offered and offered[1]
+
+    def write_with(self, mates: Sequence[int], parcels: Parcels, length: int) -> Store:
+        """Return the store in which each of a machine's ranks has put its samples, in turn."""
+        ranks, entry = self.pipeline.ranks, self.entry
+        target, path = self.shared_by(mates)
         with self.pipeline.spooled(parcels, length) as part:
             store = sharing.merge(ranks, mates, part, target)
         if entry is None:
             return store
         # Another machine may have committed the entry first, and then the draft is gone.
-        kept = entry.commit(store, offered[1], self.note) if offered else None
+        kept = entry.commit(store, path, self.note) if path else None
         receipt = ranks.all_gather(entry.receipt)[mates[0]]
         return entry.follow(receipt) if kept is None else kept

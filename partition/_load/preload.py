@@ -22,7 +22,7 @@ from partition._comm import sharing
 from partition._comm.collective import Collective, alone, together
 from partition._disk.entry_file import Found, Note
 from partition._disk.key import named_files
-from partition._load import digests, filling, uneven
+from partition._load import digests, filling, stripes, uneven
 from partition._load.apply import Apply
 from partition._load.arguments import Arguments
 from partition._load.budget import Limits
@@ -325,6 +325,7 @@ class _Preload:
         note: Note,
     ) -> Store:
         arguments, ranks = self.arguments, self.ranks
+        sharding = spec_of(fold).sharding
         plan: Plan
         if arguments.shared:
             plan = StretchPlan(fold, [range(ranks.size)] if self._is_remote else self._machines)
@@ -338,18 +339,23 @@ class _Preload:
         if unrouted is not None:
             parcels = filling.received_samples(pipeline, plan, unrouted)
         elif is_dealt and isinstance(self.source, TableSource) and not arguments.shared:
-            parcels = filling.dealt_samples(pipeline, plan, spec_of(fold).sharding)
+            parcels = filling.dealt_samples(pipeline, plan, sharding)
         else:
             parcels = filling.own_samples(pipeline, plan)
         if unrouted is None:
-            parcels = self.checks.of(parcels, pipeline, plan.rows, spec_of(fold).sharding)
+            parcels = self.checks.of(parcels, pipeline, plan.rows, sharding)
         parcels = self._then_pooled(parcels, cache)
         destination = filling.Destination(pipeline, cache and cache.entry, note, self.on_failure)
-        if not arguments.shared:
-            store = destination.write_alone(parcels, plan.length)
-            return store.with_slots(plan.fold_slots)
+        if isinstance(plan, FoldPlan):
+            return destination.write_alone(parcels, plan.length).with_slots(plan.fold_slots)
         if arguments.shared != "job":
             sharing.warn_of_copies(ranks, self._mates)
+        if len(self._machines) == ranks.size:
+            return destination.write_alone(parcels, plan.length)
+        has_all_rows = not (self.is_uneven or self._is_remote) and sharding.rows is None
+        if has_all_rows and (fields := stripes.striped_fields(pipeline)):
+            target, _ = destination.shared_by(self._mates)
+            return stripes.in_stripes(pipeline, fields, self._mates, target)
         return destination.write_with(self._mates, parcels, plan.length)
 
     def _then_pooled(self, parcels: Parcels, cache: Cache | None) -> Parcels:

@@ -14,6 +14,7 @@ from partition._sources.columns import to_block, vectors_of
 from partition._sources.frames import with_fields
 from partition._sources.source import Blocks, Fields, Frames, columns_of, renamed, select
 from partition._sources.tables import Table, reader_of
+from partition._sources.tables.arrow_types import has_no_nan, is_plain
 from partition._sources.tables.frames import frames
 from partition._store.encoding import encode
 from partition._store.spans import Index
@@ -70,6 +71,22 @@ class TableSource:
         schema = self._reader.schema(columns_of(fields)) if fields else []
         nested = {field.name for field in schema if pa.types.is_nested(field.type)}
         return [key for key, name in fields.items() if name in nested]
+
+    def columns_of_numbers(self) -> Fields:
+        """Return each field's columns, if they are numbers of one type in Parquet, with no null."""
+        if self._reader.raw or self._reader.decisions()["format"] != "parquet":
+            return {}
+        fields = {
+            key: held if isinstance(held, list) else [held]
+            for key, held in self._real_fields().items()
+        }
+        for names in fields.values():
+            schema = self._reader.schema(names)
+            kind = schema[0].type
+            is_holed = has_no_nan(kind) and any(field.nullable for field in schema)
+            if is_holed or not is_plain(kind) or len(set(schema.types)) > 1:
+                return {}
+        return fields
 
     def survey(self, part: int, parts: int, all_gather: Callable[[Any], list[Any]]) -> None:
         """Do a part of the passes over the whole file that count its rows and decide its types."""

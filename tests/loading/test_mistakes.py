@@ -176,7 +176,7 @@ def test_the_budget_holds_inside_one_row(options):
 
 def test_the_machines_memory_holds_inside_one_row(monkeypatch):
     monkeypatch.setattr(limits, "rooms", lambda: [limits.MemoryLimit(50 * 10**6, "a test")])
-    with pytest.raises(MemoryError, match=r"50\.0 MB is left in a test"):
+    with pytest.raises(MemoryError, match=r"is available in a test"):
         PreloadedDataset(range(3), endless, flatten=True)
 
 
