@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,9 +18,9 @@ from partition._store.store import Store
 
 
 class SamplerFailure(NamedTuple):
+    step: int
     rank: int
     pass_number: int
-    step: int
     message: str
 
 
@@ -66,11 +66,11 @@ class LentStore:
 
     def failures(self) -> list[SamplerFailure]:
         """Return those whose rank has not gone on to another pass."""
-        newest = list(self._failures.values())
+        newest = sorted(self._failures.values())
         return [each for each in newest if each.pass_number >= self._passes[each.rank]]
 
 
-def _with_only(block: Block, key: Any, rows: Index | slice) -> Block:
+def _with_only(block: Block, key: object, rows: Index | slice) -> Block:
     """Return these rows with just the one field, wherever it can be told from the others."""
     column = None
     if isinstance(block, Struct) and key is not None:
@@ -101,7 +101,7 @@ class _Sealed:
     data: bytes
     is_on_server: bool = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return (pickle.loads, (self.data,)) if self.is_on_server else (_Sealed, (self.data, True))
 
 

@@ -16,13 +16,14 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
-from partition._comm.mesh import Gloo, swap
 from partition._comm.network import GLOO_VARIABLE, Endpoint, endpoint
+from partition._comm.wire import Bytes
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -30,6 +31,23 @@ if TYPE_CHECKING:
 _SLOWEST_POLL = 0.2
 _GRACE = 0.5  # lets the thread reach its own deadline, and not be left behind in a call
 _ADVICE = f"Set {GLOO_VARIABLE} on every machine to the interface that connects them."
+
+
+class Work(Protocol):
+    def wait(self, timeout: timedelta = ...) -> bool: ...
+    def _source_rank(self) -> int: ...
+
+
+class Gloo(Protocol):
+    """What we use of torch's ProcessGroupGloo."""
+
+    def alltoall_base(
+        self, received: torch.Tensor, data: torch.Tensor, expected: list[int], sent: list[int], /
+    ) -> Work: ...
+    def send(self, tensors: list[torch.Tensor], rank: int, tag: int, /) -> Work: ...
+    def recv(self, tensors: list[torch.Tensor], rank: int, tag: int, /) -> Work: ...
+    def recv_anysource(self, tensors: list[torch.Tensor], tag: int, /) -> Work: ...
+    def _set_default_timeout(self, timeout: timedelta, /) -> None: ...
 
 
 class UnreachableError(RuntimeError):
@@ -132,6 +150,14 @@ class Rendezvous:
         ones = [1] * len(members)
         swap(gloo, np.array(ones, np.uint8), ones, ones)
         return gloo
+
+
+def swap(group: Gloo, data: Bytes, sent: list[int], expected: list[int]) -> Bytes:
+    received = np.empty(sum(expected), np.uint8)
+    if not data.flags.writeable:
+        data = data.copy()  # or torch would warn
+    group.alltoall_base(torch.from_numpy(received), torch.from_numpy(data), expected, sent).wait()
+    return received
 
 
 def prefixed(store: Store, prefix: str) -> Store:

@@ -29,13 +29,14 @@ import torch.distributed as dist
 
 from partition._comm import wire
 from partition._comm.lending import LentStore
-from partition._comm.mesh import Gloo, Work
-from partition._comm.rendezvous import Rendezvous
+from partition._comm.rendezvous import Gloo, Rendezvous, Work
 from partition._comm.wire import Bytes
 from partition._store.store import Store
 from partition._system.segment import Segment
 
-LINGER = 60.0  # seconds without a request, after which a server whose host has finished leaves
+Place = tuple[int, int] | str  # of a reply in an inbox, or why there is none
+
+_LINGER = 60.0  # seconds without a request, after which a server whose host has finished leaves
 _INBOX_START = 4096
 _KEPT_BYTES = 64 << 20
 
@@ -58,7 +59,7 @@ def main(descriptors: list[int]) -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with contextlib.suppress(EOFError, ConnectionError):  # the host is gone
         host.send(None)
-        number, count, timeout, linger = host.recv()
+        number, count, timeout = host.recv()
         store = _HostsStore(host)
         try:
             (gloo,) = Rendezvous(store, number, count, timeout).connect([range(count)])
@@ -66,7 +67,7 @@ def main(descriptors: list[int]) -> None:
             host.send(error)
             return
         host.send(None)
-        _Server(gloo, number, count, timeout).run(pipes, linger)
+        _Server(gloo, number, count, timeout).run(pipes)
 
 
 class _HostsStore(dist.distributed_c10d.Store):
@@ -97,12 +98,12 @@ class _HostsStore(dist.distributed_c10d.Store):
 
 
 class Inbox:
-    """The memory in which one rank reads its replies. Its first word counts failed samplers."""
+    """The memory in which one rank reads its replies. Its first byte tells of failed samplers."""
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self._memory = np.empty(0, np.uint8)
-        self.failures = self.view(0, _INBOX_START)[:8].view(np.int64)
+        self.has_failures = self.view(0, _INBOX_START)[:1]
 
     def view(self, start: int, stop: int) -> Bytes:
         if stop > len(self._memory):
@@ -125,11 +126,12 @@ class _Server:
         self._peers = [peer for peer in range(count) if peer != number]
         self._timeout = timeout
         self._lent: dict[int, LentStore] = {}
+        self._lock = threading.Lock()
         self._inboxes: list[Inbox] = []
         self._replies_under_way: SimpleQueue[list[Work]] = SimpleQueue()
         self._last_request = time.monotonic()
 
-    def run(self, pipes: list[Connection], linger: float) -> None:
+    def run(self, pipes: list[Connection]) -> None:
         """Return when the host has finished, and the others have too or have gone quiet."""
         _start(self._lend)
         _start(self._retire_replies)
@@ -137,6 +139,7 @@ class _Server:
         attendants = [_start(self._attend, *pair) for pair in zip(pipes, tags, strict=True)]
         attendants[0].join()
         self._last_request = time.monotonic()
+        linger = min(_LINGER, self._timeout.total_seconds())
         waiter = _start(self._await_the_job, attendants)
         while waiter.is_alive() and time.monotonic() - self._last_request < linger:
             pipes[0].send(None)  # the host waits for as long as it hears from us
@@ -157,25 +160,20 @@ class _Server:
     def _attend(self, pipe: Connection, tag: int) -> None:
         """Act for one of this machine's ranks, until it leaves or dies."""
         with contextlib.suppress(EOFError, ConnectionError):
-            inbox = Inbox(Segment(_receive_descriptor(pipe), None))
+            inbox = Inbox(_segment(pipe))
             self._inboxes.append(inbox)
             while (message := pipe.recv()) is not None:
                 self._last_request = time.monotonic()
                 if isinstance(message, dict):
                     pipe.send(self._borrow(message, inbox, tag))
                 else:
-                    self._adopt(_receive_descriptor(pipe), *message)
-                    pipe.send(None)
+                    number, world_size, schema, room = message
+                    self._lent[number] = LentStore(Store(_segment(pipe), schema, room), world_size)
+                    pipe.send({})
 
-    def _adopt(self, descriptor: int, number: int, world_size: int, *layout: Any) -> None:
-        folder, schema, room = layout
-        self._lent[number] = LentStore(Store(Segment(descriptor, folder), schema, room), world_size)
-
-    def _borrow(
-        self, requests: dict[int, bytes], inbox: Inbox, tag: int
-    ) -> dict[int, tuple[int, int] | str]:
-        """Return where in the inbox each server's reply lies, or why there is none."""
-        places: dict[int, tuple[int, int] | str] = {}
+    def _borrow(self, requests: dict[int, bytes], inbox: Inbox, tag: int) -> dict[int, Place]:
+        """Make a request of each of these servers."""
+        places: dict[int, Place] = {}
         heads = {peer: np.empty(_HEAD_BYTES, np.uint8) for peer in requests if peer != self._number}
         works: dict[int, list[Work]] = {}
         end = _INBOX_START
@@ -243,14 +241,16 @@ class _Server:
     def _answer(self, request: bytes | memoryview) -> Bytes:
         """Return the result and None, or None and what went wrong."""
         try:
-            number, method, arguments = pickle.loads(request)
+            number, method, *arguments = pickle.loads(request)
             lent = self._lent[number]
             result = getattr(lent, method)(*arguments)
             if lent.is_dropped:
                 self._lent.pop(number, None)
-            if method == "fail":
-                for inbox in self._inboxes:
-                    inbox.failures += 1
+            if method in ("fail", "begin", "drop"):
+                with self._lock:
+                    has_failures = any(each.failures() for each in list(self._lent.values()))
+                    for inbox in self._inboxes:
+                        inbox.has_failures[0] = has_failures
             return np.concatenate(wire.encode((result, None)))
         except Exception as error:
             return np.concatenate(wire.encode((None, f"{type(error).__name__}: {error}")))
@@ -271,10 +271,10 @@ class _Server:
         return [self._gloo.recv(_tensors(data[_FIRST_BYTES:]), peer, _tag(head))]
 
 
-def _receive_descriptor(pipe: Connection) -> int:
+def _segment(pipe: Connection) -> Segment:
     descriptor = reduction.recv_handle(pipe)
-    os.set_blocking(pipe.fileno(), True)  # which socket.setdefaulttimeout() has just undone
-    return descriptor
+    os.set_blocking(pipe.fileno(), True)  # socket.setdefaulttimeout() has just undone it
+    return Segment(descriptor, None)
 
 
 def _size(head: Bytes) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
@@ -18,15 +19,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partition._comm.collective import Collective
-from partition._comm.lending import seal
+from partition._comm.lending import SamplerFailure, seal
 from partition._comm.row_client import RowClient, client_for
-from partition._comm.sampler_watch import SamplerWatch
 from partition._load.placement import Placement
 from partition._order.fold import Fold
 from partition._order.shuffles import Index, inverse
 from partition._store.block import Block
 from partition._store.fields import field, joined_fields
-from partition._store.lengths import Lengths, lengths_of, scattered
+from partition._store.lengths import Lengths, scattered
 from partition._store.schema import interleave
 from partition._store.store import Store
 
@@ -34,6 +34,7 @@ from partition._store.store import Store
 _REQUEST_BYTES = 256 << 10
 _LEAST_WINDOW = 3 << 20
 _MOST_WINDOW = 48 << 20
+_GRACE = 0.5  # seconds for which a pass waits to hear that the other ranks' samplers have started
 
 
 class _Layout(NamedTuple):
@@ -81,7 +82,10 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
         self._at_hand: dict[int, tuple[Block, int]] = {}
         self._client = client_for(ranks, machines)
         self._number = self._client.lend(ranks, store, self)
-        self._watch = SamplerWatch(self._client, self._number)
+        # Passes over the user's samplers are numbered, and ranks need not make equally many.
+        self._pass = 0
+        self._passes_heard = np.zeros(ranks.size, np.int64)
+        self._passes_alongside = self._passes_heard
 
     @property
     def row_bytes(self) -> float:
@@ -122,19 +126,19 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
 
     def prepare(self, indices: Index) -> Callable[[], Block]:
         """Start to bring rows here, and return the function that gives them."""
-        return self._connected().submit(lambda: self._fetch(self._locate(indices))).result
+        return self._connected().submit(lambda: self._fetch(self._locate(indices)))
 
     def take(self, indices: Index) -> Block:
         parts = self._locate(indices)
         if any(part.holder != self.world.rank for part in parts):
-            return self._connected().submit(partial(self._fetch, parts)).result()
+            return self._connected().submit(partial(self._fetch, parts))()
         return self.store.take(parts[0].positions if parts else indices)
 
     def _fetch(self, parts: list[_Part]) -> Block:
         client = self._connected()
         remote = [part for part in parts if part.holder != self.world.rank]
         local = [part for part in parts if part.holder == self.world.rank]
-        requests = {client.server_of(part.holder): ("take", part.positions) for part in remote}
+        requests = {part.holder: ("take", part.positions) for part in remote}
         # Joining several parts copies them.
         blocks: list[Block] = client.ask(self._number, requests, copy=len(parts) == 1)
         blocks += [self.store.take(part.positions).pack() for part in local]
@@ -159,8 +163,8 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
 
     def _ask(self, holder: int, *request: object) -> Any:
         client = self._connected()
-        ask = partial(client.ask, self._number, {client.server_of(holder): request})
-        return client.submit(ask).result()[0]
+        ask = partial(client.ask, self._number, {holder: request})
+        return client.submit(ask)()[0]
 
     def _stretches(self) -> Iterator[tuple[int, slice, slice]]:
         """Yield each one's holder, indices and positions."""
@@ -169,17 +173,17 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
             if last > first:
                 yield holder, slice(first, last), slice(start, start + last - first)
 
-    def _field_at(self, holder: int, name: Any, positions: Index | slice) -> NDArray[Any]:
+    def _field_at(self, holder: int, name: object, positions: Index | slice) -> NDArray[Any]:
         if holder == self.world.rank:
             return field(self.store.rows, name, positions)
         key = name if seal(name) is name else None  # with None, whole samples come
         return field(self._ask(holder, "take_field", key, positions), name, slice(None))
 
-    def array(self, name: Any) -> NDArray[Any]:
+    def array(self, name: object) -> NDArray[Any]:
         parts = [self._field_at(holder, name, own) for holder, _, own in self._stretches()]
         return joined_fields(parts) if parts else super().array(name)
 
-    def column(self, name: Any) -> NDArray[Any]:
+    def column(self, name: object) -> NDArray[Any]:
         parts = self._locate(self.own_indices())
         if not parts:
             return field(self.store.rows, name, slice(0, 0))
@@ -187,26 +191,40 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
         return joined_fields(values)[inverse(np.concatenate([part.places for part in parts]))]
 
     def lengths(self) -> Lengths:
-        def of(holder: int, positions: slice) -> Any:
-            if holder == self.world.rank:
-                return lengths_of(self.store.rows.take(positions))
-            return self._ask(holder, "lengths", positions)
-
-        parts = [(indices, of(holder, own)) for holder, indices, own in self._stretches()]
+        parts = [
+            (rows, self._ask(holder, "lengths", own)) for holder, rows, own in self._stretches()
+        ]
         return scattered(self.length, parts)
 
     def begin_pass(self) -> None:
-        self._connected()
-        self._watch.begin_pass()
-
-    def await_samplers(self) -> None:
-        self._watch.await_samplers()
+        self._pass += 1
 
     def report(self, step: int, error: Exception) -> None:
-        self._watch.report(step, error)
+        """Tell the other ranks that this one's pass will fail at `step`."""
+        message = f"The sampler of rank {self.world.rank} failed: {type(error).__name__}: {error}"
+        failure = SamplerFailure(step, self.world.rank, self._pass, message)
+        self._connected().tell_all(self._number, "fail", failure)()
+
+    def await_samplers(self) -> None:
+        """Give the other ranks a moment to report a sampler that fails at once."""
+        self._connected().tell_all(self._number, "begin", self.world.rank, self._pass)()
+        deadline = time.monotonic() + _GRACE
+        while True:
+            passes = self._ask(self.world.rank, "passes")
+            if (passes > self._passes_heard).all() or time.monotonic() > deadline:
+                break
+            time.sleep(0.002)
+        self._passes_alongside = np.maximum(passes, self._passes_heard + 1)
+        self._passes_heard = passes
 
     def check(self, step: float) -> None:
-        self._watch.check(step)
+        """Raise if another rank's pass fails by this step, so that all stop at the same one."""
+        if not self._connected().has_heard_failures:
+            return
+        for failure in self._ask(self.world.rank, "failures"):
+            is_alongside = failure.pass_number == self._passes_alongside[failure.rank]
+            if is_alongside and failure.step <= step and failure.rank != self.world.rank:
+                raise RuntimeError(failure.message)
 
     def _pack(self) -> dict[str, Any]:
         return super()._pack() | {"layout": tuple(self._layout)}

@@ -25,7 +25,7 @@ from typing import NoReturn
 Main = Callable[[list[int]], None]
 
 # Beyond its imports, a process of this size holds about what a new interpreter's would take.
-MOST_FORKED = 512 << 20
+_MOST_FORKED = 512 << 20
 _POLL = 0.2  # seconds
 _MOST_FILES = 1 << 16
 _PROGRAM = """
@@ -40,7 +40,7 @@ run(main, {descriptors}, {parent})
 def start_helper(main: Main, descriptors: list[int]) -> Callable[[], None]:
     """Run `main(descriptors)` in a new process, and return the function that ends it."""
     parent = os.getpid()
-    if _private_bytes() > MOST_FORKED:
+    if _private_bytes() > _MOST_FORKED:
         program = _PROGRAM.format(
             path=list(map(str, sys.path)),
             module=main.__module__,

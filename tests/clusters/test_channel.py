@@ -12,14 +12,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from partition import FoldLoader, PreloadedDataset, gather, partition
-from partition._comm import mesh, rendezvous
+from partition._comm import channel, rendezvous
 from partition._comm.channel import channel_for
 from partition._comm.collective import together
 from partition._order.world import find_world
 from support.containers import join, meet
 from support.data import sampler_rows
 from support.programs import free_port
-from support.ranks import die, failure, in_process, on_ranks, survivors
+from support.ranks import die, failure, in_process, on_machines, on_ranks, survivors
 
 
 def siblings(rank):
@@ -218,7 +218,7 @@ def test_short_and_long_values_arrive_whole():
 
 
 def in_a_grid(rank, size):
-    mesh.MOST_DIRECT = 2
+    channel.MOST_DIRECT = 2
     dataset = PreloadedDataset(range(50), lambda row: [row] * (row * 300))
     dataset.exchange(1)
     with together(find_world(), "a test") as ranks:
@@ -237,8 +237,26 @@ def test_many_ranks_talk_along_the_rows_and_columns_of_a_grid():
 
 @pytest.mark.parametrize("size", [257, 1021, 1024, 4096])
 def test_a_rank_has_few_peers_and_each_agrees_on_their_group(size):
-    groups = [mesh.groups_of(rank, size) for rank in range(size)]
+    groups = [channel.groups_of(rank, size) for rank in range(size)]
     for row, column in groups:
         assert len(row) + len(column) < 3.1 * size**0.5
         assert all(groups[rank][0] == row for rank in row)
         assert all(groups[rank][1] == column for rank in column)
+
+
+def descriptors(rank, size, folder):
+    channel.MOST_DIRECT = 2
+    store = join(rank, size, folder, "fake")
+    on_machines(rank, range(size))
+    before = len(psutil.Process().net_connections("all"))
+    dataset = PreloadedDataset(range(50), shared="job")
+    assert dataset[list(range(50))].tolist() == list(range(50))
+    opened = len(psutil.Process().net_connections("all")) - before
+    meet(store, "done", size)
+    dist.destroy_process_group()
+    return opened
+
+
+def test_a_rank_has_sockets_for_its_row_and_column_and_one_for_its_server(tmp_path):
+    peers, listeners, server = 2 + 2, 2, 1
+    assert max(on_ranks(9, descriptors, 9, tmp_path, group=False)) <= peers + listeners + server

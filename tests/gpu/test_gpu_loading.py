@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from partition import FoldLoader, PreloadedDataset
-from partition._system import helper
 from support.data import sampler_rows
 from support.ranks import failure, in_process, on_machines, on_ranks
 
@@ -44,8 +43,7 @@ def test_a_load_that_needs_the_gpu_is_sent_from_workers_to_threads():
     assert values == [0, 1, 2, 3]
 
 
-def wait_with_the_gil(rank, backend, may_fork):
-    helper.MOST_FORKED = float("inf") if may_fork else 0
+def wait_with_the_gil(rank, backend):
     on_machines(rank, (0, 1))
     device = "cuda" if backend == "nccl" else "cpu"
     patient = dist.new_group(backend="gloo", timeout=timedelta(hours=2))
@@ -62,9 +60,6 @@ def wait_with_the_gil(rank, backend, may_fork):
 
 
 @BACKENDS
-@pytest.mark.parametrize("may_fork", [True, False])
-def test_rows_are_served_during_an_all_reduce_and_a_long_barrier(backend, may_fork):
-    if backend == "gloo" and not may_fork:
-        pytest.skip("the tests of ranks cover this")
-    found = on_ranks(2, wait_with_the_gil, backend, may_fork, backend=backend)
+def test_rows_are_served_during_an_all_reduce_and_a_long_barrier(backend):
+    found = on_ranks(2, wait_with_the_gil, backend, backend=backend)
     assert found == [(sampler_rows(400, 0, 2), list(range(400))), (sampler_rows(400, 1, 2), None)]

@@ -17,7 +17,6 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from partition import FoldLoader, PreloadedDataset, gather, partition
-from partition._comm import row_server
 from support.data import ids, sampler_rows
 from support.programs import finish, free_port, start, torchrun
 from support.ranks import die, failure, on_machines, on_ranks, survivors
@@ -204,7 +203,6 @@ def test_a_machine_is_lost_with_its_first_rank_and_with_no_other():
 
 
 def one_leaves(rank, is_killed):
-    row_server.LINGER = 300 if is_killed else 1
     on_machines(rank, (0, 1))
     dataset = PreloadedDataset(range(9), shared="job")
     if rank:
@@ -217,9 +215,8 @@ def one_leaves(rank, is_killed):
 
 
 def test_a_rank_that_exits_does_not_wait_for_an_idle_or_dead_one():
-    options = {"timeout": 40, "group_timeout": 300}
-    assert on_ranks(2, one_leaves, False, **options) == [8, (8, [])]
-    assert survivors(2, 0, one_leaves, True, **options) == [(8, [])]
+    assert on_ranks(2, one_leaves, False, timeout=40, group_timeout=4) == [8, (8, [])]
+    assert survivors(2, 0, one_leaves, True, timeout=40, group_timeout=300) == [(8, [])]
 
 
 TRAIN = """

@@ -1,7 +1,6 @@
 """A killed rank takes with it all that it has started."""
 
 import ctypes
-import multiprocessing
 import os
 import signal
 import time
@@ -9,7 +8,6 @@ import time
 import numpy as np
 
 from partition import FoldLoader, PreloadedDataset
-from partition._system.orphans import end_with_parent
 from support.ranks import die, survivors
 
 
@@ -26,15 +24,19 @@ def killed_in_a_load(rank):
             hold_the_gil()
         return np.zeros(1 << 20)  # more than a pipe holds
 
-    PreloadedDataset(range(50), load, num_workers=3)
+    PreloadedDataset(range(50), load, num_workers=3, freeze=True)
 
 
 def test_the_workers_of_load_end_with_their_rank_even_inside_a_call(linux):
     assert survivors(1, 0, killed_in_a_load, group=False) == []
 
 
+def large_batches():
+    return PreloadedDataset(np.zeros((2000, 1000), np.float32), transform=np.negative)
+
+
 def killed_in_a_pass(rank):
-    dataset = PreloadedDataset(np.zeros((2000, 1000), np.float32), transform=np.negative)
+    dataset = large_batches()
     methods = "fork", "spawn", "forkserver"
     loaders = [FoldLoader(dataset, 32, num_workers=1, multiprocessing_context=m) for m in methods]
     passes = list(map(iter, loaders))
@@ -46,16 +48,9 @@ def test_the_workers_of_a_loader_end_with_their_rank_under_every_start_method():
     assert survivors(1, 0, killed_in_a_pass, group=False) == []
 
 
-def idle(is_ready):
-    end_with_parent()
-    is_ready.set()
-    time.sleep(600)
-
-
 def killed_beside_a_stranger(rank, file):
-    is_ready = multiprocessing.Event()
-    multiprocessing.Process(target=idle, args=[is_ready]).start()
-    assert is_ready.wait(60)
+    batches = iter(FoldLoader(large_batches(), 32, num_workers=1))
+    next(batches)
     if not os.fork():  # it holds all the rank's pipes, and is not of the rank's process group
         os.setsid()
         deadline = time.monotonic() + 20

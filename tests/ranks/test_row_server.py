@@ -14,8 +14,6 @@ import pytest
 import torch.distributed as dist
 
 from partition import FoldLoader, PreloadedDataset
-from partition._comm import mesh
-from partition._system import helper
 from support.containers import join, meet
 from support.data import assert_same
 from support.ranks import on_machines, on_ranks
@@ -39,7 +37,7 @@ LOADS = [
 
 
 def own_classes(rank, may_fork):
-    helper.MOST_FORKED = float("inf") if may_fork else 0
+    _ballast = None if may_fork or rank else np.ones(600 << 20, np.uint8)  # a fork would keep it
     on_machines(rank, (0, 1, 0))
     socket.setdefaulttimeout(30)  # as downloaders do
     for load, names in LOADS:
@@ -59,7 +57,7 @@ def children():
 
 @pytest.mark.parametrize("may_fork", [True, False])
 def test_one_server_a_machine_lends_classes_that_it_cannot_import(may_fork):
-    assert on_ranks(3, own_classes, may_fork) == [[not may_fork], [not may_fork], []]
+    assert on_ranks(3, own_classes, may_fork) == [[not may_fork], [False], []]
 
 
 def held():
@@ -96,19 +94,19 @@ def test_the_rows_are_freed_once_every_rank_has_dropped_them():
     assert on_ranks(3, dropped) == [0] * 3
 
 
-def descriptors(rank, size, folder):
-    mesh.MOST_DIRECT = 2
-    store = join(rank, size, folder, "fake")
-    on_machines(rank, range(size))
-    before = len(psutil.Process().net_connections("all"))
-    dataset = PreloadedDataset(range(50), shared="job")
-    assert dataset[list(range(50))].tolist() == list(range(50))
-    opened = len(psutil.Process().net_connections("all")) - before
-    meet(store, "done", size)
-    dist.destroy_process_group()
-    return opened
+def in_two_groups(rank, folder):
+    on_machines(rank, (0, 1))
+    datasets = []
+    for life in range(2):
+        store = join(rank, 2, folder / str(life))
+        datasets.append(PreloadedDataset(range(life, 10), shared="job"))
+        meet(store, "done", 2)
+        dist.destroy_process_group()
+    return list(map(list, datasets)), len(children())
 
 
-def test_a_rank_has_sockets_for_its_row_and_column_and_one_for_its_server(tmp_path):
-    peers, listeners, server = 2 + 2, 2, 1
-    assert max(on_ranks(9, descriptors, 9, tmp_path, group=False)) <= peers + listeners + server
+def test_a_later_process_group_has_the_same_servers(tmp_path):
+    for life in "01":
+        (tmp_path / life).mkdir()
+    expected = [list(range(10)), list(range(1, 10))], 1
+    assert on_ranks(2, in_two_groups, tmp_path, group=False) == [expected] * 2
