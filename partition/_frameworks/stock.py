@@ -45,9 +45,8 @@ def _after_init(kind: Any, check: Callable[..., None]) -> None:
 
 def _watch(iterator: Any, loader: DataLoader[Any]) -> None:
     """Have the iterator of a stock loader over a fold report its passes, as FoldLoader does."""
-    *_, sampler = guards.samplers_of(loader)
-    has_folds = guards.is_fold_sampler(sampler) or any(folds_in(loader.dataset))
-    if has_folds or usage.is_known(loader.dataset):
+    is_dealt = any(map(guards.is_fold_sampler, guards.samplers_of(loader)))
+    if is_dealt or usage.is_known(loader.dataset) or any(folds_in(loader.dataset)):
         iterator._partition_passes = _Passes(loader)
         iterator.__class__ = _reporting(iterator.__class__)
         checkpoints.expect_late_state()
@@ -75,13 +74,12 @@ class _Passes:
     """Follows a stock iterator, which persistent workers keep for several passes."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        *batchers, sampler = guards.samplers_of(loader)
-        is_plain = all(type(batcher) is BatchSampler for batcher in batchers)
+        batches: Any = loader.batch_sampler
         self.refusal = guards.second_split(loader)
         self._dataset = loader.dataset
-        self._sampler: Any = (
-            sampler if is_plain else None
-        )  # or a batch sampler may do anything with it
+        self._sampler: Any = loader.sampler
+        if batches is not None:  # any but torch's own may do anything with its sampler
+            self._sampler = batches.sampler if type(batches) is BatchSampler else None
         self._check = agreement.Check(None, "")
         self._steps = 0
         self._step = -1
@@ -113,5 +111,6 @@ class _Passes:
             return sampler._cursor.last.delivered(usage.FIRST)  # type: ignore[no-any-return]
         is_fixed = type(sampler) is DistributedSampler and not sampler.shuffle
         if is_fixed or type(sampler) in (SequentialSampler, range, list, Fold):
-            return list(islice(sampler, usage.FIRST))
+            first = list(islice(sampler, usage.FIRST))
+            return first if all(type(index) is int for index in first) else None
         return None

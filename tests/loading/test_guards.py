@@ -82,6 +82,13 @@ def test_a_frame_of_a_folds_rows_is_not_split_again_and_the_advice_is_no_trap(la
     assert "DataLoader" not in failure(FoldLoader, kept, sampler=range(3))
 
 
+def test_a_stock_loader_takes_any_batches_and_keys():
+    data = PreloadedDataset(range(4))
+    batches = [[1], [], [2, 3]]
+    assert list(DataLoader(data, batch_sampler=batches, collate_fn=list)) == batches
+    assert ids(DataLoader(data, None, sampler=[[1], [2, 3]])) == [1, 2, 3]
+
+
 class Strict(dict):
     def __getattr__(self, name):
         raise KeyError(name)
