@@ -39,11 +39,16 @@ class Archive(Container):
         self.label = self.file.label
         fixed = fixed_steps(self.inside)
         self._root = "/".join([*fixed, ""])
+        self._is_one_member = False
         self._pattern = Pattern(self.inside[len(fixed) :])
 
     @abstractmethod
     def _directory(self) -> dict[str, Address | None]:
         """Return the address of each path, or None for a folder."""
+
+    def root_steps(self) -> list[str]:
+        """Return the folders that the members' paths begin below, once they are listed."""
+        return fixed_steps(self.inside)[: -1 if self._is_one_member else None]
 
     def _unreadable(self, reason: str) -> Address:
         if reason not in self.obstacles:
@@ -67,6 +72,7 @@ class Archive(Container):
         """Yield the chosen members, and add their folders to `folders`, also the empty ones."""
         with self.file.unchanged():
             directory = self._directory()
+        self._is_one_member = directory.get(self._root[:-1]) is not None
         for path, address in directory.items():
             folder = self._visible(path if address is None else posixpath.dirname(path))
             if folder and self._pattern.admits(folder.partition("/")[0], 0):

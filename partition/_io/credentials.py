@@ -11,7 +11,7 @@ _URL = re.compile(r"[a-zA-Z][\w+.-]+(::[\w+.-]+)*://")
 _USER = re.compile(r"(?<=://)[^/:@?]*:(?!\d+(?:/|\?|$))[^@]*@(?:[^/@?]*@)*")
 _WEB_USER = re.compile(r"(?<=://)[^/?]*@")
 # Elsewhere than on the web, a bare question mark is a wildcard.
-_QUERY, _WEB_QUERY = re.compile(r"\?[\w.-]+=.*", re.S), re.compile(r"\?.*", re.S)
+_QUERY, _WEB_QUERY = re.compile(r"\?[\w.-]+=.*", re.S), re.compile(r"[?#].*", re.S)
 _SECRET_OPTION = re.compile(r"(?i)key|secret|token|pass|auth|cred|sas|sig|cookie|header|connection")
 # The only options whose text is stored. Any other may be a secret under a name of its own.
 _PUBLIC_OPTION = re.compile(

@@ -7,6 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 ATTEMPTS, FIRST_WAIT, PATIENCE = 6, 0.25, 120  # the last two in seconds
+NO_LISTINGS = "The web has no folders or globs, so pass a list of the files' own URLs."
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 # By name, since each comes from a package that only some protocols install.
 _PASSING_ERRORS = {
@@ -71,7 +72,14 @@ def explained(error: Exception, label: str, scrub: Callable[[str], str], note: s
             f"storage_options=, and whether they have expired.{note}"
         )
     if status in (404, 410) or isinstance(real, FileNotFoundError):
-        return FileNotFoundError(f"{label} does not exist. Check the URL.{note}")
+        is_glob = label.startswith("http") and "*" in label
+        remedy = NO_LISTINGS if is_glob else "Check the URL."
+        return FileNotFoundError(f"{label} does not exist. {remedy}{note}")
+    if "range requests" in cause:
+        return ValueError(
+            f"{label} is on a server that gives only whole files. Download it first, or write "
+            "'::simplecache::http' in place of '::http'."
+        )
     message = f"{label} could not be read: {cause}.{note}"
     for kind in (ImportError, ValueError, TypeError):
         if isinstance(real, kind):

@@ -16,13 +16,16 @@ from partition._io.remote_files import RemoteFile, RemoteFolder, verify_remote
 from partition._io.spool import Spool
 
 Location = str | os.PathLike[str]
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_MOST_SHARDS = 1_000_000
 
 
 def locations(path: Location | Sequence[Location], taker: str) -> list[str]:
     paths = [path] if isinstance(path, (str, os.PathLike)) else path
     if not (isinstance(paths, Sequence) and all(isinstance(p, (str, os.PathLike)) for p in paths)):
+        hint = " Put it in sorted(), for one order." if isinstance(path, Iterator | set) else ""
         raise ValueError(
-            f"{taker} takes a path, a URL or a list of them, not {type(path).__name__}."
+            f"{taker} takes a path, a URL or a list of them, not {type(path).__name__}.{hint}"
         )
     if not paths:
         raise ValueError("The list of files is empty. Pass at least one path.")
@@ -39,6 +42,32 @@ def label_of(path: Location | Sequence[Location]) -> str:
 
 def disk_path(location: str) -> str:
     return os.path.expanduser(location.removeprefix("file://"))
+
+
+def is_on_disk(location: str) -> bool:
+    return not is_url(location) and os.path.lexists(disk_path(location))
+
+
+def spelled_out(typed: Sequence[str]) -> list[str]:
+    return [each for one in typed for each in ([one] if is_on_disk(one) else _numbered(one))]
+
+
+def _numbered(location: str) -> list[str]:
+    """Return the locations that a range in WebDataset's notation stands for.
+
+    >>> _numbered("train-{08..10}.tar")
+    ['train-08.tar', 'train-09.tar', 'train-10.tar']
+    """
+    if not (found := _RANGE.search(location)):
+        return [location]
+    numbers = range(int(found[1]), int(found[2]) + 1)
+    tails = _numbered(location[found.end() :])
+    if not 0 < len(numbers) * len(tails) <= _MOST_SHARDS:
+        raise ValueError(
+            f"The range {found[0]} must rise, and name at most {_MOST_SHARDS:,} files."
+        )
+    head = location[: found.start()]
+    return [f"{head}{number:0{len(found[1])}}{tail}" for number in numbers for tail in tails]
 
 
 def find(typed: Sequence[str], storage: Mapping[str, Any] | None) -> Iterator[File | Folder]:

@@ -5,6 +5,7 @@ import posixpath
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 from partition._io.containers import Address, Container
 from partition._io.file import DiskFile, File, Stamp, changed
@@ -32,8 +33,9 @@ class Folder(Container):
     def _children(self, below: str, is_all_wanted: bool) -> Iterable[Child]:
         """Return all that is in a folder, or raise."""
 
-    def _real(self, below: str) -> str:
-        return below
+    @abstractmethod
+    def real(self, name: str) -> str:
+        """Return the one name that all paths to a file or folder share. It may hold a secret."""
 
     @abstractmethod
     def has_folder(self, name: str) -> bool: ...
@@ -44,6 +46,10 @@ class Folder(Container):
     @abstractmethod
     def above(self) -> "tuple[Folder, str] | None":
         """Return the folder in which the root lies, and the root's name there."""
+
+    def aliases(self, names: list[str]) -> dict[str, str]:
+        """Return one name for all those of these files that links make the same."""
+        return {}
 
     def subfolders(self) -> list[str]:
         return [name for name, is_folder, _ in self._children("", False) if is_folder]
@@ -65,7 +71,7 @@ class Folder(Container):
         pending: list[tuple[str, tuple[str, ...]]] = [("", ())]
         while pending:
             below, above = pending.pop()
-            if (real := self._real(below)) in above:  # a link to a folder above it
+            if (real := self.real(below)) in above:  # a link to a folder above it
                 continue
             self.entered.add(below[:-1])
             depth = len(above)
@@ -98,8 +104,18 @@ class DiskFolder(Folder, stored_as="DiskFolder"):
                 if item.is_file() or item.is_dir() or not os.path.exists(item.path):
                     yield item.name, item.is_dir(), None
 
-    def _real(self, below: str) -> str:
-        return os.path.realpath(self._path(below))
+    def real(self, name: str) -> str:
+        return os.path.realpath(self._path(name))
+
+    def aliases(self, names: list[str]) -> dict[str, str]:
+        real_folder = cache(self.real)
+        places = {n: f"{real_folder(posixpath.dirname(n))}/{posixpath.basename(n)}" for n in names}
+        named = {place: name for name, place in places.items()}
+        # Links to one file elsewhere are left alone: Hugging Face stores equal files once.
+        return {
+            name: named.get(self.real(name) if os.path.islink(place) else place, named[place])
+            for name, place in places.items()
+        }
 
     def has_folder(self, name: str) -> bool:
         return os.path.isdir(self._path(name))

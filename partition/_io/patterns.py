@@ -10,7 +10,11 @@ from fsspec.utils import glob_translate
 
 WILDCARD = re.compile(r"[*?[]")
 _EXTENSION = re.compile(r"(\.[A-Za-z0-9]+)+$")
-_HIDDEN_NAMES = {"__MACOSX", "Thumbs.db", "desktop.ini"}
+_HIDDEN_NAMES = {
+    *("__MACOSX", "Icon\r", "lost+found", "@eaDir", "#recycle", "__pycache__"),
+    *("Thumbs.db", "thumbs.db", "desktop.ini", "Desktop.ini"),
+    *("$RECYCLE.BIN", "$Recycle.Bin", "System Volume Information"),
+}
 
 
 class Pattern:
@@ -35,8 +39,8 @@ class Pattern:
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file or folder of this name is one that an operating system keeps out of sight."""
-    return (name[:1] == "." and name not in (".", "..")) or name in _HIDDEN_NAMES
+    """Whether a file or folder of this name is one that a system or a program keeps for itself."""
+    return (name.startswith((".", "~$")) and name not in (".", "..")) or name in _HIDDEN_NAMES
 
 
 def steps_of(path: str) -> list[str]:

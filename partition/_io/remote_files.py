@@ -72,6 +72,9 @@ class RemoteFolder(Folder, stored_as="RemoteFolder"):
             return dict(replace(self).walk())
         return {}
 
+    def real(self, name: str) -> str:
+        return self.remote.url_of(self.root + name)
+
     def has_folder(self, name: str) -> bool:
         with suppress(FileNotFoundError):
             return self.remote.look(self.root + name) is None

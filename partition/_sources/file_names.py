@@ -12,6 +12,11 @@ _NOTES = frozenset(
     for stem in ("readme", "license", "licence", "_success")
     for extension in ("", ".md", ".txt", ".rst")
 )
+_LABEL_FILES = frozenset(
+    stem + extension
+    for stem in ("metadata", "labels", "annotations", "classes", "captions")
+    for extension in (".csv", ".tsv", ".json", ".jsonl", ".txt", ".parquet")
+)
 _NEVER_DATA = re.compile(r"(?i:.*\.(md|crc)|.*\$folder\$)|dataset_(infos?|dict)\.json")
 # Most likely not data, but in doubt where the table has the same extension.
 _UNLIKELY_DATA = re.compile(
@@ -41,6 +46,10 @@ _MOST_OTHERS = 20  # among more names than this, "test" is a word like any other
 def is_note(name: str) -> bool:
     """Whether it is a README or the like."""
     return name.lower() in _NOTES
+
+
+def is_label_file(name: str) -> bool:
+    return name in _LABEL_FILES
 
 
 def is_aside(name: str) -> bool:

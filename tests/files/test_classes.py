@@ -39,7 +39,46 @@ def test_a_validation_folder_is_numbered_as_the_training_folder_was(tree):
     with pytest.raises(ValueError, match="files in 'ant', 'cat', which classes= lacks"):
         Files(root / "train", classes=["dog"])
     with pytest.raises(ValueError, match="1 file in no class folder"):
-        Files(root / "val/dog", classes=train.classes)
+        Files(root / "val/dog", classes=["ant", "cat"])
+
+
+def test_the_folders_or_archives_of_a_list_may_be_the_classes(tree, write, tmp_path):
+    root = tree("ant/1.jpg", "cat/1.jpg", "dog/1.jpg", "dog/2.jpg")
+    with pytest.raises(ValueError, match="list of the class folders"):
+        Files(root, classes=["dog", "cat"])
+    for name in ("cat", "dog"):
+        write(tarred({f"{name}.jpg": name.encode()}), f"s/{name}.tar")
+    for source in ([root / "cat", root / "dog/*.jpg"], tmp_path / "s"):
+        found = {(row["bytes"][:3], row["label"]) for row in Files(source, classes=["dog", "cat"])}
+        assert found == {(b"dog", 0), (b"cat", 1)}
+
+
+def test_what_systems_keep_for_themselves_shifts_no_label(tree):
+    kept = "$RECYCLE.BIN/x", "@eaDir/x", "__pycache__/x.pyc", "cat/@eaDir/1.jpg/s.jpg", "cat/Icon\r"
+    files = Files(tree("cat/1.jpg", "dog/1.jpg", "lost+found/x", "dog/Desktop.ini", *kept))
+    assert [(row["path"], row["label"]) for row in files] == [("cat/1.jpg", 0), ("dog/1.jpg", 1)]
+
+
+def test_notes_and_label_files_are_samples_only_where_the_others_are_no_pictures(tree):
+    flat = "a/1.jpg", "a/metadata.csv", "b/1.csv", "b/labels.csv"
+    root = tree(*flat, "c/x/1.jpg", "c/x/README.md", "c/run.sh", "d/x/1.py", "d/x/README.md")
+    assert [len(Files(root / name)) for name in "abcd"] == [1, 2, 1, 2]
+    assert len(Files(root / "a", classes=[None])) == 2
+
+
+def test_folders_and_globs_that_overlap_are_refused(tree):
+    root = tree("cat/1.jpg", "cat/2.png", "dog/1.jpg")
+    for overlapping in (["*/*.jpg", "*/1.*"], ["", "cat"], ["", "cat/1.jpg"]):
+        with pytest.raises(ValueError, match=r"1\.jpg' more than once"):
+            Files([root / each for each in overlapping], classes=[])
+    assert len(Files([root / "*/*.jpg", root / "*/*.png"])) == 3
+    assert len(Files([root / "cat", root / "dog"])) == 3
+
+
+@pytest.mark.parametrize("mark", [b"7z\xbc\xaf'\x1c", b"Rar!\x1a\x07\0"])
+def test_an_archive_of_another_kind_is_not_one_sample(write, mark):
+    with pytest.raises(ValueError, match="7z or RAR"):
+        Files(write(mark, "data.bin"))
 
 
 @pytest.mark.parametrize("classes", ["cat", {"cat"}, {"cat": 0}, 3, [0, 1], ["cat", "cat"]])

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from partition import Files, PreloadedDataset, Table
+from support.servers import serving
 from support.trees import JUNK, TREE, rows_of, tarred, unpacked, zipped
 
 ROWS = rows_of(TREE)
@@ -148,3 +149,19 @@ def test_images_given_as_a_table_are_sent_to_files(tmp_path, write, taker):
     for source in (root, f"{root}/*/*.jpg", write(zipped(images), "a.zip"), write(tarred(images))):
         with pytest.raises((FileNotFoundError, ValueError), match=r"partition\.Files"):
             taker(source)
+
+
+def test_what_the_web_cannot_do_is_refused_with_what_it_can():
+    pytest.importorskip("aiohttp")
+    with serving() as web:
+        page = "<!DOCTYPE HTML><html><a href='1.jpg'>1.jpg</a></html>"
+        folder = web.put("cat/", page)
+        for source in (folder, f"{folder}*.jpg"):
+            with pytest.raises((ValueError, FileNotFoundError), match="list of the files' own"):
+                Files(source)
+        assert len(Files(web.put("page.html", page))) == 1
+        web.has_ranges = False
+        url = "zip://a.csv::" + web.put("a.zip", zipped({"a.csv": "a,b\n1,2\n", "b.csv": "c\n"}))
+        with pytest.raises(ValueError, match="'::simplecache::http' in place of '::http'"):
+            Table(url)
+        assert len(Table(url.replace("::http", "::simplecache::http"))) == 1

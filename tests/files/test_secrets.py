@@ -141,3 +141,9 @@ def test_a_restored_url_is_not_read_without_its_query(web, how):
         with pytest.raises(PermissionError, match=r"had a query.*other data"):
             read(source)
     assert not web.requests
+
+
+def test_a_token_in_a_fragment_is_left_out(web):
+    table = Table(f"{web.url}#access_token={SECRET}")
+    assert content(table) == COLUMNS
+    assert not shows_secret(repr(table).encode() + pickle.dumps(table))

@@ -1,6 +1,7 @@
 """Which files of a folder or glob a Table reads."""
 
 import gzip
+import shutil
 import uuid
 import zipfile
 
@@ -48,7 +49,8 @@ def folder(request, tmp_path):
         (["group=test/0.csv", "group=control/0.csv", "group=dev/0.csv"], []),
         (["vehicle=train/0.csv", "vehicle=bus/0.csv"], []),
         (["valid/0.csv", "invalid/0.csv"], []),
-        (["en/train-00000-of-00001.csv", "fr/train-00000-of-00002.csv"], []),
+        (["en/train-00000-of-00001.csv", *(f"fr/train-0000{n}-of-00002.csv" for n in "12")], []),
+        (["a.csv", "b.csv"], ["~$a.csv", "a.csv.part", "x.jpg.part", "@eaDir/a.csv"]),
         (["train.csv", "test.csv", *(f"{a}{b}.csv" for a in "abcde" for b in "abcde")], []),
         (["data/0.csv"], ["metadata/dataset.metadata.json", "snapshot/plot.png"]),
     ],
@@ -70,6 +72,7 @@ def test_data_that_is_named_like_a_note_is_read(folder):
         ("a.csv", "b.txt", None),
         ("a.csv", "b.xlsx", None),
         ("a.csv", "_b.csv", None),
+        ("a.csv", "b.csv.crdownload", None),
         ("a.csv", "readme.csv", None),
         ("a.parquet", "b.npz", None),
         ("a.txt", "success.txt", "word\n"),
@@ -165,6 +168,58 @@ def test_the_shards_of_two_saves_are_refused(folder, other):
     with pytest.raises(ValueError, match=f"two saves.*{other}"):
         Table(path)
     assert len(Table(f"{path}/*-of-00002.parquet")) == 2
+
+
+def test_a_folder_that_lacks_shards_is_refused(folder):
+    path = folder("data/train-00000-of-00003.parquet", "data/train-00002-of-00003.parquet")
+    with pytest.raises(FileNotFoundError, match=r"2 of the 3 shards.*'\*\*/train-\*'"):
+        Table(path)
+    assert len(Table(f"{path}/**/train-*")) == 2
+
+
+@pytest.mark.parametrize("copy", ["a (1).csv", "a - Copy.csv", "a copy 2.csv", "a 2.csv"])
+def test_a_file_is_not_read_beside_its_copy(folder, copy):
+    with pytest.raises(ValueError, match=r"both.*twice"):
+        Table(folder("a.csv", copy))
+    assert sorted(content(folder(copy, text="a,b\n3,4\n"))["a"]) == [1, 3]
+
+
+@pytest.mark.parametrize(("link", "target"), [("latest", "v1"), ("latest.csv", "v1/a.csv")])
+def test_a_link_does_not_double_a_file(write, tmp_path, linux, link, target):
+    write(CSV, "t/v1/a.csv")
+    for name in ("b.csv", "c.csv"):  # as in Hugging Face's cache
+        (tmp_path / "t" / name).symlink_to(write(CSV, "blob"))
+    assert len(Table(tmp_path / "t")) == 3
+    (tmp_path / "t" / link).symlink_to(target)
+    with pytest.raises(ValueError, match=r"both 'latest.*'v1/a\.csv'"):
+        Table(tmp_path / "t")
+
+
+def test_a_list_repeats_a_file_only_by_name(folder):
+    path = folder("a.csv", "b.csv")
+    for other in ("a.csv", "a*"):
+        with pytest.raises(ValueError, match=r"a\.csv more than once"):
+            Table([path, f"{path}/{other}"])
+    assert len(Table([f"{path}/a.csv", f"{path}/a.csv", f"{path}/b*"])) == 3
+
+
+def test_a_range_names_each_of_its_files(folder):
+    path = folder("k=08/a.csv", "k=09/a.csv", "k=10/a.csv")
+    assert content(path + "/k={09..10}/a.csv") == content(
+        [f"{path}/k={k}/a.csv" for k in ("09", 10)]
+    )
+    with pytest.raises(FileNotFoundError, match="k=11"):
+        Table(path + "/k={09..11}/a.csv")
+
+
+@pytest.mark.parametrize("inside", ["t", "t/a.csv", "t/*.csv"])
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_a_path_into_an_archive_is_given_the_spelling_that_works(write, tmp_path, kind, inside):
+    write(CSV, "in/t/a.csv")
+    archive = shutil.make_archive(str(tmp_path / "a"), kind, tmp_path / "in", "t")
+    with pytest.raises(FileNotFoundError, match="inside an archive") as caught:
+        Table(f"{archive}/{inside}")
+    assert len(Table(str(caught.value).split("'")[1])) == 1
 
 
 def test_a_saved_hugging_face_dataset_has_the_rows_that_it_loads_with(tmp_path):

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from partition._io import File, Folder, compression_of, find
 from partition._io.archives import Archive
 from partition._io.containers import Address, Container, Member
-from partition._io.credentials import is_url
-from partition._io.finding import disk_path
+from partition._io.credentials import is_url, without_secrets
+from partition._io.failures import NO_LISTINGS
+from partition._io.finding import disk_path, is_on_disk, spelled_out
 from partition._io.folders import DiskFolder
 from partition._io.patterns import in_any_case, spells_out_case, steps_of
 from partition._io.remote_files import NamedUrl, RemoteFile
@@ -35,8 +36,7 @@ _ZIPS_IN_THE_MAKING = (".npz", ".pt", ".pth", ".xlsx", ".docx", ".pptx", ".epub"
 # What the tools that write shards put beside them.
 _SIDECAR = re.compile(r"(?i)[^.]*|.*\.(json|idx|index|txt|csv|tsv|parquet|ya?ml|sha\d*|md5|log)")
 _MOST_OWN_SIDECARS = 4  # that belong to no one shard
-_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_MOST_SHARDS = 1_000_000
+_WEB_PAGE = re.compile(rb"(?i)\s*<(!doctype html|html)")
 
 
 class Listed(NamedTuple):
@@ -49,8 +49,7 @@ class Discovery:
     """An iterable of all that is listed. One's members must be gone through before the next."""
 
     def __init__(self, typed: Sequence[str], storage: Mapping[str, Any] | None) -> None:
-        named = (each for one in typed for each in ([one] if _exists(one) else _numbered(one)))
-        self._locations = list(dict.fromkeys(named))
+        self._locations = list(dict.fromkeys(spelled_out(typed)))
         self._storage = storage
         self.folders: set[str] = set()  # also those that hold no file
         self.looks_inside = False  # whether a path goes on into an archive
@@ -122,6 +121,22 @@ class Discovery:
         yield from urls
 
 
+def root_of(container: Container) -> str | None:
+    """Return where the members' paths begin, with a last slash, or None for a lone URL."""
+    if isinstance(container, Archive):
+        return "/".join([container.file.path, *container.root_steps(), ""])
+    return container.real("").rstrip("/") + "/" if isinstance(container, Folder) else None
+
+
+def own_name(container: Container) -> str:
+    """Return the name of the folder that was given, or of the archive without its extension."""
+    if isinstance(container, Archive):
+        return basename("/".join([_stem(_place(container.file)), *container.root_steps()]))
+    if isinstance(container, DiskFolder):  # by the link's name, if it is one
+        return os.path.basename(os.path.abspath(container.root))
+    return basename(without_secrets(root_of(container) or "").rstrip("/"))
+
+
 def is_archive(name: str) -> bool:
     return name.lower().endswith(_ARCHIVES)
 
@@ -164,6 +179,11 @@ def _open_archive(file: File, inside: list[str]) -> Archive | None:
         head = file.read(0, 512)
         if head.startswith(b"version https://git-lfs"):
             raise ValueError(f"{file.label} is a Git LFS pointer. Run `git lfs pull`.")
+        if head.startswith((b"7z\xbc\xaf", b"Rar!\x1a\x07")):
+            raise ValueError(f"{file.label} is a 7z or RAR archive. Unpack it first.")
+        is_page = file.label.startswith(("http://", "https://")) and _WEB_PAGE.match(head)
+        if is_page and not file.label.lower().endswith((".html", ".htm")):
+            raise ValueError(f"{file.label} is a web page. {NO_LISTINGS}")
         if head.startswith((b"PK\3\4", b"PK\5\6")) or file.label.lower().endswith(".zip"):
             return Zip(file, inside)
         tar = Tar(file, inside, compression=compression_of(head))
@@ -186,35 +206,13 @@ def _place(file: File) -> str:
     return file.label.partition("::")[0] if file.label.startswith(("zip:", "tar:")) else file.label
 
 
-def _exists(location: str) -> bool:
-    return not is_url(location) and os.path.lexists(disk_path(location))
-
-
-def _numbered(location: str) -> list[str]:
-    """Return the locations that a range in WebDataset's notation stands for.
-
-    >>> _numbered("train-{08..10}.tar")
-    ['train-08.tar', 'train-09.tar', 'train-10.tar']
-    """
-    if not (found := _RANGE.search(location)):
-        return [location]
-    numbers = range(int(found[1]), int(found[2]) + 1)
-    tails = _numbered(location[found.end() :])
-    if not 0 < len(numbers) * len(tails) <= _MOST_SHARDS:
-        raise ValueError(
-            f"The range {found[0]} must rise, and name at most {_MOST_SHARDS:,} files."
-        )
-    head = location[: found.start()]
-    return [f"{head}{number:0{len(found[1])}}{tail}" for number in numbers for tail in tails]
-
-
 def _split(location: str) -> tuple[str, list[str]]:
     """Part a path that goes on into an archive.
 
     >>> _split("https://host/a.zip/train/*/*.jpg?key=1")
     ('https://host/a.zip?key=1', ['train', '*', '*.jpg'])
     """
-    if _exists(location) or "::" in location:
+    if is_on_disk(location) or "::" in location:
         return location, []
     is_web = location.startswith(("http://", "https://"))
     path, mark, query = location.partition("?") if is_web else (location, "", "")

@@ -72,7 +72,7 @@ class Labelling:
         elif unknown := sorted(set(found) - set(classes)):
             raise ValueError(
                 f"{self.source} has files in {brief(unknown)}, which classes= lacks. Add them to "
-                "it, or leave them out with a glob or a list."
+                "it, or pass a list of the class folders that you want."
             )
         if not self.is_list:
             below = {"/".join(steps[depth + 1 :]) for steps in own if len(steps) > depth}

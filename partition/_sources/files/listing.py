@@ -2,7 +2,9 @@
 
 import os
 from array import array
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,16 @@ from partition._io import Folder, Location, brief, label_of, locations
 from partition._io.archives import Archive
 from partition._io.containers import Address, Container
 from partition._io.folders import DiskFolder
-from partition._sources.file_names import is_note
+from partition._sources.file_names import is_label_file, is_media, is_note
 from partition._sources.files.catalog import Catalog, Numbers, decoded, encoded
-from partition._sources.files.discovery import Discovery, Listed, below_common_folder, is_archive
+from partition._sources.files.discovery import (
+    Discovery,
+    Listed,
+    below_common_folder,
+    is_archive,
+    own_name,
+    root_of,
+)
 from partition._sources.files.labels import MOST_STRAYS, NO_CLASS, Labelling
 
 _WIDTH = len(Address._fields)
@@ -38,6 +47,11 @@ def list_files(
         found.folders, discovery.folders, is_packed and not discovery.looks_inside
     )
     labels = np.array(by_folder, np.int32)[np.asarray(found.folder_numbers)]
+    if names and not labelling.takes_all and not any(found.folders):
+        # The folders or archives that were given may themselves be the classes.
+        numbers = {name: number for number, name in enumerate(names)}
+        by_owner = [numbers.get(own_name(each), NO_CLASS) for each in found.containers]
+        labels = np.array(by_owner, np.int32)[np.asarray(found.owners)]
     is_kept = _samples_among(found, labelling, labels == NO_CLASS, bool(names))
     catalog = found.sorted(labelling.source, names, labels, is_kept)
     catalog.verify_archives()
@@ -57,6 +71,7 @@ class _Found:
         self.folder_numbers = array("I")
         self.addresses = array("Q")
         self.notes: list[int] = []
+        self.label_files: list[int] = []
         self.unopened: list[int] = []  # the archives among a folder's files
 
     def add(self, listed: Listed) -> None:
@@ -69,6 +84,8 @@ class _Found:
             folder, _, own = (base + name).rpartition("/")
             if is_note(own):
                 self.notes.append(len(self.owners))
+            elif not folder and is_label_file(own):
+                self.label_files.append(len(self.owners))
             elif is_folder and is_archive(own):
                 self.unopened.append(len(self.owners))
             if has_addresses:
@@ -85,6 +102,26 @@ class _Found:
 
     def paths(self, rows: Sequence[int] | Numbers) -> list[str]:
         return [decoded(self.text[self.ends[row] : self.ends[row + 1]]) for row in rows]
+
+    def are_media(self, rows: Numbers) -> bool:
+        return len(rows) > 0 and all(is_media(self.paths([row])[0]) for row in rows)
+
+    def repeated(self) -> list[str]:
+        """Return the paths of the files that several folders or globs have found."""
+        roots = list(map(root_of, self.containers))
+        if not any(b.startswith(a) for a, b in pairwise(sorted(filter(None, roots)))):
+            return []
+
+        def place(row: int) -> str:
+            owner = self.owners[row]
+            return f"{roots[owner] or owner}{self.paths([row])[0][len(self.bases[owner]) :]}"
+
+        # Hashes first, since a set of all places would be many times the size of the catalog.
+        hashes = np.fromiter(map(hash, map(place, range(len(self.owners)))), np.int64)
+        values, counts = np.unique(hashes, return_counts=True)
+        rows = np.flatnonzero(np.isin(hashes, values[counts > 1])).tolist()
+        times = Counter(map(place, rows))
+        return sorted(self.paths([row for row in rows if times[place(row)] > 1]))
 
     def sorted(self, label: str, classes: list[str], labels: Numbers, is_kept: Numbers) -> Catalog:
         owners = np.asarray(self.owners)
@@ -132,8 +169,19 @@ def _samples_among(
     is_kept = np.ones(len(is_stray), bool)
     if labelling.takes_all:
         return is_kept
+    if repeated := found.repeated():
+        raise ValueError(
+            f"{labelling.source} names {repeated[0]!r} more than once, so it would be read twice. "
+            "Pass folders and globs that do not overlap."
+        )
     if len(found.notes) < len(is_kept):
         is_kept[found.notes] = ~is_stray[found.notes]
+    # Among pictures these describe the samples. Among other files they may be samples.
+    doubted = [row for row in found.notes if is_kept[row]]
+    if doubted := doubted + ([] if has_classes else found.label_files):
+        is_other = is_kept & (is_stray != has_classes)
+        is_other[doubted] = False
+        is_kept[doubted] = not found.are_media(np.flatnonzero(is_other))
     strays = np.flatnonzero(is_stray & is_kept)
     if has_classes and len(strays):
         samples = np.flatnonzero(~is_stray)

@@ -1,6 +1,8 @@
 """Which files a path, folder, glob, URL or list stands for, and in what order."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -9,29 +11,67 @@ from urllib.parse import unquote
 from partition import _io
 from partition._io import File, Folder, Location, brief, label_of
 from partition._io.credentials import is_url
+from partition._io.finding import spelled_out
 from partition._io.patterns import is_hidden, steps_of
 from partition._io.remote import split_url
 from partition._io.zips import ZipMember, members_by_path, name_of, obstacle, open_zip
 from partition._sources.file_names import is_aside
 from partition._sources.tables.selection import FORMAT_OF, LAST_RESORT, select, suffix
 
+_INTO_ARCHIVE = re.compile(
+    r"(?i)(?!.*::)(?P<archive>.*?\.((?P<zip>zip)|tgz|tar(\.\w+)?))/(?P<members>.+)"
+)
+
 
 def find(path: Location | Sequence[Location], storage: Mapping[str, Any] | None) -> list[File]:
     """Return the files: a list in its own order, a folder or a glob sorted by path."""
-    typed = _io.locations(path, "Table")
-    files = []
-    for location, found in zip(typed, _io.find(typed, storage), strict=True):
+    typed = spelled_out(_io.locations(path, "Table"))
+    files: list[File] = []
+    matched: list[File] = []
+    for location, found in zip(typed, _found(typed, storage), strict=True):
         if isinstance(found, Folder):
-            files += _in_folder(found, label_of(location))
+            chosen = _in_folder(found, label_of(location))
+            files += chosen
+            matched += chosen
             continue
-        if not isinstance(path, str | os.PathLike):
+        if len(typed) > 1 or not isinstance(path, str | os.PathLike):
             folders = steps_of(split_url(found.label)[1] if is_url(location) else found.label)[:-1]
             found.hive = _hive([*takewhile(lambda step: "=" in step, reversed(folders))][::-1])
         files.append(found)
     for file in files:
         if file.size == 0:
             raise file.empty()
+    if len(typed) > 1 and matched:
+        _refuse_overlap(files, matched)
     return files
+
+
+def _found(typed: list[str], storage: Mapping[str, Any] | None) -> list[File | Folder]:
+    try:
+        return list(_io.find(typed, storage))
+    except (FileNotFoundError, NotADirectoryError):
+        inside = _INTO_ARCHIVE.fullmatch(label_of(typed[0]))
+        if not inside or os.path.isdir(inside["archive"]):
+            raise
+    raise FileNotFoundError(
+        f"{inside[0]} does not exist. For tables inside an archive, pass "
+        f"'{'zip' if inside['zip'] else 'tar'}://{inside['members']}::{inside['archive']}'."
+    )
+
+
+def _refuse_overlap(files: list[File], matched: list[File]) -> None:
+    """A file that is named twice is meant twice, but not one that a folder or glob also finds."""
+
+    def place(file: File) -> str:
+        return os.path.abspath(file.path) if file.is_local else file.path
+
+    times = Counter(map(place, files))
+    for file in matched:
+        if times[place(file)] > 1:
+            raise ValueError(
+                f"The list names {file.label} more than once, so its rows would be read twice. "
+                "Pass folders and globs that do not overlap, or a list of files."
+            )
 
 
 def _in_folder(folder: Folder, label: str) -> list[File]:

@@ -39,6 +39,10 @@ _MAY_HOLD_ROWS = {*FORMAT_OF, *LAST_RESORT, ".xlsx", ".xls", ".orc", ".avro", ".
 # What Hugging Face's `map` leaves beside the rows that it has read.
 _MAPPED = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(-[0-9a-f]{16})?\.[^/]*")
+_UNFINISHED = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".filepart")
+# What browsers and file managers add to the name of a second copy.
+_COPY = re.compile(r"(?i)( ?\(\d+\)|[ _-]+copy( \(?\d+\)?)?| \d)(?=\.[^/]*$)")
+_COMPARED = 1 << 20  # bytes
 # Tables that keep old versions, by the folder that marks each and a file in it.
 _VERSIONED = {
     "_delta_log": ("a Delta Lake", "*"),
@@ -94,9 +98,13 @@ def select(folder: Folder, found: list[str], label: str) -> list[str]:
     if shards := _of_two_saves(paths):
         raise ValueError(f"{label} holds the shards of two saves: {brief(shards)}. {CHOOSE}")
     refuse_copies(paths, _unwrapped, label)
+    originals = _originals(folder, paths)
+    refuse_copies(paths, lambda path: originals.get(path, path), label)
     if "dataset_dict.json" in found:
         refuse_splits(sorted({path.partition("/")[0] for path in paths}), label, CHOOSE)
     refuse_splits(splits_among(paths), label, CHOOSE)
+    if not folder.glob:
+        _require_all_shards(paths, label)
     return paths
 
 
@@ -148,6 +156,8 @@ def _left_out(paths: list[str], shown: list[str]) -> list[str]:
         # The same table in another form has the same name.
         if path in kept or splitext(_unwrapped(path))[0] in kept or _MAPPED.fullmatch(name):
             return False
+        if name.endswith(_UNFINISHED):
+            return suffix(splitext(name)[0]) in suffixes
         if is_aside(name):
             return suffix(name) in suffixes and not is_metadata(name)
         if suffix(name) in (".json", ".txt") and suffixes and is_binary:
@@ -196,6 +206,31 @@ def _of_two_saves(paths: list[str]) -> list[str]:
         if (same := numbers.setdefault((shard[1], shard[2]), shard[0])) != shard[0]:
             return [same, shard[0]]
     return []
+
+
+def _require_all_shards(paths: list[str], label: str) -> None:
+    series = defaultdict(set)
+    for shard in filter(None, map(_SHARD.fullmatch, map(basename, paths))):
+        series[shard[1], int(shard[3])].add(shard[2])
+    for (name, count), numbers in series.items():
+        if len(numbers) < count:
+            raise FileNotFoundError(
+                f"{label} holds {len(numbers):,} of the {count:,} shards of {name!r}. Copy it "
+                f"again, or end the path in '**/{name}-*' to read those that are there."
+            )
+
+
+def _originals(folder: Folder, paths: list[str]) -> dict[str, str]:
+    """Return the file that each link or copy stands for."""
+    originals = folder.aliases(paths)
+    present = set(paths)
+    for path in paths:
+        if (plain := _COPY.sub("", path)) != path and plain in present:
+            one, other = folder.file(plain), folder.file(path)
+            count = min(one.size, _COMPARED)
+            if one.size == other.size and one.read(0, count) == other.read(0, count):
+                originals[path] = plain
+    return originals
 
 
 def _refuse_versioned(folder: Folder, found: list[str], label: str) -> None:
