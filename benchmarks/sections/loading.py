@@ -60,7 +60,7 @@ def run(setting: Setting) -> Findings:
             "One rank of 4 loading Parquet / a bare decode of the file",
             *on("parquet", one_of_four, _stream),
             AT_MOST,
-            2,
+            1.5,
             rounds=3,
             wants_peak=True,
         ),

@@ -72,6 +72,21 @@ def _windows(is_ours: bool, count: int) -> Callable[[], Any]:
     return lambda: deque(map(batch, starts), 0)
 
 
+def _crop(volume: np.ndarray) -> np.ndarray:
+    x, y, z = np.random.randint(0, len(volume) - 64, 3)
+    return volume[x : x + 64, y : y + 64, z : z + 64].copy()
+
+
+def _volumes(holder: str, transform: Callable[[Any], Any], count: int) -> Callable[[], Any]:
+    """Return what transforms volumes of 36 MB: from a list, from our copy of each, or ours."""
+    held: Any = [np.full((208, 208, 208), n, np.float32) for n in range(4)]
+    if holder != "list":
+        held = PreloadedDataset(held)
+    if holder == "ours":
+        held, transform = held.with_transform(transform), id
+    return lambda: deque((transform(held[n % 4]) for n in range(count)), 0)
+
+
 def run(setting: Setting) -> Findings:
     calls, tokens = setting.scaled(4000), setting.scaled(20_000_000)
     duels = {
@@ -105,7 +120,24 @@ def run(setting: Setting) -> Findings:
         AT_LEAST,
         0.8,
     )
+    crops, sums = setting.scaled(500), setting.scaled(50)
+    volumes = {
+        "Crops": Duel(
+            "CPU time of a 64^3 crop of a 36 MB volume in `transform=` / from a list",
+            partial(_volumes, "ours", _crop, crops),
+            partial(_volumes, "list", _crop, crops),
+            AT_MOST,
+            3,
+        ),
+        "Whole volumes": Duel(
+            "CPU time to read all of that volume in `transform=` / from a copy of it",
+            partial(_volumes, "ours", np.sum, sums),
+            partial(_volumes, "copy", np.sum, sums),
+            AT_MOST,
+            1.3,
+        ),
+    }
     findings = Findings()
     hold_duels(findings, Topic.LOADING, duels, setting)
-    hold_duels(findings, Topic.SPEED, {"Windows": windows}, setting)
+    hold_duels(findings, Topic.SPEED, {"Windows": windows, **volumes}, setting)
     return findings

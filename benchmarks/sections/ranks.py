@@ -60,7 +60,7 @@ def run(setting: Setting) -> Findings:
             partial(_exchange, workload, setting.tiny(workload)),
             partial(_all_to_all, workload),
             AT_MOST,
-            5,
+            2.5,
             rounds=3,
             clock="seconds",
             wants_peak=True,

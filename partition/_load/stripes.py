@@ -6,7 +6,6 @@ took a stretch of the rows would need twice the time.
 
 from __future__ import annotations
 
-import mmap
 import os
 import sys
 from collections.abc import Sequence
@@ -22,8 +21,9 @@ from partition._sources.source import Fields
 from partition._sources.tabular import TableSource
 from partition._store.block import Block, Dense, Struct
 from partition._store.schema import schema_of
+from partition._store.spans import as_cells
 from partition._store.store import Store
-from partition._system.pages import HUGE
+from partition._system.pages import HUGE, map_aligned
 from partition._system.segment import Segment, writing_to
 
 _FEWEST_COLUMNS = 16
@@ -44,7 +44,7 @@ def in_stripes(pipeline: Pipeline, fields: Fields, mates: Sequence[int], target:
     ranks, rows = pipeline.ranks, np.arange(len(pipeline.source))
     part, parts = mates.index(ranks.rank), len(mates)
     store = _reserved(pipeline, part, parts, target)
-    memory = mmap.mmap(target.fileno(), store.end)
+    memory = map_aligned(target.fileno(), store.end, writable=True)
     arrays = {
         key: np.ndarray((len(rows), view[0].size), view.dtype, memory, store.offset(view))
         for key, view in _arrays(store.rows).items()
@@ -59,7 +59,9 @@ def in_stripes(pipeline: Pipeline, fields: Fields, mates: Sequence[int], target:
     with closing(stripe.run(rows if own else rows[:0])) as results:
         for loaded in results:
             for key, values in _arrays(loaded.block).items():
-                arrays[key][done : done + len(values), spans[key]] = values
+                cells = as_cells(values)
+                place = arrays[key][done : done + len(cells), spans[key]]
+                place.view(cells.dtype)[:, 0] = cells
             done += loaded.done
     ranks.all_gather(None)  # every column is in place
     return store
@@ -73,8 +75,8 @@ def _arrays(block: Block) -> dict[object, NDArray[Any]]:
 
 def _reserved(pipeline: Pipeline, part: int, parts: int, target: Segment) -> Store:
     """Take the store's memory now, since a mapping could not report that there is none."""
-    length = len(pipeline.source)
-    ((first, _),) = replace(pipeline, progress=False).samples(np.arange(1))
+    assert isinstance(pipeline.source, TableSource)
+    length, first = len(pipeline.source), pipeline.source.zeros()
     pipeline.limits.check_size(int(first.sizes()[0]), -(-length // parts))
     pipeline.ranks.all_gather(None)  # all have judged the free memory before any takes its part
     ((form, sample),) = schema_of(first).items()

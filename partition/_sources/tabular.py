@@ -16,6 +16,7 @@ from partition._sources.source import Blocks, Fields, Frames, columns_of, rename
 from partition._sources.tables import Table, reader_of
 from partition._sources.tables.arrow_types import has_no_nan, is_plain
 from partition._sources.tables.frames import frames
+from partition._store.block import Block
 from partition._store.encoding import encode
 from partition._store.spans import Index
 
@@ -87,6 +88,15 @@ class TableSource:
             if is_holed or not is_plain(kind) or len(set(schema.types)) > 1:
                 return {}
         return fields
+
+    def zeros(self) -> Block:
+        """Return a sample of such a table, without reading one."""
+        fields = self._real_fields()
+        schema = {field.name: field for field in self._reader.schema(columns_of(fields))}
+        columns = {
+            name: pa.array(np.zeros(1, f.type.to_pandas_dtype())) for name, f in schema.items()
+        }
+        return to_block(columns, fields, vectors_of(fields, schema))
 
     def survey(self, part: int, parts: int, all_gather: Callable[[Any], list[Any]]) -> None:
         """Do a part of the passes over the whole file that count its rows and decide its types."""

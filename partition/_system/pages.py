@@ -45,17 +45,16 @@ class _Mapping:
     It is the base of an array. Python's mmap would hold a descriptor for each.
     """
 
-    def __init__(self, descriptor: int, offset: int, size: int, is_private: bool) -> None:
+    def __init__(self, descriptor: int, offset: int, size: int, flags: int, writable: bool) -> None:
         skipped = offset % HUGE
         length = skipped + size + -(skipped + size) % HUGE
         room = _map(None, length + HUGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
         weakref.finalize(self, _libc().munmap, room, length + HUGE).atexit = False
-        access = mmap.PROT_READ | mmap.PROT_WRITE * is_private
-        flags = mmap.MAP_PRIVATE if is_private else mmap.MAP_SHARED
+        access = mmap.PROT_READ | mmap.PROT_WRITE * writable
         start = room + -room % HUGE
         _map(start, length, access, flags | _MAP_FIXED, descriptor, offset - skipped)
         self.address = start + skipped
-        data = self.address, not is_private
+        data = self.address, not writable
         self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
 
 
@@ -73,12 +72,12 @@ def map_private(descriptor: int, offset: int, size: int) -> NDArray[np.uint8]:
     """
     if sys.platform == "win32":
         raise OSError("Windows has no private mappings.")
-    return np.asarray(_Mapping(descriptor, offset, size, is_private=True))
+    return np.asarray(_Mapping(descriptor, offset, size, mmap.MAP_PRIVATE, True))
 
 
-def map_aligned(descriptor: int, size: int) -> memoryview:
-    """Return the beginning of a file, read-only and with its huge pages as such."""
-    return np.asarray(_Mapping(descriptor, 0, size, is_private=False)).data
+def map_aligned(descriptor: int, size: int, writable: bool = False) -> memoryview:
+    """Return the beginning of a file, with its huge pages as such."""
+    return np.asarray(_Mapping(descriptor, 0, size, mmap.MAP_SHARED, writable)).data
 
 
 def page_faults() -> int:
@@ -102,7 +101,7 @@ def make_huge(descriptor: int, offset: int) -> bool:
     """Back a memory file with a huge page at `offset`, keeping its content. Say if that worked."""
     try:
         os.posix_fallocate(descriptor, offset + HUGE - 1, 1)
-        mapping = _Mapping(descriptor, offset, HUGE, is_private=False)
+        mapping = _Mapping(descriptor, offset, HUGE, mmap.MAP_SHARED, False)
     except OSError:
         return False
     # This fails before Linux 6.1, and when no such page is free.

@@ -146,6 +146,8 @@ def shared_table(rank, path, shared, machines):
     vectors = PreloadedDataset(path, columns=fields, shared=shared)
     scalars = PreloadedDataset(path, columns=[*FEATURES, "flag"], shared=shared)
     holed = PreloadedDataset(path, shared=shared)  # an integer that is missing must stay None
+    alike = PreloadedDataset(path, columns={"y": "small", "x": FEATURES}, shared=shared)
+    assert_same(list(alike), [{"y": each["y"], "x": each["x"]} for each in vectors])
     return [list(dataset) for dataset in (vectors, scalars, holed)]
 
 
