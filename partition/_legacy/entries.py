@@ -21,9 +21,8 @@ import numpy as np
 from partition._disk import drafts
 from partition._disk.entry import Entry
 from partition._disk.entry_file import Damaged, EntryFile, Found, Note
-from partition._disk.evidence import digest_of
 from partition._disk.fingerprint import Identity, Opaque
-from partition._disk.key import columns_in, key_of
+from partition._disk.key import columns_in, digest_of, key_of
 from partition._legacy.format1 import migrate, samples_in
 from partition._legacy.key1 import released_fingerprint
 from partition._legacy.key2 import Walk2

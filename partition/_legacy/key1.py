@@ -17,7 +17,8 @@ import sys
 import sysconfig
 import types
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,68 +40,46 @@ _BOOKKEEPING = {
     "_abc_impl",
 }
 # Steps that a digest may take: about a minute's worth, and more for each new thing met.
-_STEPS, _STEPS_EACH, _FIRST_TRY = 10_000_000, 20, 50_000
-
-
-class _Visit(NamedTuple):
-    hidden: Collection[str]  # modules that count as not yet imported
-    has_facts: bool  # whether a fold had been used, which left a trace in its pickle
+_STEPS, _STEPS_EACH = 10_000_000, 20
 
 
 def released_fingerprint(value: Any, hidden: Collection[str] = (), has_facts: bool = False) -> str:
-    """Return the digest, or raise Opaque."""
-    visit = _Visit(hidden, has_facts)
+    """Return the digest, or raise Opaque. The modules in `hidden` count as not yet imported."""
     try:
-        with contextlib.suppress(_Endless):
-            return _Walk(_Budget(_FIRST_TRY), visit).of(value)
-        _Rehearsal(_Budget(_STEPS), visit).add(value)
-        return _Walk(_Budget(_STEPS), visit).of(value)
+        return _Walk(_Visit(hidden, has_facts)).of(value)
     except RecursionError:
         raise Opaque("objects nested too deeply") from None
 
 
-class _Endless(Opaque):
-    pass
+@dataclass
+class _Visit:
+    hidden: Collection[str]
+    has_facts: bool
+    seen: set[int] = field(default_factory=set)
+    steps: int = 0  # spent on objects that were met before, less an allowance for each new one
 
-
-class _Budget:
-    """Ends a visit that keeps coming back to the same objects."""
-
-    def __init__(self, steps: int) -> None:
-        self.spent, self._allowed, self._seen = 0, steps, set[int]()
-
-    def spend(self, steps: int) -> None:
-        self.spent += steps
-        if self.spent > self._allowed:
-            raise _Endless("objects that refer to each other in too many ways")
-
-    def visit(self, value: Any) -> None:
-        kind, steps = type(value), 1
-        if issubclass(kind, list | tuple | dict | set | frozenset):
+    def count(self, value: Any) -> None:
+        """End a visit that keeps coming back to the same objects."""
+        steps = 5
+        if issubclass(type(value), list | tuple | dict | set | frozenset):
             steps += len(value)
-        elif issubclass(kind, np.ndarray):
-            steps += value.size if value.dtype.hasobject else value.nbytes >> 9
-        elif kind is types.FunctionType:
-            steps += len(value.__code__.co_code)
-        else:
-            steps += 4 + (value.nbytes >> 9 if issubclass(kind, torch.Tensor) else 0)
-        if id(value) in self._seen:
-            self.spend(steps)
-        else:
-            self._allowed += _STEPS_EACH * steps
-            self._seen.add(id(value))
+        elif issubclass(type(value), np.ndarray | torch.Tensor):
+            steps += value.nbytes >> 9
+        self.steps += steps if id(value) in self.seen else -_STEPS_EACH * steps
+        self.seen.add(id(value))
+        if self.steps > _STEPS:
+            raise Opaque("objects that refer to each other in too many ways")
 
 
 class _Walk:
-    def __init__(self, budget: _Budget, visit: _Visit) -> None:
+    def __init__(self, visit: _Visit) -> None:
         self.digest = hashlib.sha256()
-        self._budget = budget
         self._visit = visit
         self._open: dict[int, int] = {}  # what is being walked, to cut cycles
         self._done: set[Any] = set()  # functions and classes, which many others refer to
 
     def of(self, value: Any) -> str:
-        walk = _Walk(self._budget, self._visit)
+        walk = _Walk(self._visit)
         walk.add(value)
         return walk.digest.hexdigest()
 
@@ -117,7 +96,7 @@ class _Walk:
         elif isinstance(value, types.FunctionType | type) and value in self._done:
             self._say(f"again {_name(value)[1]} {self.of(getattr(value, '__code__', None))}")
         else:
-            self._budget.visit(value)
+            self._visit.count(value)
             self._open[id(value)] = len(self._open)
             self._say(f"({_name(kind)[1] if _is_ours(kind) else kind.__name__}")
             for part in self._parts(value):
@@ -180,28 +159,6 @@ class _Walk:
                 yield part.tolist()
             else:
                 self.digest.update(part.tobytes())
-
-
-class _Rehearsal(_Walk):
-    """Spends what the real visit would, in far less time, and gives no digest.
-
-    An object costs the same whenever the same objects lie on the path to it, in whatever order.
-    """
-
-    def __init__(self, budget: _Budget, visit: _Visit) -> None:
-        super().__init__(budget, visit)
-        self._path, self._costs = frozenset[int](), dict[frozenset[int], dict[int, int]]()
-
-    def add(self, value: Any) -> None:
-        is_code = isinstance(value, types.FunctionType | type)
-        if is_code or not hasattr(value, "__dict__") or id(value) in self._path:
-            return super().add(value)
-        path, before = self._path, self._budget.spent
-        if id(value) in (costs := self._costs.setdefault(path, {})):
-            return self._budget.spend(costs[id(value)])
-        self._path = path | {id(value)}
-        super().add(value)
-        self._path, costs[id(value)] = path, self._budget.spent - before
 
 
 def _is_ours(kind: Any) -> bool:

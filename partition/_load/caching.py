@@ -17,9 +17,8 @@ from typing import Any
 from partition._comm.collective import Collective
 from partition._disk.entry import Entry, prepare_folder
 from partition._disk.entry_file import VERSION, Found, Record
-from partition._disk.evidence import DATASET, digest_of
 from partition._disk.fingerprint import Opaque, Walk
-from partition._disk.key import Recipe, identity_of, key_of
+from partition._disk.key import DATASET, Recipe, digest_of, identity_of, key_of
 from partition._disk.modules import SCRIPT, Watch
 from partition._load.arguments import Arguments
 from partition._load.checks import LoadChecks
@@ -27,7 +26,7 @@ from partition._load.pipeline import Pipeline
 from partition._memo.reads import FILE, observe
 from partition._memo.sameness import is_installed, reachable
 from partition._sources.source import Fields
-from partition._system.stamps import Stamp, content_of
+from partition._system.stamps import LocalFile
 
 _READS = "what load reads"
 _MEMO = type(functools.cache(int))
@@ -68,7 +67,6 @@ class Cache:
         self._memos = _digest_of_memos([load, source.data])
         self._parts: list[str] | None = None  # each rank's reads, once they have loaded
         self._causes: list[str] = []  # what had changed, for each entry that was stale
-        self._wants_contents = False
         prepare_folder(pipeline.folder)
         self.entry = Entry(pipeline.folder, self.key.name, self, threads)
 
@@ -117,8 +115,9 @@ class Cache:
     def own_reads(self) -> str:
         """Return them packed, since a rank looks only at its own among those of a whole job."""
         reads = self.recording.reads.to_plain()
-        files = reads.get(FILE, {}).items() if self._wants_contents else ()
-        contents = {path: content_of(path, Stamp(*was)) for path, was in files if type(was) is list}
+        evidence = self.key.evidence
+        paths = self.recording.reads.files if evidence.wants_contents else []
+        contents = {path: evidence.content(LocalFile(path, *reads[FILE][path])) for path in paths}
         text = json.dumps({"reads": reads, "contents": contents}).encode()
         return base64.b64encode(zlib.compress(text, 1)).decode() if reads else ""
 
@@ -151,20 +150,18 @@ class Cache:
         """Return the first of a rank's reads that is no longer as it was."""
         if not part:
             return None
+        evidence = self.key.evidence
         record = json.loads(zlib.decompress(base64.b64decode(part)))
         for kind, found in record["reads"].items():
             for name, was in found.items():
                 now = observe(kind, name)
-                if now != was and not self._has_content(name, was, now, record["contents"]):
+                if now == was:
+                    continue
+                is_alike = type(was) is type(now) is list and was[:2] == now[:2]
+                content = record["contents"].get(name)
+                if not (is_alike and evidence.holds(LocalFile(name, *now), was[2], content)):
                     return f"the {kind} {name}"
         return None
-
-    def _has_content(self, path: str, was: Any, now: Any, contents: dict[str, str | None]) -> bool:
-        """A new ctime alone may come from a chmod or a copy. Checksums are taken once it has."""
-        if type(was) is not list or type(now) is not list or was[:2] != now[:2]:
-            return False
-        self._wants_contents = True
-        return contents.get(path) is not None and contents[path] == content_of(path, Stamp(*now))
 
     def _explain(self) -> None:
         """Raise if an entry may not be read, and warn of a rebuild that the user cannot expect."""
@@ -196,8 +193,8 @@ class Cache:
 def _digest_of_memos(roots: Iterable[Callable[..., Any] | None]) -> str | None:
     """Return a digest of what the user's memoised functions hold, whose reads are long past."""
     memos = [each for each in reachable(roots) if type(each) is _MEMO]
-    own = [each for each in memos if type(each.__wrapped__) is FunctionType]
-    filled = [m for m in own if m.cache_info().currsize and not is_installed(m.__wrapped__)]
+    own = [m for m in memos if isinstance(f := m.__wrapped__, FunctionType) and not is_installed(f)]
+    filled = [memo for memo in own if memo.cache_info().currsize]
     try:
         walk = Walk(Watch(), follows_names=False)
         return walk.digest([gc.get_referents(memo) for memo in filled]) if filled else None

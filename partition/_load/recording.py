@@ -46,7 +46,7 @@ class Recording:
         recorder = recorder or Recorder(self._inodes)
         iterator = recorder.call(self.reads, iter, values)
         while (value := recorder.call(self.reads, next, iterator, _END)) is not _END:
-            yield value  # type: ignore[misc]
+            yield value
 
     def sending(self, work: Callable[[Any], _T]) -> Callable[[Any], tuple[_T, Reads]]:
         """Return what a worker does, with what it has read for that."""

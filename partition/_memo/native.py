@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import stat
 import sys
 import threading
 from types import FrameType
@@ -57,8 +58,10 @@ class Meter:
         self._own += len(text)
         return count
 
-    def note(self, status: os.stat_result, is_opened: bool) -> None:
+    def note(self, status: os.stat_result | None, is_opened: bool) -> None:
         """Compiled code may go on to read a file that Python has looked at, as Arrow's does."""
+        if status is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISCHR(status.st_mode)):
+            return
         self._inodes.add(status.st_ino)
         if is_opened:
             self.opens += 1
@@ -83,9 +86,9 @@ class Meter:
 
     def end(self) -> str | None:
         """Return what has read something unknown, if that is beyond doubt."""
-        if self._events:
-            self.stop_following()
-        self._account()
+        self.stop_following()
+        if self.opens == self._opens:
+            self._account()
         allowed = sum(self._looked.values())
         if allowed and self.unexplained <= allowed:
             self._streak = 0

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from partition._memo.native import Meter
-from partition._system.stamps import Stamp
+from partition._system.stamps import seconds_to_settle
 
 _T = TypeVar("_T")
 FILE, FOLDER, LINK, VARIABLE = "file", "folder", "link", "environment variable"
@@ -33,10 +33,9 @@ _WRITES = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
 _BYSTANDERS = frozenset(
     {"importlib._bootstrap", "_frozen_importlib", "linecache", "logging", "tempfile", "warnings"}
 )
-_UNNAMED = {
-    **dict.fromkeys(("socket.connect", "socket.sendto", "http.client.send"), "the network"),
-    **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"), "a process"),
-}
+_NETWORK = ("socket.connect", "socket.sendto", "http.client.send")
+_PROCESSES = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork")
+_NAMES = (str, bytes, os.PathLike)
 
 
 def _status(path: str) -> os.stat_result | None:
@@ -49,7 +48,9 @@ def _status(path: str) -> os.stat_result | None:
 def _of_file(status: os.stat_result | None) -> Any:
     if status is None:
         return None
-    return list(Stamp.of(status)) if stat.S_ISREG(status.st_mode) else "no regular file"
+    if not stat.S_ISREG(status.st_mode):
+        return "no regular file"
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def observe(kind: str, name: str) -> Any:
@@ -91,7 +92,7 @@ class Reads:
         """Return the observations as JSON can hold them, in an order that threads do not change."""
         plain: dict[str, dict[str, Any]] = {}
         for kind, name in sorted(self.observed):
-            if kind == VARIABLE or not self._is_own(name):
+            if kind == VARIABLE or not self.is_own(name):
                 plain.setdefault(kind, {})[name] = self.observed[kind, name]
         return plain
 
@@ -108,7 +109,7 @@ class Reads:
                         return f"the {kind} {name}"
         return None
 
-    def _is_own(self, path: str) -> bool:
+    def is_own(self, path: str) -> bool:
         while self.written and path:
             if path in self.written:
                 return True
@@ -206,101 +207,116 @@ def reading(path: object) -> contextlib.AbstractContextManager[None]:
 
 
 def _is_bystander() -> bool:
+    """Look at the frames between this module's, which note a read and which began the call."""
     frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code is not Recorder.call.__code__:
+    own = globals()
+    while frame is not None and frame.f_globals is own:
+        frame = frame.f_back
+    while frame is not None and frame.f_globals is not own:
         if frame.f_globals.get("__name__") in _BYSTANDERS:
             return True
         frame = frame.f_back
     return False
 
 
-def _text(name: object) -> str | None:
-    """Return None for a descriptor."""
-    return os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else None
-
-
 def _note(kind: str, subject: object, is_opened: bool = False) -> None:
-    name = _text(subject)
-    if name is None or name == "/proc/self/fd":
+    if not isinstance(subject, _NAMES):  # a descriptor
         return
-    calls = _calls()
-    lacking = [call for call in calls if (kind, name) not in call.reads.observed]
-    if not lacking and kind != FILE:
-        return
+    name, calls = os.fsdecode(subject), _calls()
+    lacking = [call.reads for call in calls if (kind, name) not in call.reads.observed]
+    is_system = name.startswith(_SYSTEM) and not name.startswith("/dev/shm/")
+    if lacking and (is_system or _is_bystander()):
+        lacking = []
     token = _current.set(None)
     try:
-        status = _status(name) if kind == FILE else None
-        if status is not None and not stat.S_ISDIR(status.st_mode):
+        if kind == FILE:
+            waits = bool(lacking) and not lacking[0].is_own(name)
+            status = _settled_status(name) if waits else _status(name)
+            value = _of_file(status)
             for call in calls:
                 call.meter.note(status, is_opened)
-        is_system = name.startswith(_SYSTEM) and not name.startswith("/dev/shm/")
-        if not lacking or is_system or _is_bystander():
-            return
-        if status is not None and not lacking[0].reads._is_own(name):
-            status = _settled(name, status)
-        value = _of_file(status) if kind == FILE else observe(kind, name)
+        else:
+            value = observe(kind, name) if lacking else None
     finally:
         _current.reset(token)
-    for call in lacking:
-        call.reads.observed.setdefault((kind, name), value)
-        if is_opened and status is not None and stat.S_ISFIFO(status.st_mode):
-            call.reads.unnamed = "a pipe"
+    for reads in lacking:
+        reads.observed.setdefault((kind, name), value)
 
 
-def _settled(path: str, status: os.stat_result) -> os.stat_result | None:
+def _settled_status(path: str) -> os.stat_result | None:
     """Wait, before a new file is read, until a write to it would show in its stamp."""
-    seconds = Stamp.of(status).seconds_to_settle() if stat.S_ISREG(status.st_mode) else 0
-    if not seconds:
-        return status
-    time.sleep(seconds)
-    return _status(path)
+    status = _status(path)
+    if (
+        status
+        and stat.S_ISREG(status.st_mode)
+        and (seconds := seconds_to_settle(status.st_ctime_ns))
+    ):
+        time.sleep(seconds)
+        return _status(path)
+    return status
 
 
 def _note_written(subject: object) -> None:
-    name = _text(subject)
     for call in _calls():
-        if name is not None:
-            call.reads.written.add(name)
+        if isinstance(subject, _NAMES):
+            call.reads.written.add(os.fsdecode(subject))
         call.meter.opens += 1
         call.meter.stop_following()  # it may be read back, and is not there yet to be known
 
 
-def _note_database(subject: object) -> None:
-    name = _text(subject) or ":memory:"
-    path = unquote(urlsplit(name).path) if name.startswith("file:") else name
-    if path != ":memory:":
+def _on_open(path: object, mode: object, flags: int) -> None:
+    if flags & _WRITES:
+        _note_written(path)
+    else:
         _note(FILE, path, is_opened=True)
-        # Changes wait in this file while a writer is connected. A reader makes an empty one.
-        with unrecorded():
-            log = _status(f"{path}-wal")
-        if log is not None and log.st_size:
-            _note(FILE, f"{path}-wal", is_opened=True)
 
 
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if _current.get() is None:
-        return
-    if event == "open" and arguments[2] & _WRITES:
-        _note_written(arguments[0])
-    elif event == "open":
-        _note(FILE, arguments[0], is_opened=True)
-    elif event in ("os.listdir", "os.scandir"):
-        _note(FOLDER, "." if arguments[0] is None else arguments[0])
-    elif event in ("os.remove", "os.rename"):
-        _note_written(arguments[event == "os.rename"])
-    elif event == "os.mkdir":
-        with unrecorded():
-            is_new = not os.path.exists(arguments[0])
-        if is_new:
-            _note_written(arguments[0])
-    elif event == "sqlite3.connect":
-        _note_database(arguments[0])
-    elif event in ("import", "ctypes.dlopen"):
-        for call in _calls():
-            call.meter.opens += 1
-    elif event in _UNNAMED and not _is_bystander():
-        for call in _calls():
-            call.reads.unnamed = call.reads.unnamed or _UNNAMED[event]
+def _on_mkdir(path: str, *_: object) -> None:
+    with unrecorded():
+        is_new = not os.path.exists(path)
+    if is_new:
+        _note_written(path)
+
+
+def _on_database(location: str) -> None:
+    name = os.fsdecode(location)
+    path = unquote(urlsplit(name).path) if name.startswith("file:") else name
+    _note(FILE, path, is_opened=True)
+    # Changes wait in this file while a writer is connected. A reader makes an empty one.
+    with unrecorded():
+        log = _status(f"{path}-wal")
+    if log is not None and log.st_size:
+        _note(FILE, f"{path}-wal", is_opened=True)
+
+
+def _on_import(*_: object) -> None:
+    for call in _calls():
+        call.meter.opens += 1
+
+
+def _on_unnamed(means: str, *_: object) -> None:
+    for call in () if _is_bystander() else _calls():
+        call.reads.unnamed = call.reads.unnamed or means
+
+
+_EVENTS: dict[str, Callable[..., None]] = {
+    "open": _on_open,
+    "os.listdir": lambda path: _note(FOLDER, "." if path is None else path),
+    "os.scandir": lambda path: _note(FOLDER, "." if path is None else path),
+    "os.remove": lambda path, *_: _note_written(path),
+    "os.rename": lambda old, new, *_: _note_written(new),
+    "os.mkdir": _on_mkdir,
+    "sqlite3.connect": _on_database,
+    "import": _on_import,
+    "ctypes.dlopen": _on_import,
+    **dict.fromkeys(_NETWORK, functools.partial(_on_unnamed, "the network")),
+    **dict.fromkeys(_PROCESSES, functools.partial(_on_unnamed, "a process")),
+}
+
+
+def _audit(event: str, arguments: tuple[object, ...]) -> None:
+    if event in _EVENTS and _current.get() is not None:
+        _EVENTS[event](*arguments)
 
 
 def _noting(kind: str, place: int, original: Callable[..., _T]) -> Callable[..., _T]:

@@ -7,6 +7,7 @@ import gc
 import itertools
 import pickle
 import random
+import sys
 import sysconfig
 import time
 from collections import defaultdict, deque
@@ -269,10 +270,12 @@ def reachable(roots: Iterable[object]) -> Iterator[object]:
             waiting.extend(_held_by(value))
 
 
-def is_installed(function: FunctionType) -> bool:
-    place = function.__code__.co_filename
-    is_ours = str(function.__globals__.get("__name__")).startswith("partition.")
-    return is_ours or "-packages" in place or place.startswith((_STANDARD, "<frozen"))
+def is_installed(code: FunctionType | type) -> bool:
+    """Say whether a function or class is a library's, or ours, and not the user's."""
+    name = str(code.__module__ if isinstance(code, type) else code.__globals__.get("__name__"))
+    place = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_standard = name in sys.builtin_module_names or place.startswith(_STANDARD)
+    return is_standard or name.startswith("partition.") or "-packages" in place
 
 
 def _held_by(value: Any) -> Iterable[object]:
@@ -286,6 +289,6 @@ def _held_by(value: Any) -> Iterable[object]:
         modules = [vars(each) for each in named if type(each) is ModuleType]
         return [*held, *named, *(scope.get(name) for scope in modules for name in names)]
     if issubclass(kind, type):
-        return [*vars(value).values(), *value.__bases__]
+        return [] if is_installed(value) else [*vars(value).values(), *value.__bases__]
     is_data = issubclass(kind, list | tuple | dict | set | deque) and len(value) > 256
     return [] if is_data or issubclass(kind, ModuleType) else gc.get_referents(value)

@@ -91,7 +91,7 @@ def test_a_chmod_is_no_change_but_other_content_of_the_same_size_and_time_is(wri
 
 
 def test_huge_files_are_read_whole_only_after_a_first_chmod(write, cache, monkeypatch):
-    monkeypatch.setattr("partition._disk.evidence._CHEAP_BYTES", 0)
+    monkeypatch.setattr("partition._disk.key._CHEAP_BYTES", 0)
     path = write("n,unused\n" + f"5,{'x' * 10_000}\n" * 2)
     counts = []
     for change in (chmod, chmod, chmod, lambda path: rewrite(path, "5", "7")):
