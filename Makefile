@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGE := $(VENV)/.package
 READY := $(VENV)/.ready
+VISION := .venv-vision
 WORKERS ?= 2
 # A file stays on one worker, since its tests may share one launch of ranks.
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
 
-.PHONY: demo test test-quick test-gpu lint bench
+.PHONY: demo test test-quick test-gpu test-vision lint bench
 
 demo: $(PACKAGE)
 	$(BIN)/python -m partition demo
@@ -20,6 +21,9 @@ test-quick: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest tests/gpu
+
+test-vision: $(VISION)/.ready
+	$(VISION)/bin/python -m pytest tests/vision
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -45,4 +49,10 @@ $(READY): requirements-dev.txt pyproject.toml
 
 $(VENV)/.alternatives: benchmarks/requirements.txt $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps -r benchmarks/requirements.txt
+	touch $@
+
+# torchvision does not load beside the CPU build of torch.
+$(VISION)/.ready: requirements-vision.txt pyproject.toml
+	$(PYTHON) -m venv $(VISION)
+	$(VISION)/bin/python -m pip install --quiet -r requirements-vision.txt -e .
 	touch $@

@@ -77,6 +77,7 @@ def make_up(path: Path) -> None:
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
     with example_file(sys.argv, "table.csv", make_up) as path:
         lightning.Trainer(
             devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),

@@ -34,6 +34,7 @@ SIGNATURES = {
     "CachedDataset": "(dataset, *, max_memory=None, directory=None)",
     "CachedDataset.stats": "(self)",
     "cached": "(function)",
+    "gather": "(values, fold, *, by_position=False)",
     **dict.fromkeys(["describe", "value_counts"], "(values, fold)"),
 }
 PROPERTIES = {
