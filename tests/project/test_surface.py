@@ -40,6 +40,7 @@ SIGNATURES = {
 PROPERTIES = {
     "Fold": {"indices", "is_padding", "total", "rank", "world_size", "seed", "epoch"},
     "Table": {"columns"},
+    "FoldSampler": {"epoch", "seed", "shuffle"},
     "Files": {"classes"},
     "PackedList": {"nbytes"},
     "PreloadedDataset": {"fold", "nbytes", "errors"},
