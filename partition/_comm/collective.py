@@ -13,7 +13,7 @@ import queue
 import threading
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -78,7 +78,7 @@ class Collective:
             return [value]
         return [pickle.loads(part.data) for part in self._ask(self._to_all(_READY, value))]
 
-    def require_equal(self, facts: Mapping[str, Any]) -> None:
+    def require_equal(self, facts: Mapping[str, object]) -> None:
         """Raise on every rank unless all have the same facts, and say who differs."""
         pooled = self.all_gather(dict(facts))
         for name in facts:

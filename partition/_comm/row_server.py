@@ -4,7 +4,7 @@
          <-memory-
 
 It has a GIL of its own, so it answers whatever its ranks are doing, and it never waits for one.
-Only servers connect across machines, so a rank needs one descriptor in a job of any size.
+Only servers connect across machines, so a rank needs one socket in a job of any size.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partialmethod
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
 import torch
@@ -77,24 +77,15 @@ class _HostsStore(dist.distributed_c10d.Store):
         super().__init__()
         self._host = host
 
-    def _call(self, method: str, *arguments: object) -> Any:
+    def _call(self, method: str, *arguments: object) -> object:
         self._host.send((method, arguments))
         return self._host.recv()
 
-    def set(self, key: str, value: str) -> None:
-        self._call("set", key, value)
-
-    def get(self, key: str) -> bytes:
-        return bytes(self._call("get", key))
-
-    def add(self, key: str, value: int) -> int:
-        return int(self._call("add", key, value))
-
-    def check(self, keys: list[str]) -> bool:
-        return bool(self._call("check", keys))
-
-    def wait(self, keys: list[str], *timeout: timedelta) -> None:
-        self._call("wait", keys, *timeout)
+    set = partialmethod(_call, "set")
+    get = partialmethod(_call, "get")
+    add = partialmethod(_call, "add")
+    check = partialmethod(_call, "check")
+    wait = partialmethod(_call, "wait")
 
 
 class Inbox:

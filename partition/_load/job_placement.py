@@ -191,6 +191,8 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
         return joined_fields(values)[inverse(np.concatenate([part.places for part in parts]))]
 
     def lengths(self) -> Lengths:
+        if not self.is_remote:  # an earlier release's, from one machine
+            return super().lengths()
         parts = [
             (rows, self._ask(holder, "lengths", own)) for holder, rows, own in self._stretches()
         ]

@@ -62,15 +62,22 @@ def run(main: Main, descriptors: list[int], parent: int) -> NoReturn:
         # A rank may answer these by finishing its step, and for that it needs its helper.
         for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
             signal.signal(signal.Signals[name], signal.SIG_IGN)
+        threading.excepthook = lambda failure: _fail()  # or it would live on, and not answer
         threading.Thread(target=_watch, args=[parent], daemon=True).start()
         allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(most, _MOST_FILES)), most))
         main(descriptors)
     except BaseException:
+        _fail()
+    os._exit(0)
+
+
+def _fail() -> NoReturn:
+    try:
         os.write(2, traceback.format_exc().encode())  # sys.stderr may hold the parent's text
     finally:
-        os._exit(0)
+        os._exit(1)
 
 
 def _watch(parent: int) -> None:

@@ -18,12 +18,12 @@ def end_with_parent() -> None:
     if parent is None:
         return
     # The signal needs no GIL, but waits for any process that the parent has forked since.
-    kill_at_close(parent.sentinel)
+    _kill_at_close(parent.sentinel)
     arguments = parent, os.getppid()
     threading.Thread(target=_watch, args=arguments, name="partition-orphan", daemon=True).start()
 
 
-def kill_at_close(pipe: int) -> None:
+def _kill_at_close(pipe: int) -> None:
     """Have Linux kill this process when the last writer closes a pipe that carries nothing."""
     if sys.platform == "linux":
         import fcntl
