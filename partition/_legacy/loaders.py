@@ -5,14 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from partition._legacy.stand_in import StandIn
-from partition._order.cursors import Batching
-from partition._order.row_map import RowMap
+from partition._order.cursors import Batching, RowMap
 from partition._order.sampler_cursor import SamplerCursor
 from partition._order.schedule_cursor import ScheduleCursor
 from partition._order.state import LoaderState
-from partition._serve.dataset import PreloadedDataset
 from partition._serve.loader import FoldLoader
-from partition._serve.row_maps import OwnRows, PreloadedRows, ViewRows, is_whole
+from partition._serve.row_maps import FixedRows, row_map_of
 from partition._serve.sampler import FoldSampler, cursor_of
 from partition._serve.schedules import Weights
 
@@ -31,6 +29,7 @@ NAMES: dict[str, Any] = {
     "_loading.sampler._Indices": StandIn,
     "_order.cursor.Cursor": StandIn,
     "_order.cursor.Pass": StandIn,
+    "_order.draws.WeightedSchedule": StandIn,
     "_serve.delivery.Delivery": StandIn,
     "_serve.ordering._Own": StandIn,
     "_serve.ordering._View": StandIn,
@@ -41,13 +40,15 @@ NAMES: dict[str, Any] = {
 
 
 def sampler_attributes(state: dict[str, Any]) -> dict[str, Any]:
-    dataset, seed = state["dataset"], state.pop("seed")
+    dataset = state["dataset"]
+    del state["seed"]
+    old = vars(state["_cursor"]) if "_cursor" in state else state
+    rows = _rows(dataset, old) if "holder" in old else row_map_of(dataset, old["shuffle"])
+    by_row = isinstance(rows, FixedRows) and rows.shuffle is not None
+    cursor = ScheduleCursor(rows, old.pop("shuffle"), old.pop("epoch"), by_row)
     if "_cursor" not in state:  # of the first release
-        cursor = ScheduleCursor(_rows(dataset, seed), state.pop("shuffle"), state.pop("epoch"))
         cursor.exchange = state.pop("_exchange")
     else:
-        old = vars(state["_cursor"])
-        cursor = ScheduleCursor(_rows(dataset, seed, old["shuffle"]), old["shuffle"], old["epoch"])
         cursor.exchange = old["exchange"]
         cursor.seed = old["seed"]
         cursor.facts = old["facts"]
@@ -57,27 +58,32 @@ def sampler_attributes(state: dict[str, Any]) -> dict[str, Any]:
         keywords = getattr(old["make_schedule"], "keywords", {})
         cursor.budget = keywords.get("budget")
         if "weights" in keywords:
-            given = keywords["weights"].args[-1]
-            by = "field" if isinstance(given, str | int) else "index"
-            cursor.weights = Weights(dataset, cursor.rows, given, by)
+            cursor.weights = Weights(dataset, keywords["weights"].args[-1])
     cursor.is_told_epochs = cursor.epoch != 0 and cursor.resume is None
     return state | {"_cursor": cursor}
 
 
-def _rows(dataset: Any, seed: int, shuffle: bool = True) -> RowMap:
-    if isinstance(dataset, PreloadedDataset):
-        return PreloadedRows(dataset)
-    return ViewRows(dataset, shuffle) if is_whole(dataset) else OwnRows(dataset, seed)
+def _rows(dataset: object, cursor: dict[str, Any]) -> RowMap:
+    """Ask nothing of the dataset, which is still empty if it holds its own sampler."""
+    holder: RowMap = cursor["holder"]
+    if not isinstance(holder, StandIn):
+        return holder
+    old = vars(holder)
+    is_view = "_dataset" not in old
+    rows = FixedRows(dataset, old["world"], old["seed"], cursor["shuffle"] if is_view else None)
+    rows.is_whole = is_view
+    rows.is_default = old.get("is_default", False)
+    rows.source = old.get("source")
+    return rows
 
 
 def _reached(current: StandIn | None, world_size: int) -> LoaderState | None:
     if current is None or not vars(current)["is_counted"]:
         return None
-    start: LoaderState
-    start, order, received = map(vars(current).__getitem__, ("start", "order", "received"))
-    if received < order.longest:
-        return start.after(world_size, received)
-    return LoaderState(start.epoch + 1, start.history, follows_end=True, seed=start.seed)
+    old = vars(current)
+    start: LoaderState = old["start"]
+    is_over = old["received"] >= old["order"].longest
+    return start.following if is_over else start.after(world_size, old["received"])
 
 
 def loader_attributes(state: dict[str, Any]) -> dict[str, Any]:
@@ -96,10 +102,9 @@ def loader_attributes(state: dict[str, Any]) -> dict[str, Any]:
     indices = sampler if batches is None else batches
     if isinstance(old, SamplerCursor):
         was = vars(old)
-        rows = _rows(state["dataset"], 0, shuffle=False)
+        rows = row_map_of(state["dataset"], shuffle=False)
         cursor = SamplerCursor(indices, was["_is_batched"], state["dataset"], rows)
         cursor.counted_epoch = was["_epoch"]
-        cursor.is_told = was["_is_set"]
         cursor.offset = was["_offset"]
         cursor.first = was["_first"]
         cursor.resume = was["resume"]

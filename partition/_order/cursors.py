@@ -1,5 +1,6 @@
 """What a loader asks of whatever orders its rows.
 
+    RowMap   which rows a dataset's indices stand for
     Cursor   knows the epoch, opens passes, and saves and loads the place in them
     Pass     one run through an epoch: hands out indices, and counts the batches received
     Run      the indices of a few batches
@@ -11,15 +12,45 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from partition._order.fold import Fold
+from partition._order.sharding import History
 from partition._order.shuffles import Index
+from partition._order.state import Json
 from partition._order.world import World
+from partition._system.pickles import Stored
 
-SeedSource = Callable[[dict[str, Any]], int | None]  # is given what names the rows
+SeedSource = Callable[[Json], int | None]  # is given what names the rows
 CUT_SHORT = "An earlier error or interrupt has lost batches of this pass. Begin another."
+
+
+class RowMap(Protocol):
+    """The rows that a cursor runs over. A PreloadedDataset's Placement is one."""
+
+    world: World
+    is_whole: bool  # whether a rank may visit any row, and not just its fold's
+    is_default: bool  # whether nobody chose the fold
+    seed: int  # the fold's first, whatever an exchange makes of it
+    source: str | None  # a digest of the data
+
+    @property
+    def fold(self) -> Fold: ...
+
+    @property
+    def generation(self) -> int | None:
+        """What changes with the rows, if they can change."""
+
+    def expect(self, generation: int | None) -> None:
+        """Raise unless the rows are still those of `generation`."""
+
+    def connect(self) -> None:
+        """Raise now if `follow` could not reach the other ranks later. Collective."""
+
+    def follow(self, history: History, seed: int) -> None:
+        """Become the fold at the end of `history`."""
 
 
 class Batching(NamedTuple):
@@ -36,7 +67,7 @@ class Run(NamedTuple):
     indices: Index
     cuts: Sequence[slice]
     fetched: Mapping[int, Any] = {}  # by dataset, the Block that came from other machines
-    keys: Sequence[Any] | None = None  # a sampler's batch as it came, if it is no good indices
+    keys: Sequence[object] | None = None  # a sampler's batch as it came, if it is no good indices
     error: Exception | None = None  # why it is not
 
 
@@ -94,57 +125,71 @@ class Pass(ABC):
             raise RuntimeError("With in_order=False a state can be saved only between epochs.")
 
 
-class Cursor(Protocol):
+class Cursor(Stored, ABC):
     """The one owner of a loader's epoch, and of how far that has come."""
 
-    is_own_order: bool  # then all ranks have one state, which any number of ranks can go on from
-    counts_from_zero: bool  # whether the epochs that it is told ignore a loaded state's
+    _packed: ClassVar[tuple[str, ...]] = ("current", "last", "counts_from_zero")
+    is_own_order = False  # then all ranks have one state, which any number of ranks can go on from
+    rows: RowMap
+    epoch: int
+    resume: object = None  # a state that is loaded, and not begun yet
+    last: Pass | None = None  # the pass that began last
+    current: Pass | None = None  # the same, unless an epoch or a state has been set since
+    counts_from_zero = False  # whether the epochs that it is told ignore a loaded state's
+    offset = 0  # from those to the true ones
 
     @property
-    def world(self) -> World: ...
+    def world(self) -> World:
+        return self.rows.world
 
     @property
-    def epoch(self) -> int: ...
+    def has_loaded_state(self) -> bool:
+        return self.resume is not None
 
     @property
-    def current(self) -> Pass | None:
-        """The pass that began last, unless an epoch or a state has been set since."""
-
-    @property
-    def last(self) -> Pass | None:
-        """The pass that began last."""
-
-    @property
-    def has_loaded_state(self) -> bool: ...
-
-    @property
+    @abstractmethod
     def resumes_inside(self) -> bool:
         """Whether the next pass goes on inside an epoch."""
 
     def suggest_seed(self, source: SeedSource) -> None:
         """Take a framework's seed, if the order needs one and nobody has chosen it."""
 
-    def identity(self) -> dict[str, Any]:
+    def batches_left(self) -> int | None:
+        """Return the most batches that any rank has in the next pass, if that is known."""
+        return None
+
+    @abstractmethod
+    def identity(self) -> Json:
         """Return what a state must have been saved with."""
 
+    @abstractmethod
     def set_epoch(self, epoch: int) -> None: ...
 
+    @abstractmethod
     def steps(self, batching: Batching) -> int:
         """Return the number of batches in a whole epoch."""
 
+    @abstractmethod
     def open(self, batching: Batching) -> Pass | None:
         """Return the pass that `iter()` stands for, if it can be known yet. It need never begin."""
 
+    @abstractmethod
     def begin(self, batching: Batching, opened: Pass | None = None) -> Pass:
         """Start a pass at its first batch: the opened one, unless that is out of date."""
 
+    @abstractmethod
     def skip(self, batches: int) -> None:
         """Make the next pass begin after that many batches of this epoch."""
 
-    def batches_left(self) -> int | None:
-        """Return the most batches that any rank has in the next pass, if that is known."""
-
-    def state_dict(self, pending: int = 0) -> dict[str, Any]:
+    @abstractmethod
+    def state_dict(self, pending: int = 0) -> Json:
         """Return where the caller is, as if the last `pending` batches had not been received."""
 
+    @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def _pack(self) -> dict[str, Any]:
+        return {}
+
+    def _unpack(self, values: dict[str, Any]) -> None:
+        self.current = None

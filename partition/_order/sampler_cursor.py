@@ -6,7 +6,7 @@ import contextlib
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,11 @@ import torch
 
 from partition._order import sampler_state
 from partition._order.checks import whole_number
-from partition._order.cursors import CUT_SHORT, Batching, Pass, Run, SeedSource
+from partition._order.cursors import CUT_SHORT, Batching, Cursor, Pass, RowMap, Run
 from partition._order.read_ahead import ReadAhead
-from partition._order.row_map import RowMap
 from partition._order.shuffles import Index
-from partition._order.state import VERSION, read_state
-from partition._order.world import World
+from partition._order.state import VERSION, Json, read_state
 from partition._system.generators import GeneratorStates, generators_kept
-from partition._system.pickles import Stored
 
 _DIGESTED = 16  # batches: enough to know an order again
 _MOST_HIDDEN = 64  # batches that are read ahead at a time
@@ -39,18 +36,18 @@ class SamplerPass(Pass):
         self._length = len(cursor.dataset)
         self._to_replay = [] if saved is None else saved["drawn"]
         self.own = sampler_state.own_state(cursor.sampler)
-        self.drawn: list[dict[str, Any]] = []  # global states, before iter() and the first next()
+        self.drawn: list[Json] = []  # global states, before iter() and the first next()
         self.digests = [0]
         self.read = 0
         self.is_read = self.is_over = False
         self.ahead: ReadAhead | None = None
-        self.earlier = cursor.last and cursor.last.ahead  # that of the pass before
+        self.earlier: ReadAhead | None = cursor.last.ahead if cursor.last else None
         self._waiting: deque[Run] = deque()
         self._indices = array("q")
         self._sizes = array("q")
         with self._noting_draws():
             self._batches = iter(cursor.sampler)
-        self.epoch_left = _epoch_of(self._sampler)  # a sampler may move its epoch on by itself
+        self.epoch_left = cursor.epoch  # a sampler may move its epoch on by itself
 
     @property
     def is_finished(self) -> bool:
@@ -69,12 +66,8 @@ class SamplerPass(Pass):
         self.drawn.append({name: state for name, state in before.items() if state != after[name]})
 
     def _read_first(self) -> None:
-        self._keeper = _keeper_of(self._sampler)
-        if (told := _epoch_of(self._sampler)) is not None and told != self.epoch_left:
-            self.epoch = told  # frameworks may call iter() before set_epoch()
         with self._noting_draws():
             self._read()
-        self.epoch_left = _epoch_of(self._sampler)
         if self.earlier is not None:
             self.earlier.require_nothing_lost()
         self.earlier = None
@@ -123,7 +116,7 @@ class SamplerPass(Pass):
         if self.ahead is not None:
             self.ahead.reveal(batches)
         if getattr(self._keeper, "epoch", None) is not epoch:
-            self.epoch_left = _epoch_of(self._sampler)
+            self.epoch_left = self._keeper.epoch
 
     def runs(self, rows: int) -> Iterator[Run]:
         while self._waiting or not self.is_read:
@@ -190,10 +183,6 @@ def _keeper_of(sampler: Any) -> Any:
     return next((part for part in parts if type(getattr(part, "epoch", None)) is int), None)
 
 
-def _epoch_of(sampler: Any) -> int | None:
-    return getattr(_keeper_of(sampler), "epoch", None)
-
-
 def _length(sampler: Any) -> int | None:
     try:
         return len(sampler)
@@ -201,40 +190,23 @@ def _length(sampler: Any) -> int | None:
         return None
 
 
-class SamplerCursor(Stored, stored_as="SamplerCursor"):
-    is_own_order = False
-    _SETTINGS = ("is_batched", "counted_epoch", "is_told", "offset", "first", "resume")
-    _packed = (*_SETTINGS, "current", "last", "counts_from_zero")
+class SamplerCursor(Cursor, stored_as="SamplerCursor"):
     current: SamplerPass | None = None
     last: SamplerPass | None = None
-    counts_from_zero = False
+    resume: Mapping[str, Any] | None = None
+    counted_epoch = 0  # for a sampler that has none
 
-    def __init__(
-        self, sampler: Iterable[Any], is_batched: bool, dataset: Any, rows: RowMap
-    ) -> None:
+    def __init__(self, sampler: Any, is_batched: bool, dataset: Sized, rows: RowMap) -> None:
         self.sampler = sampler
+        self.is_batched = is_batched
         self.dataset = dataset
         self.rows = rows
-        self.is_batched = is_batched
-        self.counted_epoch = 0  # for a sampler that has none
-        self.is_told = False  # whether set_epoch has been called since the last pass
-        self.offset = 0
         self.first = sampler_state.own_state(sampler)
-        self.resume: Mapping[str, Any] | None = None
 
     @property
-    def world(self) -> World:
-        return self.rows.world
-
-    @property
-    def epoch(self) -> int:
+    def epoch(self) -> int:  # type: ignore[override]
         """Frameworks call the sampler's own set_epoch, so that knows best."""
-        epoch = _epoch_of(self.sampler)
-        return self.counted_epoch if epoch is None else epoch
-
-    @property
-    def has_loaded_state(self) -> bool:
-        return self.resume is not None
+        return getattr(_keeper_of(self.sampler), "epoch", self.counted_epoch)
 
     @property
     def resumes_inside(self) -> bool:
@@ -243,18 +215,11 @@ class SamplerCursor(Stored, stored_as="SamplerCursor"):
         saved = self.resume["pass"]
         return bool(saved["batches"] and saved["epoch"] == self.epoch)
 
-    def suggest_seed(self, source: SeedSource) -> None:
-        """The sampler has its own."""
-
     def steps(self, batching: Batching) -> int:
-        return len(self.sampler)  # type: ignore[arg-type]
-
-    def batches_left(self) -> None:
-        return None
+        return len(self.sampler)
 
     def set_epoch(self, epoch: int) -> None:
         self.counted_epoch = whole_number("epoch", epoch)
-        self.is_told = True
         self.current = None
         for part in _with_epochs(self.sampler):
             part.set_epoch(epoch)
@@ -265,10 +230,11 @@ class SamplerCursor(Stored, stored_as="SamplerCursor"):
     def begin(self, batching: Batching, opened: Pass | None = None) -> SamplerPass:
         if self.resume is not None or not isinstance(opened, SamplerPass):
             return self._start()
-        if _epoch_of(self.sampler) is None:
-            opened.epoch = self.counted_epoch
+        # Frameworks may call iter() before set_epoch().
+        is_drawn = opened.read and _keeper_of(self.sampler) is not None
+        if opened.epoch_left != self.epoch and not is_drawn:
+            opened.epoch = opened.epoch_left = self.epoch
         self.current = self.last = opened
-        self.is_told = False
         return opened
 
     def _start(self) -> SamplerPass:
@@ -277,7 +243,7 @@ class SamplerCursor(Stored, stored_as="SamplerCursor"):
             if resume is not None:
                 self.offset = resume["epoch"] - self.epoch
             self.set_epoch(self.epoch + self.offset)
-        elif self.current is not None and self.current.is_over and not self.is_told:
+        elif self.current is not None and self.current.is_over:
             self.counted_epoch += 1
         epoch, started = self.epoch, None
         if resume is not None and epoch == resume["pass"]["epoch"]:
@@ -286,9 +252,8 @@ class SamplerCursor(Stored, stored_as="SamplerCursor"):
             self._replay(resume["pass"], goes_on=False)
         self._move_to(epoch)
         started = started or SamplerPass(self)
-        started.epoch_left = _epoch_of(self.sampler)
+        started.epoch_left = self.epoch
         self.current = self.last = started
-        self.is_told = False
         return started
 
     def _move_to(self, epoch: int) -> None:
@@ -334,19 +299,19 @@ class SamplerCursor(Stored, stored_as="SamplerCursor"):
         self._start().pass_over(batches)
         self.load_state_dict(self.state_dict())
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         rows = {"row count": len(self.dataset), "source": self.rows.source}
         return rows | {"sampler": "the user's own"}
 
-    def state_dict(self, pending: int = 0) -> dict[str, Any]:
+    def state_dict(self, pending: int = 0) -> Json:
         if self.resume is not None:
             return dict(self.resume)
         now = sampler_state.own_state(self.sampler)
-        saved: dict[str, Any] = {"epoch": self.epoch, "batches": 0, "is_over": False}
+        saved: Json = {"epoch": self.epoch, "batches": 0, "is_over": False}
         saved |= {"own": now, "drawn": [], "digest": 0}
         current = self.current
         # A framework that has set the sampler's epoch has left the pass.
-        if current is not None and current.epoch_left == _epoch_of(self.sampler):
+        if current is not None and current.epoch_left == self.epoch:
             count, is_over = current.received, current.is_finished
             if pending:
                 count, is_over = (count - pending) % (_length(self.sampler) or count + 1), False
@@ -377,12 +342,6 @@ class SamplerCursor(Stored, stored_as="SamplerCursor"):
                 )
             self.set_epoch(state["epoch"])
         self.resume = state if is_same_world else None
-
-    def _pack(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._SETTINGS}
-
-    def _unpack(self, values: dict[str, Any]) -> None:
-        vars(self).update(values)
 
     def _upgrade(self, state: Any) -> None:
         vars(self).update(state)  # for its loader to read

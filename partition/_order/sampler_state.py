@@ -12,27 +12,20 @@ import io
 import random
 import zlib
 from array import array
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
+
+from partition._order.state import Json
 
 _GLOBAL = {"torch": torch.default_generator, "numpy": np.random, "random": random}
 _DATA = ("data_source", "dataset")
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-class Variable(NamedTuple):
-    """Something in a sampler that a pass may change."""
-
-    name: str
-    get: Callable[[], Any]
-    set: Callable[[Any], None]
-
-
-def parts_of(sampler: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def parts_of(sampler: object, path: str = "") -> Iterator[tuple[str, Any]]:
     """Yield a sampler and those that it wraps."""
     yield path, sampler
     for name, held in list(getattr(sampler, "__dict__", {}).items()) if path.count(".") < 4 else ():
@@ -40,67 +33,25 @@ def parts_of(sampler: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from parts_of(held, f"{path}.{name}")
 
 
-def _attributes(sampler: Any) -> Iterator[tuple[Any, str, Any]]:
-    for _, part in parts_of(sampler):
+def attributes(sampler: object) -> Iterator[tuple[str, object, str, Any]]:
+    """Yield the attributes of a sampler and of those that it wraps: key, owner, name and value."""
+    for path, part in parts_of(sampler):
         for name, held in getattr(part, "__dict__", {}).items():
-            yield part, name, held
+            if name not in _DATA:
+                yield f"{path}.{name}", part, name, held
 
 
-def _is_own_generator(held: Any) -> bool:
+def is_own_generator(held: object) -> bool:
     return isinstance(held, _GENERATORS) and held is not torch.default_generator
 
 
-def variables(sampler: Any) -> list[Variable]:
-    """Return its numbers and generators, each once."""
-    found: dict[Any, Variable] = {}
-    for part, name, held in _attributes(sampler):
-        label = f"{type(part).__name__}.{name}"
-        if type(held) in (int, float, bool) and held == held:
-            ways = partial(vars(part).get, name), partial(vars(part).__setitem__, name)
-            found[id(part), name] = Variable(label, *ways)
-        elif isinstance(held, torch.Generator) and _is_own_generator(held):
-            found[id(held)] = Variable(label, partial(_bytes_of, held), partial(_set_bytes, held))
-        elif _is_own_generator(held):
-            found[id(held)] = Variable(label, partial(_get, held), partial(_set, held))
-    return list(found.values())
+def seeds(sampler: object) -> dict[str, int]:
+    own = ((key, held) for key, _, _, held in attributes(sampler))
+    generators = [("torch", torch.default_generator), *own]
+    return {key: g.initial_seed() for key, g in generators if isinstance(g, torch.Generator)}
 
 
-def orderings(sampler: Any) -> list[Variable]:
-    """Return the indices that it may shuffle in place."""
-    return [
-        Variable(name, partial(_as_indices, held), partial(_set_indices, held))
-        for _, name, held in _attributes(sampler)
-        if name not in _DATA and _as_indices(held) is not None
-    ]
-
-
-def iterators(sampler: Any) -> list[Iterator[Any]]:
-    """Return the iterators in it that cannot start again."""
-    return [
-        held
-        for held in (sampler, *(held for _, _, held in _attributes(sampler)))
-        if isinstance(held, Iterator) and type(held).__module__ in ("builtins", "itertools")
-    ]
-
-
-def seeds(sampler: Any) -> dict[str, int]:
-    found = {"torch": torch.initial_seed()}
-    for path, part in parts_of(sampler):
-        for name, held in getattr(part, "__dict__", {}).items():
-            if isinstance(held, torch.Generator):
-                found[f"{path}.{name}"] = held.initial_seed()
-    return found
-
-
-def _bytes_of(generator: torch.Generator) -> bytes:
-    return generator.get_state().numpy().tobytes()
-
-
-def _set_bytes(generator: torch.Generator, state: bytes) -> None:
-    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-
-def _set_indices(held: Any, indices: bytes | None) -> None:
+def set_indices(held: Any, indices: bytes | None) -> None:
     held[:] = np.frombuffer(indices or b"", np.int64).tolist()
 
 
@@ -112,25 +63,31 @@ def _data(text: str) -> bytes:
     return zlib.decompress(base64.b64decode(text))
 
 
-def _get(holder: Any) -> Any:
-    if isinstance(holder, torch.Generator):
-        return _text(_bytes_of(holder))
-    if isinstance(holder, np.random.Generator):
-        return _plain(holder.bit_generator.state)
-    return _plain(
-        holder.getstate() if hasattr(holder, "getstate") else holder.get_state(legacy=False)
-    )
+def state_of(generator: Any) -> Any:
+    """Return the state of any kind of generator, as bytes or JSON values."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return _plain(generator.bit_generator.state)
+    is_pythons = hasattr(generator, "getstate")
+    return _plain(generator.getstate() if is_pythons else generator.get_state(legacy=False))
 
 
-def _set(holder: Any, state: Any) -> None:
-    if isinstance(holder, torch.Generator):
-        _set_bytes(holder, _data(state))
-    elif isinstance(holder, np.random.Generator):
-        holder.bit_generator.state = state
-    elif hasattr(holder, "setstate"):
-        holder.setstate((state[0], tuple(state[1]), state[2]))
+def _json_state_of(generator: object) -> Any:
+    state = state_of(generator)
+    return _text(state) if isinstance(state, bytes) else state
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        data = _data(state) if isinstance(state, str) else state
+        generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate((state[0], tuple(state[1]), state[2]))
     else:
-        holder.set_state(state)
+        generator.set_state(state)
 
 
 def _plain(value: Any) -> Any:
@@ -141,16 +98,16 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def global_states() -> dict[str, Any]:
-    return {name: _get(holder) for name, holder in _GLOBAL.items()}
+def global_states() -> Json:
+    return {name: _json_state_of(each) for name, each in _GLOBAL.items()}
 
 
 def set_globals(states: Mapping[str, Any]) -> None:
     for name, state in states.items():
-        _set(_GLOBAL[name], state)
+        set_state(_GLOBAL[name], state)
 
 
-def _as_indices(held: Any) -> bytes | None:
+def as_indices(held: Any) -> bytes | None:
     """Return the bytes of a flat list or array of integers."""
     if type(held) is list and held and isinstance(held[0], int | np.integer):
         with contextlib.suppress(TypeError, OverflowError):
@@ -159,18 +116,16 @@ def _as_indices(held: Any) -> bytes | None:
     return held.astype(np.int64).tobytes() if is_flat else None
 
 
-def _are_same_indices(one: Any, other: Any) -> bool:
+def _are_same_indices(one: object, other: object) -> bool:
     if not isinstance(one, bytes) or not isinstance(other, bytes):
         return False
     ours, theirs = (np.sort(np.frombuffer(each, np.int64)) for each in (one, other))
     return np.array_equal(ours, theirs)
 
 
-def what_moves(
-    first: Mapping[str, Any], then: Mapping[str, Any], now: Mapping[str, Any], has_epochs: bool
-) -> dict[str, Any]:
+def what_moves(first: Json, then: Json, now: Json, has_epochs: bool) -> Json:
     """Return what changes of the state `then`. The rest, such as a rank, is each process's own."""
-    found = {}
+    found: Json = {}
     for key, held in then.items():
         if first.get(key) == held == now.get(key) or (has_epochs and key.endswith(".epoch")):
             continue
@@ -183,49 +138,51 @@ def what_moves(
 
 def _reorder(held: Any, text: str) -> None:
     saved = _data(text)
-    if not _are_same_indices(saved, _as_indices(held)):
+    if not _are_same_indices(saved, as_indices(held)):
         raise ValueError(
             "The state was saved by a sampler that holds other indices than this one. Save a "
             "state on each rank, and build the sampler as before."
         )
-    _set_indices(held, saved)
+    set_indices(held, saved)
 
 
-def own_state(sampler: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def own_state(sampler: object) -> Json:
+    """Return JSON values, and bytes for the indices that it holds."""
+    found: Json = {}
     for path, part in parts_of(sampler):
         if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
             torch.save(part.state_dict(), stream := io.BytesIO())
             found[f"{path}()"] = base64.b64encode(stream.getvalue()).decode()
-        for name, held in getattr(part, "__dict__", {}).items():
-            if _is_own_generator(held):
-                found[f"{path}.{name}"] = _get(held)
-            elif type(held) is int:
-                found[f"{path}.{name}"] = held
-            elif name not in _DATA and (indices := _as_indices(held)) is not None:
-                found[f"{path}.{name}"] = indices
+    for key, _, _, held in attributes(sampler):
+        if is_own_generator(held):
+            found[key] = _json_state_of(held)
+        elif type(held) is int:
+            found[key] = held
+        elif (indices := as_indices(held)) is not None:
+            found[key] = indices
     return found
 
 
-def restore(sampler: Any, saved: Mapping[str, Any]) -> None:
+def restore(sampler: object, saved: Mapping[str, Any]) -> None:
     for path, part in parts_of(sampler):
         if f"{path}()" in saved:
-            part.load_state_dict(
-                torch.load(io.BytesIO(base64.b64decode(saved[f"{path}()"])), weights_only=True)
-            )
-        for owner, _, name in (key.rpartition(".") for key in saved if not key.endswith("()")):
-            state = saved[f"{owner}.{name}"]
-            if owner == path and type(state) is int:
+            stream = io.BytesIO(base64.b64decode(saved[f"{path}()"]))
+            part.load_state_dict(torch.load(stream, weights_only=True))
+        for key, state in saved.items():
+            owner, _, name = key.rpartition(".")
+            if owner != path or key.endswith("()"):
+                continue
+            if type(state) is int:
                 setattr(part, name, state)
-            elif owner == path and isinstance(state, dict) and "indices" in state:
+            elif isinstance(state, dict) and "indices" in state:
                 _reorder(getattr(part, name, None), state["indices"])
-            elif owner == path:
+            else:
                 if not isinstance(getattr(part, name, None), _GENERATORS):  # made on first use
                     setattr(part, name, _generator_for(state))
-                _set(getattr(part, name), state)
+                set_state(getattr(part, name), state)
 
 
-def _generator_for(state: Any) -> Any:
+def _generator_for(state: object) -> object:
     if not isinstance(state, dict):
         return torch.Generator() if isinstance(state, str) else random.Random()
     if "gauss" in state:

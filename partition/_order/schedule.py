@@ -7,16 +7,19 @@ the dataset's indices.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from partition._order.sharding import Assignment, Sharding
-from partition._order.shuffles import Index, index_type, keyed_permutation
+from partition._order.shuffles import CHUNK, Index, index_type, keyed_generator, keyed_permutation
 from partition._order.state import LoaderState
+
+Floats = NDArray[np.float64]
 
 
 class Order(NamedTuple):
@@ -91,7 +94,7 @@ def _visits(
     length = sharding.length(rank)
     if state.mixed:
         return keyed_permutation(length, "epoch", state.seed_over(sharding), state.epoch, rank)
-    places = np.arange(length, dtype=index_type(length))
+    places: Index = np.arange(length, dtype=index_type(length))
     if state.ascending:
         items = sharding.items(assignment or sharding.assign(state.history), rank)
         real = sharding.real(rank)
@@ -110,3 +113,42 @@ def _unseen(
             is_real = places < sharding.real(rank)
             places = places[is_real & ~seen[sharding.items(assignment, rank)[places]]]
         yield places
+
+
+@dataclass(frozen=True)
+class WeightedSchedule(Schedule):
+    """Over a whole dataset there is one series of draws, dealt by stride. A fold has its own."""
+
+    weights: Callable[[], Floats]  # for each place, now: an exchange changes them
+
+    def at(self, state: LoaderState) -> Order:
+        world, seed = self.sharding.world_size, state.seed_over(self.sharding)
+        earlier, done = state.split(world)
+        first = sum(size * samples for size, samples in earlier)
+        rest = replace(self.sharding, total=max(0, self.sharding.count - first), rows=None)
+        key = [seed, state.epoch]
+        if self.is_whole:
+            turns = range(first + self.rank, first + rest.dealt, world)
+        else:
+            turns = range(rest.length(self.rank))
+            key += [world, self.rank, first]
+        weights = self.weights()
+        indices = draw(weights, turns[done:] if len(weights) else range(0), *key)
+        return Order(indices, max(0, rest.length(0) - done))
+
+
+def draw(weights: Floats, turns: range, *key: int | str) -> Index:
+    """Return the draws at these turns of the endless series that `key` names."""
+    drawn, done = np.empty(len(turns), index_type(len(weights))), 0
+    if not turns:
+        return drawn
+    edges, generator = np.cumsum(weights / weights.max()), keyed_generator("draws", *key)
+    last = np.searchsorted(edges, edges[-1])  # rounding must not reach a last weight of 0
+    for first in range(0, turns[-1] + 1, CHUNK):
+        numbers = torch.rand(CHUNK, dtype=torch.float64, generator=generator, device="cpu").numpy()
+        own = numbers[turns[done] - first :: turns.step][: len(turns) - done]
+        drawn[done : done + len(own)] = np.searchsorted(edges, own * edges[-1], "right").clip(
+            0, last
+        )
+        done += len(own)
+    return drawn

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import astuple, replace
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from partition._order.checks import whole_number
-from partition._order.cursors import CUT_SHORT, Batching, Pass, Run, SeedSource
-from partition._order.draws import Floats, WeightedSchedule
+from partition._order.cursors import CUT_SHORT, Batching, Cursor, Pass, RowMap, Run, SeedSource
 from partition._order.fold import Fold, spec_of
-from partition._order.row_map import RowMap
-from partition._order.schedule import Order, Schedule
+from partition._order.schedule import Floats, Order, Schedule, WeightedSchedule
 from partition._order.sharding import Exchange, History, Sharding
 from partition._order.shuffles import Index
-from partition._order.state import LoaderState
+from partition._order.state import Json, LoaderState
 from partition._order.tokens import TokenBudget, TokenSchedule
 from partition._order.world import World
 from partition._system.pages import trim_heap
-from partition._system.pickles import Stored
 
 
 @lru_cache(maxsize=8)
@@ -93,12 +90,6 @@ class SchedulePass(Pass):
             edges = np.minimum(np.arange(steps + 1) * self.unit, len(indices))
         return indices[: edges[steps]], np.diff(edges[: steps + 1])
 
-    @property
-    def following(self) -> LoaderState:
-        """The start of the next epoch."""
-        start = self.start
-        return LoaderState(start.epoch + 1, start.history, follows_end=True, seed=start.seed)
-
     def count(self, pending: int = 0) -> int:
         """Return how far it had come that many batches ago, if need be in an equal pass before."""
         if pending:
@@ -108,44 +99,31 @@ class SchedulePass(Pass):
         return min(self.received * self.unit, self.order.longest)
 
 
-class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
+class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
+    """`by_row` is for a dataset with no fold, whose indices are the rows that are dealt."""
+
+    _packed = (*Cursor._packed, "budget", "batching", "resume", "reached", "_steps", "_positions")
     is_own_order = True
-    _SETTINGS = ("shuffle", "exchange", "epoch", "is_told_epochs", "seed", "facts", "offset")
-    _packed = (
-        *_SETTINGS,
-        *("budget", "batching", "counts_from_zero", "resume", "reached", "current", "last"),
-        *("_has_asked_seed", "_has_repeated_end", "_steps"),
-    )
+    current: SchedulePass | None = None
+    last: SchedulePass | None = None
+    resume: LoaderState | None = None
+    reached: LoaderState | None = None  # by the pass during which it was pickled
+    batching = Batching()  # its loader's
+    exchange = 0.0
+    seed: int | None = None
+    weights: Callable[[ScheduleCursor], Floats] | None = None  # of the places, as they are now
+    budget: TokenBudget | None = None
+    is_told_epochs = False  # until it is, each finished pass begins the next
+    has_asked_seed = has_repeated_end = False
+    _steps: tuple[object, int] = None, 0
+    _positions: tuple[Fold | None, Index | None] = None, None
 
-    def __init__(self, rows: RowMap, shuffle: bool, epoch: int) -> None:
+    def __init__(self, rows: RowMap, shuffle: bool, epoch: int, by_row: bool = False) -> None:
         self.rows = rows
-        self.weights: Callable[[], Floats] | None = None  # of the places, which an exchange changes
         self.shuffle = shuffle
-        self.exchange = 0.0
         self.epoch = epoch
-        self.is_told_epochs = False  # until it is, each finished pass begins the next
-        self.seed: int | None = None
-        self.facts: dict[str, Any] = {}  # what else the order follows from
-        self.offset = 0  # from the epochs that it is told to the true ones
-        self.budget: TokenBudget | None = None
-        self.batching = Batching()  # its loader's
-        self.resume: LoaderState | None = None  # loaded, and not begun yet
-        self.reached: LoaderState | None = None  # by the pass during which it was pickled
-        self._forget_passes()
-
-    def _forget_passes(self) -> None:
-        self.current: SchedulePass | None = None
-        self.last: SchedulePass | None = None
-        self.counts_from_zero = self._has_asked_seed = self._has_repeated_end = False
-        self._steps: tuple[object, int] = None, 0
-
-    @property
-    def world(self) -> World:
-        return self.rows.world
-
-    @property
-    def has_loaded_state(self) -> bool:
-        return self.resume is not None
+        self.by_row = by_row
+        self.facts: Json = {}  # what else the order follows from
 
     @property
     def resumes_inside(self) -> bool:
@@ -157,17 +135,24 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
 
     def suggest_seed(self, source: SeedSource) -> None:
         is_wanted = self.seed is None and self.rows.is_default and self._is_shuffled
-        if is_wanted and not self._has_asked_seed:
-            self._has_asked_seed = True
+        if is_wanted and not self.has_asked_seed:
+            self.has_asked_seed = True
             self.seed = source(self.sharding.identity)
 
     @property
+    def _is_sorted(self) -> bool:
+        """Whether the dataset shows in the source's order a fold that is dealt shuffled."""
+        spec = spec_of(self.rows.fold)
+        is_own_whole = self.rows.is_whole and self.rows.is_default and not self.by_row
+        return spec.ascending or (is_own_whole and not spec.sharding.shuffle)
+
+    @property
     def _dealing(self) -> Sharding:
-        """How the rows are dealt under the fold's seed, whichever order a dataset shows them in."""
+        """How the rows are dealt under the fold's seed."""
         sharding = spec_of(self.rows.fold).sharding
-        if self.rows.is_sorted and not sharding.shuffle:
-            return replace(sharding, shuffle=True)
-        return sharding
+        return (
+            sharding if sharding.shuffle or not self._is_sorted else replace(sharding, shuffle=True)
+        )
 
     @property
     def sharding(self) -> Sharding:
@@ -185,14 +170,34 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
         if self.budget is not None:
             return TokenSchedule(sharding, self.world.rank, is_whole, self.budget)
         if self.weights is not None:
-            return WeightedSchedule(sharding, self.world.rank, is_whole, self.weights)
+            return WeightedSchedule(
+                sharding, self.world.rank, is_whole, partial(self.weights, self)
+            )
         return Schedule(sharding, self.world.rank, is_whole)
 
-    def identity(self) -> dict[str, Any]:
+    @property
+    def _places(self) -> int:
+        fold = self.rows.fold
+        return spec_of(fold).sharding.count if self.rows.is_whole else len(fold.indices)
+
+    def indices(self, places: Index | None = None) -> Index:
+        """Return the dataset's indices for a schedule's places, by default for all of them."""
+        fold = self.rows.fold
+        places = np.arange(self._places) if places is None else places
+        if self.rows.is_whole:
+            return places
+        if self._positions[0] is not fold:
+            self._positions = (
+                fold,
+                fold.indices if self.by_row else spec_of(fold).sampler_positions(),
+            )
+        return places if self._positions[1] is None else self._positions[1].take(places)
+
+    def identity(self) -> Json:
         rows = {"seed": self.rows.seed, "source": self.rows.source}
         return self._dealing.identity | rows | self.facts
 
-    def common_facts(self) -> tuple[World, dict[str, Any], int | None]:
+    def common_facts(self) -> tuple[World, Json, int | None]:
         """Return which ranks must agree on what for the next pass, and on which epoch if any."""
         spec = spec_of(self.rows.fold)
         facts = self.identity() | {"content": spec.content}
@@ -222,7 +227,7 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
         self.epoch = epoch
         self.is_told_epochs = True
         self.current = self.reached = None
-        self._has_repeated_end = False
+        self.has_repeated_end = False
         if not self._repeats_end:
             self._settle()
         if self.exchange:
@@ -240,7 +245,7 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
     def _repeats_end(self) -> bool:
         """Whether this is the epoch at whose end the loaded state was saved."""
         resume = self.resume
-        if resume is None or self._has_repeated_end:
+        if resume is None or self.has_repeated_end:
             return False
         return resume.follows_end and self.epoch == resume.epoch - 1
 
@@ -271,7 +276,7 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
         history = self._history_at(epoch) if self.exchange else spec.history
         state = LoaderState(epoch, history, seed=seed)
         if not self.shuffle:
-            return replace(state, ascending=self.rows.is_sorted and not self.exchange)
+            return replace(state, ascending=self._is_sorted and not self.exchange)
         # A fold's own order serves for the one epoch and seed that it was shuffled for.
         is_dealt = epoch == history[-1].epoch and sharding.seed == spec.sharding.seed
         is_dealt = is_dealt or self.exchange > 0
@@ -286,8 +291,8 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
             order = schedule.at(replace(start, ascending=False))  # which spares sorting twice
         else:
             order = schedule.at(start)
-            order = order._replace(indices=self.rows.indices(order.indices))
-        if self.rows.length > 1 << 18:
+            order = order._replace(indices=self.indices(order.indices))
+        if self._places > 1 << 18:
             trim_heap()  # the order of all ranks was needed for a moment
         return SchedulePass(start, order, batching, self.rows.fold)
 
@@ -302,7 +307,7 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
 
     def begin(self, batching: Batching, opened: Pass | None = None) -> SchedulePass:
         if self.resume is not None and self._repeats_end:
-            self._has_repeated_end = True
+            self.has_repeated_end = True
             nothing = Order(np.empty(0, np.int64), 0)
             return SchedulePass(self.resume, nothing, batching, self.rows.fold)
         self.epoch = self._next_epoch
@@ -350,22 +355,17 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
             return self.resume or self.reached or self._fresh(self.epoch)
         return current.start.after(self.world.size, current.count(pending))
 
-    def _state(self, pending: int = 0) -> LoaderState:
-        current = self.current
-        if current is not None:
+    def state_dict(self, pending: int = 0) -> Json:
+        if (current := self.current) is not None:
             if not current.is_counted:
                 raise RuntimeError(
                     "The loader has not counted these batches: they came from a batch_sampler=, or "
-                    "from another loader over its sampler. Pass batch_size=, and iterate this "
-                    "loader."
+                    "from another loader over its sampler. Pass batch_size=, and iterate this one."
                 )
             if current.count(pending) == current.order.longest:
-                return current.following
+                return current.start.following.to_json(self.identity())
             current.require_countable()
-        return self.position(current, pending)
-
-    def state_dict(self, pending: int = 0) -> dict[str, Any]:
-        return self._state(pending).to_json(self.identity())
+        return self.position(current, pending).to_json(self.identity())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.load(LoaderState.from_json(state, self.identity()))
@@ -375,25 +375,23 @@ class ScheduleCursor(Stored, stored_as="ScheduleCursor"):
         self.epoch = state.epoch
         self.seed = self.rows.seed if state.seed is None else state.seed
         self.current = self.reached = None
-        self._has_repeated_end = False
+        self.has_repeated_end = False
 
     def _pack(self) -> dict[str, Any]:
         current, reached = self.current, self.reached
         if current is not None and current.is_finished:
-            reached = current.following
+            reached = current.start.following
         elif current is not None and current.is_counted and current.is_ordered:
             reached = self.position(current)
-        return {name: getattr(self, name) for name in self._SETTINGS} | {
+        return {
             "batching": tuple(self.batching),
-            "budget": self.budget and self.budget.as_tuple(),
+            "budget": self.budget and astuple(self.budget),
             "resume": self.resume and self.resume.to_json({}),
             "reached": reached and reached.to_json({}),
         }
 
     def _unpack(self, values: dict[str, Any]) -> None:
-        vars(self).update({name: values[name] for name in self._SETTINGS})
         self.batching = Batching(*values["batching"])
         self.budget = values["budget"] and TokenBudget(*values["budget"])
         self.resume = values["resume"] and LoaderState.from_json(values["resume"], {})
         self.reached = values["reached"] and LoaderState.from_json(values["reached"], {})
-        self._forget_passes()

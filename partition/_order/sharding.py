@@ -100,13 +100,6 @@ class Sharding:
             "stratify": None if self.classes is None else digest(self.classes),
         }
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Cache keys hold these names.
-        state = {"facts" if name == "identity" else name: held for name, held in vars(self).items()}
-        if self.rows is not None and len(self.rows) <= 8 * CHUNK:
-            state["rows"] = self.row_numbers(np.arange(self.count))
-        return state
-
     def advance(self, history: History, epoch: int, fraction: float) -> History:
         """Return the history at `epoch` of a run that exchanges `fraction` before every epoch."""
         past = tuple(step for step in history if step.epoch <= epoch)

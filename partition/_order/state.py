@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from partition._order.sharding import Exchange, History, Sharding
 
 VERSION = 1
+Json = dict[str, Any]
 
 
 class Consumed(NamedTuple):
@@ -32,6 +33,11 @@ class LoaderState:
     def seed_over(self, sharding: Sharding) -> int:
         return sharding.seed if self.seed is None else self.seed
 
+    @property
+    def following(self) -> LoaderState:
+        """The start of the next epoch, once this one has ended."""
+        return LoaderState(self.epoch + 1, self.history, follows_end=True, seed=self.seed)
+
     def dealt_by(self, sharding: Sharding) -> LoaderState:
         """Return it for a world that deals its own folds, unless trades must be replayed."""
         if len(self.history) > 1:
@@ -50,7 +56,7 @@ class LoaderState:
             return self.consumed[:-1], self.consumed[-1].samples
         return self.consumed, 0
 
-    def to_json(self, identity: Mapping[str, Any]) -> dict[str, Any]:
+    def to_json(self, identity: Mapping[str, Any]) -> Json:
         """Return plain JSON values. Trades in consecutive epochs are written as one run."""
         runs: list[list[Any]] = []
         for epoch, fraction, world_size in self.history:
@@ -83,18 +89,10 @@ class LoaderState:
                 for epoch in range(first, last + 1)
             )
             legs = tuple(Consumed(*leg) for leg in state["legs"])
-            found = cls(
-                state["epoch"],
-                history,
-                legs,
-                state["mixed"],
-                state["follows_end"],
-                state.get("seed"),
-                state.get("ascending", False),
-            )
             if not history or any(leg.world_size < 1 or leg.samples < 0 for leg in legs):
                 raise TypeError("impossible counts")
-        return found
+            found = cls(state["epoch"], history, legs, state["mixed"], state["follows_end"])
+        return replace(found, seed=state.get("seed"), ascending=state.get("ascending", False))
 
 
 @contextmanager

@@ -11,13 +11,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from partition._order.draws import Floats, draw
-from partition._order.schedule import Order, Schedule
+from partition._order.schedule import Floats, Order, Schedule, draw
 from partition._order.sharding import Sharding
 from partition._order.shuffles import Index, chunks, keyed_permutation
 from partition._order.state import LoaderState
@@ -52,9 +51,6 @@ class TokenBudget:
     max_rows: int | None
     weights: Floats | None
     rows_change: bool  # from epoch to epoch, on a rank
-
-    def as_tuple(self) -> tuple[Any, ...]:
-        return self.lengths, self.max_tokens, self.max_rows, self.weights, self.rows_change
 
     @cached_property
     def _tops(self) -> Index:

@@ -12,10 +12,11 @@ import numpy as np
 from torch._utils import ExceptionWrapper
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
+from partition._load.job_placement import JobPlacement
 from partition._order.cursors import Run
 from partition._serve.dataset import transform_of
-from partition._serve.parts import Parts
-from partition._store.batches import batches
+from partition._serve.parts import Part, Parts
+from partition._store.batches import gathered
 from partition._store.block import Block
 from partition._store.collate import Place, collate, collates_as_usual
 from partition._store.schema import interleave
@@ -32,7 +33,7 @@ class Failure:
         if (worker := get_worker_info()) is not None:
             where = f"in DataLoader worker process {worker.id}"
             caught = type(error), error, error.__traceback__
-            self._errors = [ExceptionWrapper(caught, where)]  # type: ignore[no-untyped-call]
+            self._errors = [ExceptionWrapper(caught, where)]
 
     def reraise(self) -> None:
         """Raise it so that no frame keeps it, or its traceback would keep the workers alive."""
@@ -61,7 +62,8 @@ class Batcher(Dataset[Any]):
         self._pad = pad
         self._is_pad_checked = not isinstance(pad, Mapping)
         self.is_padded = pad is not None
-        self._is_batched, self._batch_transform = is_batched, batch_transform
+        self._is_batched = is_batched
+        self._batch_transform = batch_transform
         is_default = collate_fn is default_collate
         self._collate = partial(collate, place=Place(pad)) if is_default else collate_fn
         is_plain = self.parts.is_stored and all(
@@ -69,11 +71,11 @@ class Batcher(Dataset[Any]):
         )
         self.is_gathered = is_plain and is_default and is_batched and collates_as_usual()
         self.is_pure = self.is_gathered and batch_transform is None  # so it draws no random number
-        self.placements = [placement for placement in self.parts.placements if placement]
-        self.remote: list[Any] = [each for each in self.placements if each.is_remote]
+        self.placements = list(self.parts.placements.values())
+        self.remote = [p for p in self.placements if isinstance(p, JobPlacement) and p.is_remote]
         if self.is_gathered and any(each.store.holds_only_none for each in self.placements):
             raise TypeError("Every sample is None, which makes no batch. Does load lack a return?")
-        is_local = self.is_gathered and self.parts.is_chain and not self.placements[0].is_remote
+        is_local = self.is_gathered and len(self.placements) == 1 and not self.remote
         self._local = self.placements[0] if is_local else None
         self.row_bytes = max([1.0, *(placement.row_bytes for placement in self.placements)])
 
@@ -83,19 +85,17 @@ class Batcher(Dataset[Any]):
 
     def rows_at_once(self) -> int:
         """Return how many rows to take together, if their batches are made as they are used."""
-        if self.is_gathered and self.is_padded and len(self.placements) == 1:
-            store, is_here = self.placements[0].store, not self.placements[0].is_remote
-            if is_here and store.array_bytes:  # these are copied a batch at a time
-                copied = (store.nbytes - store.array_bytes) / store.nbytes
-                return self.rows_in(int(_AT_ONCE_BYTES / copied))
+        if self.is_padded and self._local and (store := self._local.store).array_bytes:
+            copied = 1 - store.array_bytes / store.nbytes  # the arrays go a batch at a time
+            return self.rows_in(int(_AT_ONCE_BYTES / copied))
         return self.rows_in(_AT_ONCE_BYTES)
 
-    def __getitem__(self, run: Run) -> list[Any]:
+    def __getitem__(self, run: Run) -> list[object]:
         return list(self.outcomes(run))
 
     def outcomes(
         self, run: Run, caught: tuple[type[BaseException], ...] = (Exception,)
-    ) -> Iterator[Any]:
+    ) -> Iterator[object]:
         """Yield each batch of a run, or its Failure."""
         together = None
         if len(run.cuts) > 1:
@@ -125,24 +125,23 @@ class Batcher(Dataset[Any]):
         indices = run.indices[cut]
         return Run(indices, [slice(0, len(indices))], fetched)
 
-    def _batches(self, run: Run) -> Iterator[Any]:
+    def _batches(self, run: Run) -> Iterator[object]:
         if run.error is not None and (error := self.refusal(run)):
             raise error
-        made: Iterator[Any]
+        made: Iterator[object]
         if len(run.cuts) == 1 and self._local and (gather := self._local.store.gather):
-            made = iter([gather(self.parts.in_dataset(run.indices))])
+            made = iter([gather(self.parts.lookup(run.indices))])
         elif self.is_gathered:
-            made = batches(self._gather(run), run.cuts, self._pad)
+            made = gathered(self._gather(run), run.cuts, Place(self._pad))
         else:
             is_stored = self.parts.is_stored and run.keys is None
             parts = self._stored(run) if is_stored else self._own(run)
             made = (self._collate(part if self._is_batched else part[0]) for part in parts)
         if not self._is_pad_checked:
             made = map(self._with_padded_fields, made)
-        # Not map(), which would take a StopIteration of the user's for the end of the run.
-        return made if self._batch_transform is None else (self._batch_transform(b) for b in made)
+        return made if self._batch_transform is None else _each(self._batch_transform, made)
 
-    def _with_padded_fields(self, batch: Any) -> Any:
+    def _with_padded_fields(self, batch: object) -> object:
         """Raise if `pad=` names a field that the first batch lacks."""
         if not self._is_pad_checked:
             if isinstance(batch, list):
@@ -157,52 +156,48 @@ class Batcher(Dataset[Any]):
             self._is_pad_checked = True
         return batch
 
-    def _blocks(self, run: Run) -> list[tuple[int, Any, Block]]:
-        placements: Any = self.parts.placements
-        return [
-            (
-                number,
-                which,
-                run.fetched[number] if number in run.fetched else placements[number].take(own),
-            )
-            for number, which, own in self.parts.locate(run.indices)
-        ]
+    def _blocks(self, run: Run) -> Iterator[tuple[Part, Block]]:
+        for part in self.parts.locate(run.indices):
+            block = run.fetched.get(part.number)
+            if block is None:
+                block = self.parts.placements[part.number].take(part.indices)
+            yield part, block
 
     def _gather(self, run: Run) -> Block:
-        blocks = self._blocks(run)
-        if isinstance(blocks[0][1], slice):
-            return blocks[0][2]
-        return interleave([block.pack() for *_, block in blocks], [which for _, which, _ in blocks])
+        parts, blocks = zip(*self._blocks(run), strict=True)
+        if len(blocks) == 1:
+            whole: Block = blocks[0]
+            return whole
+        return interleave([block.pack() for block in blocks], [part.which for part in parts])
 
     def _stored(self, run: Run) -> Iterator[list[Any]]:
         """Gather once, and hand out rows. Each transform runs when its batch is asked for."""
-        blocks, transforms = self._blocks(run), list(map(transform_of, self.parts.datasets))
-        if isinstance(blocks[0][1], slice):
-            samples, transform = blocks[0][2].hand_out(), transforms[blocks[0][0]]
-            for cut in run.cuts:
-                own = islice(samples, cut.stop - cut.start)
-                yield list(own) if transform is None else [transform(sample) for sample in own]
-            return
-        pairs: list[Any] = [None] * len(run.indices)
-        for number, which, block in blocks:
-            for place, sample in zip(which.tolist(), block.samples(), strict=True):
-                pairs[place] = transforms[number], sample
+        numbers, streams = np.empty(len(run.indices), int), {}
+        for part, block in self._blocks(run):
+            samples, transform = block.hand_out(), transform_of(self.parts.datasets[part.number])
+            streams[part.number] = samples if transform is None else _each(transform, samples)
+            numbers[part.which] = part.number
         for cut in run.cuts:
-            yield [
-                sample if transform is None else transform(sample)
-                for transform, sample in pairs[cut]
-            ]
+            if len(streams) == 1:
+                yield list(islice(streams[numbers[0]], cut.stop - cut.start))
+            else:
+                yield [next(streams[number]) for number in numbers[cut].tolist()]
 
-    def _own(self, run: Run) -> Iterator[Any]:
-        dataset, placements = self.dataset, list[Any](self.parts.placements)
+    def _own(self, run: Run) -> Iterator[list[Any]]:
+        """Have the dataset's own code make the samples, with other machines' rows at hand."""
+        dataset = self.dataset
         for cut in run.cuts:
             with ExitStack() as stack:
                 for number, _, own in self.parts.locate(run.indices) if run.fetched else ():
-                    if number in run.fetched:
-                        stack.enter_context(placements[number].at_hand(own, run.fetched[number]))
-                indices = run.indices[cut].tolist() if run.keys is None else run.keys
+                    placement = self.parts.placements.get(number)
+                    if isinstance(placement, JobPlacement) and number in run.fetched:
+                        stack.enter_context(placement.at_hand(own, run.fetched[number]))
+                keys = run.indices[cut].tolist() if run.keys is None else run.keys
                 has_many = self._is_batched and getattr(dataset, "__getitems__", None)
-                samples = (
-                    dataset.__getitems__(indices) if has_many else [dataset[i] for i in indices]
-                )
+                samples = dataset.__getitems__(keys) if has_many else [dataset[k] for k in keys]
             yield samples
+
+
+def _each(function: Callable[[Any], object], values: Iterator[object]) -> Iterator[object]:
+    """Not `map`, which would take a StopIteration of the user's for the end."""
+    return (function(value) for value in values)

@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from partition._frameworks import agreement, usage
+from partition._load.job_placement import JobPlacement
 from partition._order.cursors import Batching, Cursor, Pass
 from partition._serve.batcher import Batcher, Failure
 from partition._serve.pinning import can_pin, pinned, pinned_ahead
@@ -57,7 +58,7 @@ class LoaderIterator(Iterator[Any]):
         self._depth = loader.num_workers * (loader.prefetch_factor or 0)  # stock's read-ahead
         self._is_ordered = not loader.num_workers or getattr(loader, "in_order", True)
         self._turns: Iterator[None] | None = None
-        self._outcomes: Iterator[Any] = iter(())
+        self._outcomes: Iterator[object] = iter(())
         self._pool: Workers | None = None
         self._opened = None if loader.num_workers else cursor.open(batching)
         if isinstance(loader._iterator, LoaderIterator):
@@ -159,7 +160,9 @@ def _draw_seed(loader: DataLoader[Any], cursor: Cursor) -> torch.Generator:
     return before
 
 
-def _turns(begun: Begun, steps: int | None, depth: int, remote: list[Any]) -> Iterator[None]:
+def _turns(
+    begun: Begun, steps: int | None, depth: int, remote: list[JobPlacement]
+) -> Iterator[None]:
     """Do what is due before each batch. An error here is not one batch's, and ends the pass."""
     current, guard, check = begun
     first, last = current.received, (steps or 0) - 1

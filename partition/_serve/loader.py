@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, default_collate
 
 from partition._frameworks import agreement, checkpoints, guards, lightning
 from partition._order.checks import share, whole_number
-from partition._order.cursors import Batching, Cursor, Pass
+from partition._order.cursors import Batching, Cursor, Pass, RowMap
 from partition._order.sampler_cursor import SamplerCursor
 from partition._order.schedule_cursor import ScheduleCursor, SchedulePass
 from partition._order.shuffles import Index
@@ -21,7 +21,8 @@ from partition._serve import schedules, workers
 from partition._serve.batcher import Batcher
 from partition._serve.dataset import PreloadedDataset
 from partition._serve.iterator import Begun, LoaderIterator
-from partition._serve.row_maps import ViewRows, is_cached, is_whole, row_map_of, source_rows
+from partition._serve.parts import fold_of
+from partition._serve.row_maps import is_cached, is_whole, row_map_of, source_rows
 from partition._serve.sampler import FoldSampler, begin_pass, consult_framework, cursor_of
 from partition._system.pickles import Stored
 
@@ -91,29 +92,30 @@ class FoldLoader(Stored, DataLoader[Any], stored_as="FoldLoader"):
             is_alone = sampler.num_replicas == job_world().size == 1
             if seed is None and options.get("generator") is not None and is_alone:
                 seed = options["generator"].initial_seed() % 2**63
-        order = sampler if batch_sampler is None else getattr(batch_sampler, "sampler", None)
+        order: Any = sampler if batch_sampler is None else getattr(batch_sampler, "sampler", None)
         is_ours = isinstance(order, FoldSampler) and order.dataset is dataset
         is_plain = getattr(type(order), "__iter__", None) is FoldSampler.__iter__
         is_wrapped = batch_sampler is not None or not is_plain
         if is_ours and not (is_wrapped and is_whole(dataset)):
             super().__init__(dataset, batch_size, **options)
-            cursor = self._cursor = self._own_order(cursor_of(order), exchange, seed)
-            rows = cursor.rows
+            self._cursor = self._reader = self._own_order(cursor_of(order), exchange, seed)
+            if is_wrapped:
+                self._reader = self._sampler_cursor(self._cursor.rows)
         else:
             _check_users_order(self, dataset, exchange)
             super().__init__(dataset, batch_size, shuffle, **options)
-            rows = row_map_of(dataset, shuffle=False)
-        if is_ours and not is_wrapped:
-            self._reader = self._cursor
-        else:
-            self._reader = SamplerCursor(self._index_sampler, self._auto_collation, dataset, rows)
-            vars(self).setdefault("_cursor", self._reader)
+            self._cursor = self._reader = self._sampler_cursor(row_map_of(dataset, shuffle=False))
         self._adapt()
+
+    def _sampler_cursor(self, rows: RowMap) -> SamplerCursor:
+        dataset: Any = self.dataset
+        return SamplerCursor(self._index_sampler, self._auto_collation, dataset, rows)
 
     def _own_order(
         self, cursor: ScheduleCursor, exchange: float, seed: int | None
     ) -> ScheduleCursor:
-        if share("exchange", exchange) and not isinstance(cursor.rows, ViewRows):
+        is_view = cursor.rows.is_whole and fold_of(self.dataset) is None  # dealt anew anyway
+        if share("exchange", exchange) and not is_view:
             _require_exchangeable(self.dataset)
             cursor.exchange = float(exchange)
         if seed is not None:
@@ -128,8 +130,9 @@ class FoldLoader(Stored, DataLoader[Any], stored_as="FoldLoader"):
 
     def _adapt(self) -> None:
         names = [n for n in _STATE_METHODS if getattr(type(self), n) is getattr(FoldLoader, n)]
-        methods = {name: partial(getattr(checkpoints, name), self._cursor) for name in names}
-        lightning.adapt(vars(self), methods)
+        lightning.adapt(
+            vars(self), {n: partial(getattr(checkpoints, n), self._cursor) for n in names}
+        )
 
     @property
     def _batching(self) -> Batching:
@@ -147,10 +150,8 @@ class FoldLoader(Stored, DataLoader[Any], stored_as="FoldLoader"):
 
         If it is never called, each finished pass begins the next epoch.
         """
-        if self._cursor.is_own_order:
-            getattr(self._index_sampler, "sampler", self.sampler).set_epoch(epoch)
-        else:
-            self._cursor.set_epoch(epoch)
+        sampler: Any = getattr(self.batch_sampler, "sampler", self.sampler)
+        (sampler if self._cursor.is_own_order else self._cursor).set_epoch(epoch)
 
     def __len__(self) -> int:
         return self._reader.steps(self._batching)
@@ -216,7 +217,7 @@ def _begin(
         rows = source_rows(prediction.sampler.dataset, current.order.indices)
         prediction.batches[:] = (rows[current.cut(step)].tolist() for step in range(current.steps))
     check = agreement.begin(world, facts, None if epoch is None else cursor.epoch)
-    return Begun(current, cursor.rows.guard(), check)
+    return Begun(current, partial(cursor.rows.expect, cursor.rows.generation), check)
 
 
 def cursor_in(loader: FoldLoader) -> Cursor:
@@ -266,7 +267,7 @@ def _check_batching(loader: FoldLoader, batch_size: int | None, options: dict[st
         raise ValueError("max_tokens= and batch_sampler= both make batches. Pass one of them.")
 
 
-def _check_pad(pad: Any) -> None:
+def _check_pad(pad: object) -> None:
     if isinstance(pad, Mapping):
         for value in pad.values():
             _check_pad(value)
@@ -274,7 +275,7 @@ def _check_pad(pad: Any) -> None:
         raise TypeError(f"pad= takes a number, or a dict from field to number, not {pad!r}.")
 
 
-def _check_users_order(loader: FoldLoader, dataset: Any, exchange: float) -> None:
+def _check_users_order(loader: FoldLoader, dataset: object, exchange: float) -> None:
     if not (is_whole(dataset) or is_cached(dataset)):
         raise ValueError(
             "Over a fold, FoldLoader orders the rows itself, and takes no sampler but the "
@@ -291,15 +292,12 @@ def _check_users_order(loader: FoldLoader, dataset: Any, exchange: float) -> Non
             )
 
 
-def _require_exchangeable(dataset: Any) -> None:
-    if is_cached(dataset):
-        raise TypeError(
-            "exchange= moves a PreloadedDataset's samples. A CachedDataset reaches every row, so "
-            "pass sampler=DistributedSampler(dataset); each machine then caches all of them."
-        )
+def _require_exchangeable(dataset: object) -> None:
     if not isinstance(dataset, PreloadedDataset):
+        fix = "Build it with PreloadedDataset.build_once, or pass your reader as load=."
+        if is_cached(dataset):
+            fix = "Pass sampler=DistributedSampler(dataset); each machine then caches every row."
         raise TypeError(
-            f"exchange= moves a PreloadedDataset's samples, and cannot reach those of a "
-            f"{type(dataset).__name__}. Build it with PreloadedDataset.build_once, or pass your "
-            "reader as load=."
+            "exchange= moves a PreloadedDataset's samples, and cannot reach those of a "
+            f"{type(dataset).__name__}. {fix}"
         )

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from partition._load.placement import Placement
 from partition._order.fold import Fold
 from partition._order.shuffles import Index
 from partition._serve.dataset import PreloadedDataset, placement_of
 
-
-def _is_stock(dataset: Any, base: type) -> bool:
-    """Whether its samples are those that the base class would give."""
-    names = ("__getitem__", "__getitems__")
-    return all(getattr(type(dataset), name, None) is getattr(base, name, None) for name in names)
+_Lookup = Callable[[Index], Index]
 
 
-def fold_of(dataset: Any) -> Fold | None:
+class Part(NamedTuple):
+    """The share that one dataset has in some indices."""
+
+    number: int
+    which: Index | slice
+    indices: Index  # its own
+
+
+def fold_of(dataset: object) -> Fold | None:
     """Return a dataset's `.fold`, if that is ours. Classes for k-fold keep a number there."""
     fold = getattr(dataset, "fold", None)
     return fold if isinstance(fold, Fold) else None
 
 
-def leaves(dataset: Any) -> Iterator[Any]:
+def leaves(dataset: object) -> Iterator[object]:
     if isinstance(dataset, Subset):
         yield from leaves(dataset.dataset)
     elif isinstance(dataset, ConcatDataset):
@@ -37,84 +41,76 @@ def leaves(dataset: Any) -> Iterator[Any]:
 
 
 class Parts:
-    def __init__(self, dataset: Any) -> None:
-        self.datasets: list[Any] = []
-        self.is_stored = True  # whether no `__getitem__` of the user's own is in the way
-        self.is_chain = True  # whether there is one dataset, inside nothing but Subsets
-        self._tree = self._node(dataset)
-        self.placements: list[Placement | None] = [
-            placement_of(leaf) if isinstance(leaf, PreloadedDataset) else None
-            for leaf in self.datasets
-        ]
+    """`lookup` turns a dataset's indices into those of its distinct leaves, laid end to end."""
 
-    def _node(self, dataset: Any) -> Any:
-        base = next(
-            (b for b in (Subset, ConcatDataset) if isinstance(dataset, b)), PreloadedDataset
-        )
-        self.is_stored &= _is_stock(dataset, base)
+    def __init__(self, dataset: object) -> None:
+        self.datasets: list[Any] = []
+        self.is_stored = True  # whether samples can be taken without calling `__getitem__`
+        self._edges = [0]
+        self.lookup = self._lookup_of(dataset)
+        self.placements = {
+            number: placement_of(leaf)
+            for number, leaf in enumerate(self.datasets)
+            if isinstance(leaf, PreloadedDataset)
+        }
+
+    def _lookup_of(self, dataset: Any) -> _Lookup:
+        kinds = (kind for kind in (Subset, ConcatDataset) if isinstance(dataset, kind))
+        base = next(kinds, PreloadedDataset)
+        for name in ("__getitem__", "__getitems__"):
+            self.is_stored &= getattr(type(dataset), name, None) is getattr(base, name, None)
         if base is Subset:
-            return _subset_indices(dataset), self._node(dataset.dataset)
+            return partial(_in_subset, _subset_indices(dataset), self._lookup_of(dataset.dataset))
         if base is ConcatDataset:
-            self.is_chain = False
-            return np.array([0, *dataset.cumulative_sizes]), list(map(self._node, dataset.datasets))
+            edges = np.array([0, *dataset.cumulative_sizes])
+            return partial(_in_members, edges, list(map(self._lookup_of, dataset.datasets)))
         if self.is_stored and dataset.transform is not None:
             self.is_stored = not placement_of(dataset).maps_samples  # which a gather would copy
-        known = [number for number, leaf in enumerate(self.datasets) if leaf is dataset]
-        self.datasets += [] if known else [dataset]
-        return known[0] if known else len(self.datasets) - 1
+        if id(dataset) not in map(id, self.datasets):
+            self.datasets.append(dataset)
+            self._edges.append(self._edges[-1] + len(dataset))
+        start = self._edges[list(map(id, self.datasets)).index(id(dataset))]
+        return partial(np.add, start, dtype=np.int64) if start else np.asarray
 
-    def in_dataset(self, indices: Index) -> Index:
-        """Return the indices that the dataset of a chain has for these."""
-        node = self._tree
-        while not isinstance(node, int):
-            indices, node = node[0].take(indices), node[1]
-        return indices
-
-    def locate(self, indices: Index) -> list[tuple[int, Any, Index]]:
-        """Return each dataset that holds some of the indices: its number, which, and its own."""
-        found = list(_locate(self._tree, slice(None), indices))
-        if len(found) > len({number for number, _, _ in found}):  # one dataset, reached twice
-            joined: list[Any] = []
-            for number in sorted({number for number, _, _ in found}):
-                _, which, own = zip(*(part for part in found if part[0] == number), strict=True)
-                joined.append((number, np.concatenate(which), np.concatenate(own)))
-            return joined
-        return found
+    def locate(self, indices: Index) -> list[Part]:
+        indices = self.lookup(indices)
+        if len(self.datasets) == 1:
+            return [Part(0, slice(None), indices)]
+        return list(_split(np.array(self._edges), indices))
 
 
-def _subset_indices(subset: Subset[Any]) -> Index:
-    given, length = subset.indices, len(subset.dataset)  # type: ignore[arg-type]
-    indices = (
-        np.arange(given.start, given.stop, given.step)
-        if type(given) is range
-        else np.asarray(given)
-    )
+def _split(edges: Index, indices: Index) -> Iterator[Part]:
+    numbers = np.searchsorted(edges, indices, "right") - 1
+    for number in np.unique(numbers).tolist():
+        which = np.flatnonzero(numbers == number)
+        yield Part(number, which, indices[which] - edges[number])
+
+
+def _in_subset(chosen: Index, lookup: _Lookup, indices: Index) -> Index:
+    return lookup(chosen.take(indices))
+
+
+def _in_members(edges: Index, lookups: list[_Lookup], indices: Index) -> Index:
+    found = np.empty(len(indices), np.int64)
+    for number, which, own in _split(edges, indices):
+        found[which] = lookups[number](own)
+    return found
+
+
+def _subset_indices(subset: Any) -> Index:
+    given, length = subset.indices, len(subset.dataset)
+    is_range = type(given) is range
+    indices = np.arange(given.start, given.stop, given.step) if is_range else np.asarray(given)
     if len(indices) and indices.dtype.kind not in "iu":
         raise TypeError(
             f"A Subset takes indices, not {indices.dtype} values. "
             "For a mask, pass numpy.flatnonzero(mask)."
         )
-    low, high = (indices.min(), indices.max()) if len(indices) else (0, -1)
+    indices = indices.astype(np.int64, copy=False)
+    low, high = indices.min(initial=0), indices.max(initial=-1)
     if low < -length or high >= length:
         raise IndexError(
             f"A Subset has index {high if high >= length else low}, which is out of range for "
             f"{length} samples."
         )
-    return (
-        indices.astype(np.int64, copy=False) % max(1, length)
-        if low < 0
-        else indices.astype(np.int64, copy=False)
-    )
-
-
-def _locate(node: Any, which: Any, indices: Index) -> Iterator[tuple[int, Any, Index]]:
-    if isinstance(node, int):
-        yield node, which, indices
-    elif not isinstance(node[1], list):
-        yield from _locate(node[1], which, node[0].take(indices))
-    else:
-        members = np.searchsorted(node[0], indices, "right") - 1
-        for member in np.unique(members).tolist():
-            inside = np.flatnonzero(members == member)
-            places = inside if isinstance(which, slice) else which[inside]
-            yield from _locate(node[1][member], places, indices[inside] - node[0][member])
+    return indices % length if low < 0 else indices

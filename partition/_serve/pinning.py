@@ -31,7 +31,7 @@ def can_pin() -> bool:
     return is_able
 
 
-def pinned(outcome: Any) -> Any:
+def pinned(outcome: object) -> object:
     """Return a batch in pinned memory, or its Failure."""
     try:
         return _pinned(outcome)
@@ -39,21 +39,21 @@ def pinned(outcome: Any) -> Any:
         return Failure(error)
 
 
-def _pinned(value: Any) -> Any:
+def _pinned(value: Any) -> object:
     kind = type(value)
     if kind is dict:
         return {key: _pinned(held) for key, held in value.items()}
     if kind in (list, tuple):
         return kind(map(_pinned, value))
     if not dataclasses.is_dataclass(kind) or hasattr(value, "pin_memory"):
-        return pin_memory(value)  # type: ignore[no-untyped-call]
+        return pin_memory(value)
     record = copy.copy(value)
     for name in field_names(value):
         object.__setattr__(record, name, _pinned(getattr(value, name)))
     return record
 
 
-def pinned_ahead(outcomes: Iterator[Any], count: int) -> Iterator[Any]:
+def pinned_ahead(outcomes: Iterator[object], count: int) -> Iterator[object]:
     """Yield the batches pinned by a thread, which keeps `count` more under way."""
     # A new thread starts on device 0, where every rank would then open a context.
     if hasattr(torch, "accelerator"):
@@ -68,7 +68,7 @@ def pinned_ahead(outcomes: Iterator[Any], count: int) -> Iterator[Any]:
         go_to()
 
     with ThreadPoolExecutor(1, "partition-pin", start) as pool:
-        futures = map(partial(pool.submit, pinned), outcomes)
+        futures = (pool.submit(pinned, outcome) for outcome in outcomes)
         waiting = deque(islice(futures, count))
         while waiting:
             waiting.extend(islice(futures, 1))

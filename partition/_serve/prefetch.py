@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, islice, pairwise
-from typing import Any
 
 import numpy as np
 
+from partition._load.job_placement import JobPlacement
 from partition._order.cursors import Pass, Run
 from partition._order.shuffles import Index
 from partition._serve.batcher import Batcher
-from partition._store.block import Block
 
 _WINDOW_ROWS, _WINDOW_BATCHES = 1 << 16, 512
 _AHEAD = 2  # windows
@@ -35,10 +34,10 @@ def fetched_ahead(current: Pass, batcher: Batcher, rows: int, is_sent: bool) -> 
     first = list(islice(planned, _AHEAD + 1))
     for placement in remote if is_sampled else ():  # while the network is still free
         placement.await_samplers()
-    windows = deque(_Window(window, batcher).runs(is_sent) for window in first)
+    windows = deque(_fetched(window, batcher, is_sent) for window in first)
     while windows:
         yield from windows.popleft()
-        windows.extend(_Window(window, batcher).runs(is_sent) for window in islice(planned, 1))
+        windows.extend(_fetched(window, batcher, is_sent) for window in islice(planned, 1))
 
 
 def _reported(runs: Iterator[Run], current: Pass, batcher: Batcher) -> Iterator[Run]:
@@ -50,8 +49,9 @@ def _reported(runs: Iterator[Run], current: Pass, batcher: Batcher) -> Iterator[
                 placement.report(step, run.error)
         yield run
         step += 1
-    for placement in batcher.remote if current.error is not None else ():
-        placement.report(step, current.error)
+    if current.error is not None:
+        for placement in batcher.remote:
+            placement.report(step, current.error)
 
 
 def _joined(singles: Iterator[Run], rows: int) -> Iterator[Run]:
@@ -92,32 +92,25 @@ def _windows(runs: Iterator[Run], most: int) -> Iterator[list[Run]]:
         yield window
 
 
-class _Window:
-    """Some runs, whose rows are on their way."""
+def _fetched(runs: list[Run], batcher: Batcher, is_sent: bool) -> Iterator[Run]:
+    """Ask now for the rows of a window, and return what yields its runs with them."""
+    located = [batcher.parts.locate(run.indices) for run in runs]
+    arrivals = {}
+    for number, placement in batcher.parts.placements.items():
+        wanted = [own for parts in located for n, _, own in parts if n == number and len(own)]
+        if wanted and isinstance(placement, JobPlacement) and placement.is_remote:
+            arrivals[number] = placement.prepare(np.concatenate(wanted))
 
-    def __init__(self, runs: list[Run], batcher: Batcher) -> None:
-        placements: list[Any] = batcher.parts.placements
-        self._runs = runs
-        self._counts: list[dict[int, int]] = []  # of each run, by dataset
-        wanted: dict[int, list[Index]] = {}
-        for run in runs:
-            self._counts.append({})
-            for number, _, own in batcher.parts.locate(run.indices):
-                if len(own) and placements[number] in batcher.remote:
-                    self._counts[-1][number] = len(own)
-                    wanted.setdefault(number, []).append(own)
-        self._arrivals: dict[int, Callable[[], Block]] = {
-            number: placements[number].prepare(np.concatenate(own))
-            for number, own in wanted.items()
-        }
-
-    def runs(self, is_sent: bool) -> Iterator[Run]:
-        blocks = {number: arrival() for number, arrival in self._arrivals.items()}
+    def with_rows() -> Iterator[Run]:
+        blocks = {number: arrival() for number, arrival in arrivals.items()}
         done = dict.fromkeys(blocks, 0)
-        for run, counts in zip(self._runs, self._counts, strict=True):
+        for run, parts in zip(runs, located, strict=True):
             fetched = {}
-            for number, count in counts.items():
-                part = blocks[number].take(slice(done[number], done[number] + count))
-                fetched[number] = part.pack() if is_sent else part
-                done[number] += count
+            for number, _, own in parts:
+                if number in blocks and len(own):
+                    block = blocks[number].take(slice(done[number], done[number] + len(own)))
+                    fetched[number] = block.pack() if is_sent else block
+                    done[number] += len(own)
             yield run._replace(fetched=fetched)
+
+    return with_rows()

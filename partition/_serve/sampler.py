@@ -12,12 +12,12 @@ from partition._frameworks import guards, lightning
 from partition._frameworks.ranks import first_ranks_seed
 from partition._order.checks import whole_number
 from partition._order.cursors import Batching, Cursor, Pass
-from partition._order.fold import spec_of
 from partition._order.schedule_cursor import ScheduleCursor, SchedulePass
-from partition._order.state import LoaderState
+from partition._order.state import Json, LoaderState
 from partition._order.world import ARGUMENTS, World
 from partition._serve.dataset import Position
-from partition._serve.row_maps import require_one_world, row_map_of
+from partition._serve.parts import fold_of
+from partition._serve.row_maps import placements_in, row_map_of
 from partition._system.pickles import Stored
 
 _ALONE = World(0, 1, ARGUMENTS)  # fits any mesh, as a user's sampler does, which is split later
@@ -35,20 +35,25 @@ class FoldSampler(Stored, DistributedSampler[int], stored_as="FoldSampler"):
     [0, 1, 2]
     """
 
-    _packed = ("rank", "num_replicas", "num_samples", "total_size", "drop_last")
+    _packed = ("rank",)
 
     def __init__(self, dataset: Any, *, shuffle: bool = True) -> None:
         # DistributedSampler.__init__ is not called: it would compute the split again.
         rows = row_map_of(dataset, shuffle)
-        require_one_world(dataset)
-        sharding = spec_of(rows.fold).sharding
+        for other in (placement.world for placement in placements_in(dataset)):
+            if (other.rank, other.size) != (rows.world.rank, rows.world.size):
+                raise ValueError(
+                    f"One dataset was made as rank {rows.world.rank} of {rows.world.size}, and "
+                    f"another as {other.rank} of {other.size}. Give all the same process_group=."
+                )
+        self._cursor = ScheduleCursor(rows, shuffle, rows.fold.epoch, fold_of(dataset) is None)
+        sharding = self._cursor.sharding
         self.dataset = dataset
         self.rank = rows.world.rank
         self.num_replicas = rows.world.size
         self.num_samples = sharding.length(self.rank)
         self.total_size = sharding.dealt
         self.drop_last = sharding.drop_last
-        self._cursor = ScheduleCursor(rows, shuffle, rows.fold.epoch)
 
     @property
     def epoch(self) -> int:
@@ -88,14 +93,14 @@ class FoldSampler(Stored, DistributedSampler[int], stored_as="FoldSampler"):
             guards.check_world(self._cursor.world)
         self._cursor.set_epoch(epoch)
 
-    def _pass_facts(self) -> tuple[World, dict[str, Any], int | None]:
+    def _pass_facts(self) -> tuple[World, Json, int | None]:
         return self._cursor.common_facts()
 
     def _pack(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._packed}
+        return {"rank": self.rank}
 
     def _unpack(self, values: dict[str, Any]) -> None:
-        vars(self).update(values)
+        self.rank = values["rank"]
 
     def _upgrade(self, state: Any) -> None:
         from partition._legacy.loaders import sampler_attributes
@@ -137,7 +142,6 @@ class _Indices(Iterator[int]):
         current.is_counted = False
         self._pass = current
         self._generation = self._cursor.rows.generation
-        self._guard = self._cursor.rows.guard()
         return current
 
     def __next__(self) -> int:
@@ -146,7 +150,7 @@ class _Indices(Iterator[int]):
         if current.received >= current.steps:
             current.end()
             raise StopIteration
-        self._guard()
+        self._cursor.rows.expect(self._generation)
         index: int = current.order.indices.item(current.received)
         current.received += 1
         if self._generation is not None:
@@ -154,10 +158,10 @@ class _Indices(Iterator[int]):
             index.generation = self._generation
         return index
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         cursor, current = self._cursor, self._pass
         if current is not None and current.has_ended and not cursor.is_told_epochs:
-            return current.following.to_json(cursor.identity())
+            return current.start.following.to_json(cursor.identity())
         return cursor.position(current).to_json(cursor.identity())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,9 +12,8 @@ import torch
 
 from partition._comm.collective import alone, together
 from partition._order.checks import whole_number
-from partition._order.draws import Floats
 from partition._order.fold import Fold, spec_of
-from partition._order.row_map import RowMap
+from partition._order.schedule import Floats
 from partition._order.schedule_cursor import ScheduleCursor
 from partition._order.shuffles import Index
 from partition._order.tokens import TokenBudget
@@ -28,90 +27,85 @@ from partition._system.pickles import Stored
 _BY_FIELD = "Store each row's weight in its sample, and pass the name of that field."
 
 
-def _held(rows: RowMap) -> Index:
-    """Return the dataset's index for each of a schedule's places."""
-    return rows.indices(np.arange(rows.length))
-
-
 class Weights(Stored, stored_as="Weights"):
-    """Gives the weight of each place now, since an exchange changes the rows.
+    """Gives the weight of each of a cursor's places now, since an exchange changes the rows.
 
     Args:
-        given: A field's name, or numbers.
-        by: What those go by: "field", source "row", or "index" of the dataset.
+        given: A field's name, or numbers by the dataset's index or, if `by_row`, the source's row.
         fold: The fold whose positions the indices are, if they are.
     """
 
-    _packed = ("given", "by")
+    _packed = ("given",)
 
-    def __init__(self, dataset: Any, rows: RowMap, given: Any, by: str, fold: Fold | None = None):
+    def __init__(
+        self, dataset: object, given: Any, by_row: bool = False, fold: Fold | None = None
+    ) -> None:
         self.dataset = dataset
-        self.rows = rows
         self.given = given
-        self.by = by
+        self.by_row = by_row
         self.fold = fold
 
-    def __call__(self) -> Floats:
-        if self.by == "index" and self.rows.is_whole:
-            return np.asarray(self.given)
-        held = _held(self.rows)
-        if self.by == "field":
-            return _require_some(_numbers(_field(self.dataset, self.given, held)))
-        if self.fold is not None and self.fold != self.rows.fold:
+    def __call__(self, cursor: ScheduleCursor) -> Floats:
+        if self.fold is not None and self.fold != cursor.rows.fold:
             raise RuntimeError(f"The dataset no longer holds the rows of weights=. {_BY_FIELD}")
-        own = held if self.by == "index" else source_rows(self.dataset, held)
-        return _require_some(self.given[own])
+        if isinstance(self.given, str | int):
+            weights = _numbers(_field(self.dataset, self.given, cursor.indices()))
+        elif self.by_row:
+            weights = self.given[source_rows(self.dataset, cursor.indices())]
+        else:
+            weights = self.given if cursor.rows.is_whole else self.given[cursor.indices()]
+        if len(weights) and not weights.any():
+            raise ValueError(
+                "weights= is 0 for each row that this rank can draw. Give one a weight above 0, or "
+                "draw from all rows, with shared=."
+            )
+        return weights
 
     def _pack(self) -> dict[str, Any]:
-        return {"given": self.given, "by": self.by}
+        return {"given": self.given}
 
     def _unpack(self, values: dict[str, Any]) -> None:
-        vars(self).update(values)
+        self.given = values["given"]
 
 
-def set_weights(cursor: ScheduleCursor, dataset: Any, given: Any) -> None:
-    rows = cursor.rows
-    if isinstance(given, str | int):
-        weights = Weights(dataset, rows, given, "field")
-    else:
-        weights = _by_number(dataset, rows, _numbers(given))
-    if cursor.exchange and weights.fold is not None:
-        raise ValueError(
-            "exchange= changes the rows at the positions that weights= speaks of. Pass a weight "
-            f"for each of the source's {rows.fold.total} rows. Or: {_BY_FIELD}"
-        )
-    values = _require_some(weights())
+def set_weights(cursor: ScheduleCursor, dataset: Any, given: object) -> None:
+    is_named = isinstance(given, str | int)
+    weights = Weights(dataset, given) if is_named else _by_number(cursor, dataset, _numbers(given))
+    values = weights(cursor)
     cursor.facts["weights"] = "of each fold"
-    if rows.is_whole:
-        weights = Weights(dataset, rows, values, "index")
-        cursor.facts["weights"] = hashlib.sha256(values.astype("<f8", copy=False).data).hexdigest()[
-            :16
-        ]
+    if cursor.rows.is_whole:
+        weights = Weights(dataset, values)
+        digest = hashlib.sha256(values.astype("<f8", copy=False).data)
+        cursor.facts["weights"] = digest.hexdigest()[:16]
     cursor.weights = weights
 
 
-def _by_number(dataset: Any, rows: RowMap, values: Floats) -> Weights:
+def _by_number(cursor: ScheduleCursor, dataset: Sized, values: Floats) -> Weights:
     """Tell by their number what the weights go by."""
-    length, total = len(dataset), rows.fold.total
-    if fold_of(dataset) is not None and len(values) == total:
-        in_dataset = values[source_rows(dataset, np.arange(length))]
-        if length == total and not np.array_equal(values, in_dataset):
+    length, total = len(dataset), cursor.rows.fold.total
+    if len(values) == total and not cursor.by_row:
+        if length == total and (values != values[source_rows(dataset, np.arange(total))]).any():
             raise ValueError(
                 f"weights= may go by the source's {total} rows or by the dataset's positions, and "
                 f"those are in different orders. {_BY_FIELD}"
             )
-        return Weights(dataset, rows, values, "row")
+        return Weights(dataset, values, by_row=True)
+    by_source = "" if total == length else f" Or pass one for each of the source's {total} rows."
     if len(values) != length:
-        either = "" if total == length else f" Or pass one for each of the source's {total} rows."
         raise ValueError(
             f"weights= has shape {values.shape}, but needs one number for each index, of which "
-            f"there are {length}.{either} For class weights, pass "
+            f"there are {length}.{by_source} For class weights, pass "
             "class_weights[dataset.array(label)]."
         )
-    return Weights(dataset, rows, values, "index", None if rows.is_whole else fold_of(dataset))
+    fold = None if cursor.rows.is_whole else fold_of(dataset)
+    if cursor.exchange and fold is not None:
+        raise ValueError(
+            f"exchange= changes the rows that weights= speaks of. {_BY_FIELD}{by_source}"
+        )
+    return Weights(dataset, values, fold=fold)
 
 
-def _numbers(weights: Any) -> Floats:
+def _numbers(weights: object) -> Floats:
     """Return a checked copy."""
     if isinstance(weights, torch.Tensor):
         weights = weights.detach().cpu().double().numpy()
@@ -131,20 +125,11 @@ def _numbers(weights: Any) -> Floats:
     return values
 
 
-def _require_some(weights: Floats) -> Floats:
-    if len(weights) and not weights.any():
-        raise ValueError(
-            "weights= is 0 for each row that this rank can draw. Give one a weight above 0, or "
-            "draw from all rows, with shared=."
-        )
-    return weights
-
-
-def _field(dataset: Any, name: str | int, indices: Index) -> Any:
+def _field(dataset: object, name: str | int, indices: Index) -> object:
     parts, values = Parts(dataset), np.empty(len(indices), object)
     for number, which, own in parts.locate(indices):
         leaf = parts.datasets[number]
-        if parts.placements[number]:
+        if number in parts.placements:
             found = leaf.array(name)[own]
         else:
             found = [leaf[index][name] for index in own.tolist()]
@@ -155,14 +140,14 @@ def _field(dataset: Any, name: str | int, indices: Index) -> Any:
 
 
 def set_budget(
-    cursor: ScheduleCursor, dataset: Any, max_tokens: Any, max_rows: int | None, pad: Any
+    cursor: ScheduleCursor, dataset: object, max_tokens: int, max_rows: int | None, pad: object
 ) -> None:
     rows = cursor.rows
     most = whole_number("max_tokens", max_tokens, least=1)
-    weights = cursor.weights() if cursor.weights else None
-    lengths, weights = _of_all_rows(dataset, rows, pad, weights)
+    weights = cursor.weights(cursor) if cursor.weights else None
+    lengths, weights = _of_all_rows(dataset, cursor, pad, weights)
     if len(lengths) and lengths.max() > most:
-        item = lengths.argmax(keepdims=True)
+        item = np.array([lengths.argmax()])
         row = spec_of(rows.fold).sharding.row_numbers(item)
         where = f"Index {item[0]}" if rows.is_whole else f"Row {row[0]}"
         raise ValueError(
@@ -174,35 +159,36 @@ def set_budget(
     cursor.facts["max_tokens"] = [most, max_rows]
 
 
-def _lengths(dataset: Any, rows: RowMap) -> Lengths:
+def _lengths(dataset: object, cursor: ScheduleCursor) -> Lengths:
     """Return the lengths of every field, at each place."""
-    if isinstance(dataset, PreloadedDataset) and rows.is_whole:
+    if isinstance(dataset, PreloadedDataset) and cursor.rows.is_whole:
         return placement_of(dataset).lengths()
-    parts, found = Parts(dataset), []
-    for number, which, own in parts.locate(_held(rows)):
-        if placement := parts.placements[number]:
+    parts, indices, found = Parts(dataset), cursor.indices(), []
+    for number, which, own in parts.locate(indices):
+        if placement := parts.placements.get(number):
             found.append((which, {key: held[own] for key, held in placement.lengths().items()}))
             continue
-        places = np.arange(rows.length)[which]
+        places = np.arange(len(indices))[which]
         for block in encode(map(parts.datasets[number].__getitem__, own.tolist())):
             found.append((places[: len(block)], lengths_of(block)))
             places = places[len(block) :]
-    return scattered(rows.length, found)
+    return scattered(len(indices), found)
 
 
 def _of_all_rows(
-    dataset: Any, rows: RowMap, pad: Any, weights: Floats | None
+    dataset: object, cursor: ScheduleCursor, pad: object, weights: Floats | None
 ) -> tuple[Index, Floats | None]:
     """Return each item's length and weight. The ranks of folds tell each other theirs."""
+    rows = cursor.rows
     spec = spec_of(rows.fold)
     sharding = spec.sharding
     with nullcontext(alone()) if rows.is_whole else together(spec.world, "max_tokens=") as ranks:
-        lengths = _lengths(dataset, rows)
+        lengths = _lengths(dataset, cursor)
         extremes = {
             key: (int(held.min()), int(held.max())) for key, held in lengths.items() if len(held)
         }
         key = _measured(ranks.all_gather(extremes), pad) if sharding.count else None
-        own = lengths[key] if key in lengths else np.zeros(rows.length, np.uint8)
+        own = lengths[key] if key in lengths else np.zeros(len(cursor.indices()), np.uint8)
         if rows.is_whole:
             return own, weights
         ranks.require_equal(
@@ -222,7 +208,7 @@ def _of_all_rows(
     return by_item, weights
 
 
-def _measured(pooled: list[dict[Any, tuple[int, int]]], pad: Any) -> Any:
+def _measured(pooled: list[dict[Any, tuple[int, int]]], pad: object) -> Any:
     """Return the field whose length counts: the first that `pad` names, or else that varies."""
     found = dict.fromkeys(key for extremes in pooled for key in extremes)
     keys, lack = sorted(found, key=lambda key: key[0]), "they have none"

@@ -41,7 +41,7 @@ def are_needed(loader: DataLoader[Any], batcher: Batcher, batch_size: float) -> 
     )
 
 
-class Workers(Iterator[Any]):
+class Workers(Iterator[object]):
     """An inner DataLoader whose indices are Runs. Its processes end when it is dropped."""
 
     def __init__(self, loader: DataLoader[Any], batcher: Batcher, generator: torch.Generator):
@@ -65,7 +65,7 @@ class Workers(Iterator[Any]):
         nbytes = _WORTH_SHARING // (8 if batcher.is_padded else 2)
         self.rows_at_once = batcher.rows_in(nbytes) if batcher.is_pure else 1
         self._runs: Iterator[_Outcomes] = iter(())
-        self._ready: deque[Any] = deque()
+        self._ready: deque[object] = deque()
 
     def start(self, runs: Iterator[Run]) -> Workers:
         """Leave the last runs, and work on these."""
@@ -76,7 +76,7 @@ class Workers(Iterator[Any]):
         self._runs = iter(self._inner)
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         if not self._ready:
             self._ready.extend(next(self._runs).outcomes)
         return self._ready.popleft()
@@ -85,7 +85,7 @@ class Workers(Iterator[Any]):
 class _Outcomes:
     """The batches of a run, on their way from a worker."""
 
-    def __init__(self, outcomes: list[Any]) -> None:
+    def __init__(self, outcomes: list[object]) -> None:
         self.outcomes = _crossing(outcomes)
 
     def pin_memory(self) -> _Outcomes:
@@ -112,7 +112,7 @@ class _AsArray:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._array = tensor.numpy()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return torch.from_numpy, (self._array,)
 
 

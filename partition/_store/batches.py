@@ -23,7 +23,7 @@ def batches(block: Block, cuts: Sequence[slice], pad: Any = None) -> Iterator[An
     """
     if not collates_as_usual():
         return (collate(block.take(cut).samples(), Place(pad)) for cut in cuts)
-    return _batches(block, cuts, Place(pad))
+    return gathered(block, cuts, Place(pad))
 
 
 def gatherer(block: Block) -> Callable[[Index], Any] | None:
@@ -46,10 +46,11 @@ def gatherer(block: Block) -> Callable[[Index], Any] | None:
     return lambda rows: {key: member(rows) for key, member in fields}
 
 
-def _batches(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[Any]:
+def gathered(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[Any]:
+    """Do the same, given that `default_collate` is as usual."""
     kind, is_padded = block.form.kind, place.filler is not None
     if isinstance(block, Union) and (block.tags == block.tags[0]).all():
-        return _batches(block.parts[block.tags[0]].take(block.slots), cuts, place)
+        return gathered(block.parts[block.tags[0]].take(block.slots), cuts, place)
     if isinstance(block, Ragged) and block.form.detail and _is_stackable(block.data.dtype):
         if is_padded and block.data.size:
             return padded(block, cuts, place)
@@ -91,14 +92,14 @@ def _batches(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[Any]
 
 def _one_batch(block: Block, place: Place, cut: slice) -> Any:
     part = block.take(cut)
-    return next(_batches(part, [slice(0, len(part))], place))
+    return next(gathered(part, [slice(0, len(part))], place))
 
 
 def _by_member(
     keys: Any, columns: list[Block], cuts: Sequence[slice], place: Place, in_sequence: bool
 ) -> Iterator[tuple[Any, ...]]:
     places = (place.enter(key, in_sequence=in_sequence) for key in keys)
-    return zip(*map(_batches, columns, [cuts] * len(columns), places), strict=True)
+    return zip(*map(gathered, columns, [cuts] * len(columns), places), strict=True)
 
 
 def _is_record(lists: Lists, is_padded: bool) -> bool:

@@ -22,7 +22,7 @@ from torch.utils.data._utils import collate as stock
 
 from partition._store.numbers import as_floats, would_round
 
-_USUAL = {
+_USUAL: dict[Any, Any] = {
     torch.Tensor: stock.collate_tensor_fn,
     np.ndarray: stock.collate_numpy_array_fn,
     (np.bool_, np.number, np.object_): stock.collate_numpy_scalar_fn,
@@ -31,7 +31,7 @@ _USUAL = {
     str: stock.collate_str_fn,
     bytes: stock.collate_str_fn,
 }
-_IN_COLUMNS = (
+_IN_COLUMNS: tuple[type, ...] = (
     *(torch.Tensor, np.ndarray, *np.sctypeDict.values()),
     *(bool, int, float, str, bytes, type(None), list, tuple, dict, OrderedDict),
 )

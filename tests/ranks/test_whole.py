@@ -224,7 +224,12 @@ def held_once(rank, path, cache):
         loads = []
         load = lambda row: loads.append(row["id"]) or ragged(row["id"])  # noqa: B023, E731
         dataset = PreloadedDataset(
-            path, load, shared="job", **options, cache_key="v1" if "cache" in options else None
+            path,
+            load,
+            shared="job",
+            freeze=True,
+            **options,
+            cache_key="v1" if "cache" in options else None,
         )
         loader = FoldLoader(dataset, 7, sampler=range(200), collate_fn=list)
         assert_same([each for batch in loader for each in batch], list(map(ragged, range(200))))
