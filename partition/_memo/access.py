@@ -8,14 +8,13 @@ import operator
 import time
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, SupportsIndex, TypeVar
 
 import numpy as np
 
 from partition._memo import codec
 from partition._memo.arena import Bytes
-from partition._memo.cache import Cache
-from partition._memo.counters import HAS_SPOKEN, HITS, MISSES
+from partition._memo.cache import HAS_SPOKEN, HITS, MISSES, Cache
 from partition._memo.keys import Identity, digest, drop_buffer, identify, spell
 
 _T = TypeVar("_T")
@@ -24,7 +23,7 @@ _T = TypeVar("_T")
 class Access:
     __slots__ = ("_is_first", "began", "cache", "encoded", "indices", "is_replaying")
 
-    def __init__(self, cache: Cache, indices: Iterable[Any]) -> None:
+    def __init__(self, cache: Cache, indices: Iterable[object]) -> None:
         self.cache = cache
         self.indices = indices
         self.began = time.time_ns()
@@ -44,8 +43,8 @@ class Access:
         return self._is_first
 
 
-def _spell_index(index: Any) -> str:
-    return spell(operator.index(index) if hasattr(index, "__index__") else index)
+def _spell_index(index: object) -> str:
+    return spell(operator.index(index) if isinstance(index, SupportsIndex) else index)
 
 
 ACCESS: ContextVar[Access | None] = ContextVar("access", default=None)

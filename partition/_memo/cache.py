@@ -5,21 +5,34 @@ from __future__ import annotations
 import contextlib
 import errno
 import math
+import mmap
 import os
 import sys
+import threading
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
 import numpy as np
 
 from partition._memo.arena import LARGE, Arena, Bytes
-from partition._memo.counters import HITS, IS_FULL, MISSES, Counters
 from partition._memo.places import Directory, Memory, Neighbour
+from partition._system import pages
 from partition._system.segment import Segment
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
+if sys.platform == "linux":
+    import fcntl
+
+HITS, MISSES = 0, 1
+ACCESSES, HAS_SPOKEN, IS_FULL = range(3)
+
+_ROW, _NAME = 72, 56  # bytes: a reader's name, its hits and its misses
+_ROWS = range(_ROW, 4096 * _ROW, _ROW)
+_SIGHTINGS = 1 << 19
+_SIZE = _ROWS.stop + 4 * _SIGHTINGS
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _STRIDE = 64 << 20  # the most that a process adds before it looks at the machine again
 
 
@@ -32,6 +45,66 @@ class ReaderStats(TypedDict):
 class Stats(ReaderStats):
     full: bool
     readers: dict[str, ReaderStats]
+
+
+class Counters:
+    """What one dataset and its workers have done, in memory that they share.
+
+    Each process counts in rows of its own, and takes over those of processes that have ended.
+    """
+
+    def __init__(self, file: Segment | None = None) -> None:
+        self._file = file or _memory_file()
+        self._memory = memoryview(mmap.mmap(self._file.fileno() if self._file else -1, _SIZE))
+        self._rows: dict[tuple[int, str], memoryview] = {}
+        self._sightings = self._memory[_ROWS.stop :].cast("I")
+        self._claims: dict[int, threading.Lock] = {}
+        self.flags = self._memory[:_ROW].cast("Q")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Counters, (self._file,)
+
+    def count(self, reader: str, column: int) -> None:
+        row = self._rows.get((os.getpid(), reader)) or self._claim(reader)
+        row[column] += 1
+
+    def _claim(self, reader: str) -> memoryview:
+        name = reader.encode()[:_NAME].ljust(_NAME, b"\0")
+        row = memoryview(bytearray(_ROW))
+        with self._claims.setdefault(os.getpid(), threading.Lock()):
+            for start in _ROWS:
+                candidate = self._memory[start : start + _ROW]
+                fits = (name, bytes(_NAME))
+                if candidate[:_NAME] in fits and self._lock(start) and candidate[:_NAME] in fits:
+                    row = candidate
+                    break
+            row[:_NAME] = name
+        return self._rows.setdefault((os.getpid(), reader), row[_NAME:].cast("Q"))
+
+    def _lock(self, start: int) -> bool:
+        try:
+            if self._file is not None:
+                fcntl.lockf(self._file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, start)
+        except OSError:
+            return False
+        return True
+
+    def by_reader(self) -> dict[str, list[int]]:
+        sums: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+        for start in _ROWS:
+            if self._memory[start]:
+                name = bytes(self._memory[start : start + _NAME]).rstrip(b"\0")
+                row = self._memory[start + _NAME : start + _ROW].cast("Q")
+                for column in (HITS, MISSES):
+                    sums[name.decode(errors="ignore")][column] += row[column]
+        return dict(sums)
+
+    def has_seen(self, key: bytes) -> bool:
+        """Note a key, and say whether it was noted before. Later keys push out earlier ones."""
+        mark, place = divmod(int.from_bytes(key[:6], "little"), _SIGHTINGS)
+        was_seen = self._sightings[place] == mark + 1
+        self._sightings[place] = mark + 1
+        return was_seen
 
 
 class Cache:
@@ -50,7 +123,7 @@ class Cache:
                 raise OSError(errno.ENOSYS, "It needs Linux")
             return self._place.open(name)
         except OSError as error:
-            if error.errno not in (*_NO_ROOM, errno.ENOSYS):
+            if self._place.is_on_disk and error.errno not in (*_NO_ROOM, errno.ENOSYS):
                 raise
             self.counters.flags[IS_FULL] = True
             message = f"CachedDataset will read every file at every access: {error.strerror}."
@@ -67,16 +140,12 @@ class Cache:
         # memory of every image, and faulting that in again takes as long as decoding.
         np.empty(2 * LARGE, np.uint8)
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[object, ...]:
         return self.counters, self._limit, self._place, self._file
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.counters, self._limit, self._place, self._file = state
         self._start()
-
-    @property
-    def is_open(self) -> bool:
-        return self._arena is not None
 
     def get(self, key: bytes) -> Bytes | None:
         payload = self.get_own(key)
@@ -121,18 +190,17 @@ class Cache:
 
     def put(self, key: bytes, parts: Sequence[Bytes], reader: str, replace: bool = False) -> None:
         size = sum(part.size for part in parts) + 128
-        if self._arena is None:
+        if self._arena is None or not self.has_room(size):
             return
+        self._allowance -= size
         try:
-            is_full = not (
-                self._can_spare(size) and self._arena.put(key, parts, reader, self._limit, replace)
-            )
-            self._allowance -= 0 if is_full else size
-        except OSError as error:
-            is_full = error.errno in _NO_ROOM
+            if self._arena.put(key, parts, reader, self._limit, replace):
+                return
+        except TimeoutError:
+            return
+        except OSError:
             self._allowance = 0
-        if is_full:
-            self.counters.flags[IS_FULL] = True
+        self.counters.flags[IS_FULL] = True
 
     def stats(self) -> Stats:
         counts = self.counters.by_reader()
@@ -148,3 +216,12 @@ class Cache:
             "full": bool(self.counters.flags[IS_FULL]),
             "readers": readers,
         }
+
+
+def _memory_file() -> Segment | None:
+    if (descriptor := pages.memory_file("partition-counters")) is not None:
+        file = Segment(descriptor, None)
+        with contextlib.suppress(OSError):
+            os.ftruncate(descriptor, _SIZE)
+            return file
+    return None

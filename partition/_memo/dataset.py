@@ -15,8 +15,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from partition._memo import hooks
 from partition._memo.access import ACCESS, Access
-from partition._memo.cache import Cache, Stats
-from partition._memo.counters import ACCESSES, HAS_SPOKEN
+from partition._memo.cache import ACCESSES, HAS_SPOKEN, Cache, Stats
 from partition._memo.keys import SECOND, TICK
 from partition._memo.places import name_of
 from partition._system.pickles import Stored

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from types import FunctionType
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
-from partition._disk.fingerprint import full_fingerprint
+from partition._disk.fingerprint import fingerprint, full_fingerprint
 from partition._disk.graph import Opaque
 from partition._memo import codec
 from partition._memo.access import ACCESS, Access, unhooked
-from partition._memo.counters import HAS_SPOKEN, HITS, MISSES
+from partition._memo.arena import Bytes
+from partition._memo.cache import HAS_SPOKEN, HITS, MISSES
 from partition._memo.keys import Unkeyable, digest, identify, spell
 from partition._memo.outline import outline
 from partition._memo.reads import Reads, Recorder, is_recording
-from partition._memo.sameness import Repeater, snapshot
+from partition._memo.sameness import Repeater, is_installed, reachable, snapshot
 from partition._system.generators import GeneratorStates
 
 _P = ParamSpec("_P")
@@ -28,9 +30,11 @@ _T = TypeVar("_T")
 
 _CHECKS = 4  # the calls that each process repeats
 _PATIENCE = 8  # calls in a row that cannot be remembered, before it stops trying
+_SLOW = 0.01  # seconds for a look at what it names, which every hit would pay
 _SLACK = 64 << 10  # bytes that a reader may read twice
 # These show which file they read, so they are accused only of one that is not an argument.
-_NEVER_AN_ARGUMENT = ("the network", "h5py", "netCDF4")
+_NO_ARGUMENT = ("the network", "h5py", "netCDF4")
+_UNWATCHED = "what cannot be watched. Pass it the path of each file that it reads"
 
 
 def cached(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -43,153 +47,159 @@ def cached(function: Callable[_P, _T]) -> Callable[_P, _T]:
     >>> cached(len)("path")
     4
     """
-    if not callable(function):
-        raise TypeError(f"cached takes a function, and got a {type(function).__name__}.")
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         access = ACCESS.get()
         if access is None or is_recording():
             return function(*args, **kwargs)
-        result: _T = remembered.call(access, args, kwargs)
-        return result
+        return remembered.call(access, functools.partial(function, *args, **kwargs))
 
     remembered = _Remembered(function)
     return wrapper
 
 
-class _Remembered:
-    def __init__(self, function: Callable[..., Any]) -> None:
+class _Remembered(Generic[_T]):
+    def __init__(self, function: Callable[..., _T]) -> None:
         self._function = function
         self._name = str(getattr(function, "__name__", type(function).__name__))
-        self._outline: bytes | None = None
-        self._fingerprint = ""
+        self._known = "", ""  # an outline, and the full fingerprint that it stands for
         self._checks = 0
         self._failures = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Remembered, (self._function,)
 
     @functools.cached_property
     def _recorder(self) -> Recorder:
         return Recorder()
 
-    def call(self, access: Access, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, access: Access, run: functools.partial[_T]) -> _T:
         cache = access.cache
-        run = functools.partial(self._function, *args, **kwargs)
-        arguments = self._spell(args, kwargs)
         cache.counters.flags[HAS_SPOKEN] = True
-        state = self._state() if self._failures < _PATIENCE else None
-        if state is None:
-            cache.counters.count(self._name, MISSES)
-            return run()
-        key = digest(f"{state} {arguments}")
-        if (payload := cache.get(key)) is not None:
-            with contextlib.suppress(Exception):  # its class may be gone
-                result, observed = codec.decode(payload)
-                if Reads.from_plain(observed).change() is None:
-                    cache.counters.count(self._name, HITS)
-                    return result
+        key = self._key(run)
+        payload = None if key is None else cache.get(key)
+        if payload is not None and (entry := _if_unchanged(payload)):
+            cache.counters.count(self._name, HITS)
+            # Once in a job, since another rank or job may have seen something that we do not.
+            if not cache.counters.has_seen(digest(self._known[1])):
+                self._check_repeats(run, codec.decode(payload)[0])
+            result: _T = entry[0]
+            return result
         cache.counters.count(self._name, MISSES)
+        if key is None:
+            return run()
         if not cache.has_room(0):
             return unhooked(run)
-        reads = Reads()
-        files = list(filter(os.path.isfile, _paths_in([args, kwargs])))
-        generators = GeneratorStates.now()
-        result = unhooked(lambda: self._recorder.call(reads, _after_stat, files, run))
-        if GeneratorStates.now() != generators:
-            self._check_repeats(run, result)
-            self._fail("later random numbers depend on its use of the global generators", _PATIENCE)
-            return result
-        try:
-            self._check_reads(reads, files)
-            if self._state() != state:
-                raise codec.Unstorable("it changes a global or closure value that it names")
-            parts = _encode(result, reads)
-        except codec.Unstorable as error:
-            self._fail(str(error))
-            return result
-        self._failures = 0
-        if self._checks < _CHECKS:
-            self._check_repeats(run, codec.decode(np.concatenate(parts))[0])
-            self._checks += 1
-        if _is_settled(reads, access):
-            cache.put(key, parts, self._name, replace=payload is not None)
+        result, reads = self._watch(run)
+        if parts := self._encode(run, key, result, reads):
+            self._failures = 0
+            if self._checks < _CHECKS:
+                self._check_repeats(run, codec.decode(np.concatenate(parts))[0])
+                self._checks += 1
+            if _is_settled(reads, access):
+                cache.put(key, parts, self._name, replace=payload is not None)
         return result
 
-    def _spell(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    def _key(self, run: functools.partial[_T]) -> bytes | None:
+        """Return a digest of the arguments, the code and the values that the code names."""
         try:
-            return spell([args, kwargs])
+            arguments = spell([run.args, run.keywords])
         except Unkeyable as error:
             raise TypeError(
                 f"The cached function {self._name} was given a {error}, and takes only plain "
                 "values: paths, text, numbers, and tuples, lists and dicts of them. Pass it what "
                 "it needs of that object. A method becomes a function, or a static method."
             ) from None
+        if self._failures >= _PATIENCE:
+            return None
+        try:
+            now = outline(self._function) or fingerprint(self._function)
+            if now != self._known[0]:
+                self._known = now, _full_fingerprint(self._function)
+        except Opaque as error:
+            self._fail(f"it names {error}, whose changes cannot be seen", _PATIENCE)
+            return None
+        return digest(f"{self._known[1]} {arguments}")
 
-    def _state(self) -> str | None:
-        """Return a digest of the function's code and of the values that it names."""
-        now = outline(self._function)
-        if now is None or now != self._outline:
-            try:
-                self._fingerprint = full_fingerprint(self._function)
-            except Opaque as error:
-                self._fail(f"it names {error}, whose changes cannot be seen", _PATIENCE)
-                return None
-            self._outline = now
-        return self._fingerprint
-
-    def _check_reads(self, reads: Reads, files: list[str]) -> None:
-        """Compiled code and other programs may read the files that are arguments, and no more."""
+    def _watch(self, run: functools.partial[_T]) -> tuple[_T, Reads]:
+        """Run it. Compiled code and other programs may read the arguments' files, and no more."""
+        files = list(filter(os.path.isfile, _paths_in([run.args, run.keywords])))
         allowed = sum(os.path.getsize(path) * 3 // 2 + _SLACK for path in files)
-        is_unnamed = reads.unnamed and (not files or reads.unnamed in _NEVER_AN_ARGUMENT)
-        if is_unnamed or reads.unexplained > allowed + 128:
-            reason = (
-                f"it reads through {reads.unnamed or 'compiled code'} what cannot be watched. "
-                "Pass it the path of each file that it reads"
-            )
-            if reads.unnamed:  # later calls are watched less closely
-                self._fail(reason, _PATIENCE)
-            raise codec.Unstorable(reason)
 
-    def _check_repeats(self, run: Callable[[], Any], result: object) -> None:
+        def watched() -> _T:
+            for path in files:
+                os.stat(path)  # which the recording notes
+            return run()
+
+        reads = Reads()
+        generators = GeneratorStates.now()
+        result = unhooked(lambda: self._recorder.call(reads, watched))
+        if GeneratorStates.now() != generators:
+            self._check_repeats(run, result)
+            self._fail("later random numbers depend on its use of the global generators", _PATIENCE)
+        reads.unexplained = max(0, reads.unexplained - allowed - 128)
+        if reads.unnamed and (reads.unexplained or not files or reads.unnamed in _NO_ARGUMENT):
+            self._fail(f"it reads through {reads.unnamed} {_UNWATCHED}", _PATIENCE)
+        return result, reads
+
+    def _encode(
+        self, run: functools.partial[_T], key: bytes, result: _T, reads: Reads
+    ) -> list[Bytes] | None:
+        """Return the entry, unless a hit would not be the same as this call."""
+        start = time.thread_time()
+        if self._key(run) != key:
+            self._fail("it changes an argument, or a global or closure value that it names")
+        elif time.thread_time() - start > _SLOW:
+            self._fail("it names a large value. Look up what it needs outside, and pass that")
+        elif reads.unexplained:
+            self._fail(f"it reads through compiled code {_UNWATCHED}")
+        else:
+            try:
+                return codec.encode((result, reads.to_plain()), takes_records=True)
+            except codec.Unstorable as error:
+                self._fail(f"it returns {error}. Return arrays, tensors, images and plain values")
+        return None
+
+    def _check_repeats(self, run: Callable[[], _T], result: object) -> None:
         field = unhooked(lambda: Repeater(self._function).difference(run, snapshot(result)))
         if field is not None:
             raise ValueError(
                 f"The cached function {self._name} gave two results for the same arguments: "
                 f"{field.replace('sample', 'result', 1)} differs. Remembering one would freeze "
-                "it. Move what is random out of the function, into __getitem__."
+                "it. Move what is random, or differs by rank, out of the function."
             )
 
     def _fail(self, reason: str, count: int = 1) -> None:
         if self._failures < _PATIENCE <= self._failures + count:
-            warnings.warn(
-                f"The cached function {self._name} runs at every access: {reason}.", stacklevel=2
-            )
+            message = f"The cached function {self._name} runs at every access: {reason}."
+            warnings.warn(message, stacklevel=2)
         self._failures += count
+
+
+def _full_fingerprint(function: object) -> str:
+    for each in reachable([function]):
+        inner = getattr(each, "__wrapped__", None) if hasattr(type(each), "cache_info") else None
+        if type(inner) is FunctionType and not is_installed(inner):  # its reads may be long past
+            raise Opaque(f"the memoised function {inner.__name__}")
+    return full_fingerprint(function)
 
 
 def _paths_in(value: object) -> Iterator[str]:
     if isinstance(value, str | os.PathLike):
         yield os.fspath(value)
     elif isinstance(value, list | tuple | dict):
-        members = value.values() if isinstance(value, dict) else value
-        yield from itertools.chain.from_iterable(map(_paths_in, members))
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _paths_in(member)
 
 
-def _after_stat(files: list[str], run: Callable[[], _T]) -> _T:
-    for path in files:
-        os.stat(path)  # which the recording notes
-    return run()
-
-
-def _encode(result: object, reads: Reads) -> list[Any]:
-    try:
-        return codec.encode((result, reads.to_plain()), takes_records=True)
-    except codec.Unstorable as error:
-        raise codec.Unstorable(
-            f"it returns {error}. Return arrays, tensors, decoded images and plain values"
-        ) from None
+def _if_unchanged(payload: Bytes) -> tuple[Any, object] | None:
+    """Return the result and what was read for it, if all of that is as it was."""
+    with contextlib.suppress(Exception):  # the result's class may be gone
+        result, observed = codec.decode(payload)
+        if Reads.from_plain(observed).change() is None:
+            return result, observed
+    return None
 
 
 def _is_settled(reads: Reads, access: Access) -> bool:

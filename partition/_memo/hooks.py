@@ -65,8 +65,8 @@ def _hook(reader: Reader) -> None:
     if type(original) is BuiltinFunctionType:
         hook = _hooked(reader, build, original.__call__)  # which _rebind does not take for a name
         _natives[id(original)] = _Native(reader.target, original, hook)
-    elif type(original) is not FunctionType:
-        return
+    elif not getattr(original, "__globals__", {}).get("__name__", "").startswith(package.__name__):
+        return  # the program has put something of its own there
     elif owner is not None:
         setattr(owner, name, functools.wraps(original)(_hooked(reader, build, original)))
     elif original.__closure__ is None:
@@ -145,7 +145,7 @@ def _rebind() -> None:
     # The collector knows nothing of what gc.freeze() has put aside.
     names = {each.__name__ for each in originals}
     scopes = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
-    holders = [scope for scope in scopes if not scope.keys().isdisjoint(names)]
+    holders: list[object] = [scope for scope in scopes if not scope.keys().isdisjoint(names)]
     holders += gc.get_referrers(*originals)
     # Classes and functions own the dicts and tuples that hold their attributes and defaults.
     inner = [each for each in holders if type(each) is tuple or _is_of_class(each)]

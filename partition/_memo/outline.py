@@ -21,14 +21,14 @@ from partition._disk.modules import Module, Watch
 _NAMESPACES = (argparse.Namespace, SimpleNamespace, ModuleType)
 
 
-def outline(function: object) -> bytes | None:
+def outline(function: object) -> str | None:
     """Return None where only a fingerprint can tell."""
     digest = hashlib.sha256()
     try:
         _Outliner(SimpleNamespace(write=digest.update), protocol=5).dump(function)
     except Exception:
         return None
-    return digest.digest()
+    return digest.hexdigest()
 
 
 class _Outliner(pickle.Pickler):

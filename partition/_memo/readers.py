@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from partition._memo import pillow
 from partition._memo.access import Call, Request, remember
 
-Handler = Callable[[Call], Any]
+Handler = Callable[[Call], object]
 
 
 class Reader(NamedTuple):
@@ -34,7 +35,7 @@ class Reader(NamedTuple):
 
 
 def _by(describe: Callable[..., Request | None]) -> Handler:
-    def handle(call: Call) -> Any:
+    def handle(call: Call) -> object:
         request = None
         with contextlib.suppress(Exception):
             request = describe(*call.args, **call.kwargs)
@@ -43,28 +44,22 @@ def _by(describe: Callable[..., Request | None]) -> Handler:
     return handle
 
 
-def _imread(filename: Any, flags: Any = None) -> Request:
+def _whole(source: object, *options: object, **named: object) -> Request:
+    return Request(source, (options, named))
+
+
+def _imread(filename: str, flags: int | None = None) -> Request:
     return Request(os.fspath(filename), flags)
 
 
-def _imdecode(buf: Any, flags: Any) -> Request:
+def _imdecode(buf: NDArray[np.uint8], flags: int) -> Request:
     return Request(buf.data, (buf.dtype, buf.shape, flags))
 
 
-def _decode_image(input: Any, *options: Any, **named: Any) -> Request | None:
-    if named.get("device", "cpu") != "cpu" or any("cuda" in str(each) for each in options):
-        return None
-    if type(input) is not torch.Tensor:
+def _decode_image(input: torch.Tensor | str, *options: object, **named: object) -> Request:
+    if not isinstance(input, torch.Tensor):
         return Request(os.fspath(input), (options, named))
     return Request(np.from_dlpack(input).data, (input.dtype, tuple(input.shape), options, named))
-
-
-def _read_image(path: Any, *options: Any, **named: Any) -> Request:
-    return Request(os.fspath(path), (options, named))
-
-
-def _read_array(fp: Any, *options: Any, **named: Any) -> Request | None:
-    return Request(fp, (options, named)) if isinstance(fp, io.IOBase) else None
 
 
 def _npz_member(archive: Any, key: str) -> Request:
@@ -78,23 +73,27 @@ def _npz_member(archive: Any, key: str) -> Request:
     return Request(memoryview(archive.zip.fp.getvalue())[start : start + size + 1024], options)
 
 
-def _loadtxt(fname: Any, *options: Any, max_rows: None = None, **named: Any) -> Request | None:
-    if max_rows is not None or len(options) > 9:
+def _loadtxt(fname: str, *options: object, **named: object) -> Request | None:
+    if named.get("max_rows") is not None or len(options) > 9:
         return None
     return Request(os.fspath(fname), (options, named, locale.getpreferredencoding(False)))
 
 
-def _torch_load(f: Any, map_location: Any = None, *, mmap: Any = None, **named: Any) -> Any:
+def _torch_load(f: object, *options: object, **named: object) -> Request | None:
     forced = [os.environ.get(f"TORCH_FORCE_{no}WEIGHTS_ONLY_LOAD") for no in ("", "NO_")]
-    allowed = sorted(map(repr, getattr(torch.serialization, "get_safe_globals", list)()))
-    return None if mmap else Request(f, (map_location, named, forced, allowed))
+    return None if named.get("mmap") else Request(f, (options, named, forced))
 
 
 def _sound(
-    file: Any, frames: int = -1, start: int = 0, stop: None = None, *options: Any, **named: Any
+    file: object,
+    frames: int = -1,
+    start: int = 0,
+    stop: int | None = None,
+    *options: object,
+    **named: object,
 ) -> Request | None:
-    is_whole = (frames, start, stop) == (-1, 0, None)
     codecs = sys.modules["soundfile"].__libsndfile_version__
+    is_whole = (frames, start, stop) == (-1, 0, None)
     return Request(file, (options, named, codecs)) if is_whole else None
 
 
@@ -103,30 +102,24 @@ def _open_sound(call: Call) -> None:
     vars(call.args[0])["_opened_at"] = call.access.began
 
 
-def _read_open_sound(call: Call) -> Any:
+def _read_open_sound(call: Call) -> object:
     """Serve the first and whole read of a lossless file that this access has opened by name."""
-
-    def describe(file: Any, frames: int = -1, *options: Any, **named: Any) -> Request | None:
-        is_fresh = vars(file).pop("_opened_at", None) == call.access.began and file.mode == "r"
-        is_lossless = file.subtype.startswith(("PCM", "FLOAT", "DOUBLE")) and file.format != "RAW"
-        if is_fresh and is_lossless and frames in (-1, file.frames) and file.tell() == 0:
-            whole.append(file)
-            return Request(os.fspath(file.name), (frames < 0, options, named))
-        return None
-
-    whole: list[Any] = []
-    sound = _by(describe)(call)
-    for file in whole:
-        if file.tell() != file.frames and len(sound) == file.frames:
-            file.seek(file.frames)
+    file, *options = call.args
+    frames = options[0] if options else call.kwargs.get("frames", -1)
+    is_fresh = vars(file).pop("_opened_at", None) == call.access.began and file.mode == "r"
+    is_lossless = file.subtype.startswith(("PCM", "FLOAT", "DOUBLE")) and file.format != "RAW"
+    is_named = isinstance(file.name, str) and not file.closed and file.seekable()
+    if not (is_fresh and is_lossless and is_named and frames in (-1, file.frames)) or file.tell():
+        return remember(call, None)
+    sound = remember(call, Request(file.name, (options, call.kwargs)))
+    if not file.tell():
+        file.seek(len(sound))
     return sound
 
 
-def _wav(filename: Any, mmap: bool = False) -> Request | None:
-    return None if mmap else Request(filename)
-
-
-def _tiff(files: Any, *, key: Any = None, series: Any = None, **named: Any) -> Request | None:
+def _tiff(
+    files: Any, *, key: object = None, series: object = None, **named: object
+) -> Request | None:
     is_pattern = isinstance(files, str) and ("*" in files or "?" in files)
     if is_pattern or not named.keys() <= {"level", "squeeze", "maxworkers"}:
         return None
@@ -146,7 +139,7 @@ def _tiff(files: Any, *, key: Any = None, series: Any = None, **named: Any) -> R
     return Request(files, (key, series, named), is_alone=is_alone) if is_page else None
 
 
-def _volume(proxy: Any, slicer: Any) -> Request | None:
+def _volume(proxy: Any, slicer: object) -> Request | None:
     parts = slicer if type(slicer) is tuple else (slicer,)
     is_whole = all(part is ... or (type(part) is slice and part == slice(None)) for part in parts)
     is_plain = type(proxy).__name__ == "ArrayProxy" and not hasattr(proxy, "_opener")
@@ -159,7 +152,7 @@ def _volume(proxy: Any, slicer: Any) -> Request | None:
 def _encoding(length: Callable[[Call, Any], int]) -> Handler:
     """Note how long an encoder's output is, to know it again when it is decoded."""
 
-    def handle(call: Call) -> Any:
+    def handle(call: Call) -> object:
         result = call.run()
         with contextlib.suppress(Exception):
             call.access.encoded += (length(call, result),)
@@ -168,51 +161,44 @@ def _encoding(length: Callable[[Call, Any], int]) -> Handler:
     return handle
 
 
-_saving = _encoding(lambda call, _: len([*call.args, call.kwargs.get("fp")][1].getvalue()))
-_PILLOW, _VISION = range(10, 14), "torchvision.io.image"
+_saving = _encoding(lambda call, _: len([*call.args, *call.kwargs.values()][1].getvalue()))
+_PILLOW = range(10, 14)
+_VISION = "torchvision.io.image"
+_NPZ = "numpy.lib.npyio:NpzFile.__getitem__"
+_PROXY = "nibabel.arrayproxy:ArrayProxy._get_unscaled"
+
+
+def _pillow(target: str, handle: Handler) -> Reader:
+    return Reader("Pillow", "PIL.Image", f"PIL.{target}", handle, _PILLOW)
+
+
+def _vision(name: str, handle: Handler, takes_path: bool = False) -> Reader:
+    return Reader("torchvision", _VISION, f"{_VISION}:{name}", handle, opens_natively=takes_path)
+
 
 READERS = [
-    Reader("Pillow", "PIL.Image", "PIL.Image:_getdecoder", pillow.get_decoder, _PILLOW),
-    *(
-        Reader("Pillow", "PIL.Image", target, handle, _PILLOW)
-        for target, handle in [
-            ("PIL.ImageFile:ImageFile.load", pillow.load),
-            ("PIL.TiffImagePlugin:TiffImageFile._load_libtiff", pillow.load),
-            ("PIL.WebPImagePlugin:WebPImageFile._open", pillow.open_whole),
-            ("PIL.AvifImagePlugin:AvifImageFile._open", pillow.open_whole),
-            ("PIL.Image:Image.save", _saving),
-        ]
-    ),
+    _pillow("Image:_getdecoder", pillow.get_decoder),
+    _pillow("ImageFile:ImageFile.load", pillow.load),
+    _pillow("TiffImagePlugin:TiffImageFile._load_libtiff", pillow.load),
+    _pillow("WebPImagePlugin:WebPImageFile._open", pillow.open_whole),
+    _pillow("AvifImagePlugin:AvifImageFile._open", pillow.open_whole),
+    _pillow("Image:Image.save", _saving),
     Reader("cv2.imread", "cv2", "cv2:imread", _by(_imread), opens_natively=True),
     Reader("cv2.imdecode", "cv2", "cv2:imdecode", _by(_imdecode)),
-    Reader("", "cv2", "cv2:imencode", _encoding(lambda _, result: result[1].size)),
-    *(
-        Reader("torchvision", _VISION, f"{_VISION}:{name}", handle, opens_natively=takes_path)
-        for name, handle, takes_path in [
-            ("decode_image", _by(_decode_image), True),
-            ("read_image", _by(_read_image), True),
-            ("read_file", Call.run, True),
-            *((f"decode_{kind}", _by(_decode_image), False) for kind in ("jpeg", "png", "webp")),
-            ("decode_gif", _by(_decode_image), False),
-            ("encode_jpeg", _encoding(lambda _, result: result.numel()), False),
-        ]
-    ),
-    Reader("numpy.load", "numpy", "numpy.lib.format:read_array", _by(_read_array)),
-    Reader(
-        "numpy.load", "numpy", "numpy.lib.npyio:NpzFile.__getitem__", _by(_npz_member), range(1, 3)
-    ),
+    Reader("cv2.imencode", "cv2", "cv2:imencode", _encoding(lambda _, result: result[1].size)),
+    _vision("decode_image", _by(_decode_image), takes_path=True),
+    _vision("read_image", _by(_decode_image), takes_path=True),
+    _vision("read_file", Call.run, takes_path=True),
+    *(_vision(f"decode_{kind}", _by(_decode_image)) for kind in ("jpeg", "png", "webp", "gif")),
+    _vision("encode_jpeg", _encoding(lambda _, result: result.numel())),
+    Reader("numpy.load", "numpy", "numpy.lib.format:read_array", _by(_whole)),
+    Reader("numpy.load", "numpy", _NPZ, _by(_npz_member), range(1, 3)),
     Reader("numpy.loadtxt", "numpy", "numpy:loadtxt", _by(_loadtxt)),
     Reader("torch.load", "torch", "torch:load", _by(_torch_load)),
     Reader("soundfile", "soundfile", "soundfile:read", _by(_sound)),
     Reader("soundfile", "soundfile", "soundfile:SoundFile.__init__", _open_sound, range(1), True),
     Reader("soundfile", "soundfile", "soundfile:SoundFile.read", _read_open_sound, range(1)),
-    Reader("scipy.io.wavfile", "scipy.io.wavfile", "scipy.io.wavfile:read", _by(_wav)),
+    Reader("scipy.io.wavfile", "scipy.io.wavfile", "scipy.io.wavfile:read", _by(_whole)),
     Reader("tifffile", "tifffile", "tifffile:imread", _by(_tiff)),
-    Reader(
-        "nibabel",
-        "nibabel",
-        "nibabel.arrayproxy:ArrayProxy._get_unscaled",
-        _by(_volume),
-        range(5, 6),
-    ),
+    Reader("nibabel", "nibabel", _PROXY, _by(_volume), range(5, 6)),
 ]

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import random
+import runpy
 import subprocess
 import sys
 import threading
@@ -14,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from PIL import Image
 
 from partition import CachedDataset, cached
-from support.programs import run
+from support.ranks import failure, in_process, on_ranks
 from support.readers import Reading, counts, epoch, noise, photos, same_as_unwrapped, settle
 
 pytestmark = pytest.mark.usefixtures("linux")
@@ -215,7 +217,7 @@ def test_a_file_that_compiled_code_finds_by_itself_is_read_every_time(tmp_path, 
 def test_a_random_function_is_refused(function):
     data = CachedDataset(Reading(cached(function), [0]))
     for _ in range(2):
-        with pytest.raises(ValueError, match=r"two results.*Move what is random out"):
+        with pytest.raises(ValueError, match=r"two results.*Move what is random"):
             data[0]
 
 
@@ -276,6 +278,12 @@ def counting(number):
 
 
 LOCK = threading.Lock()
+LABELS = np.zeros(10**8, np.uint8)
+
+
+@functools.cache
+def memoised():
+    return 0
 
 
 @pytest.mark.parametrize(
@@ -283,8 +291,10 @@ LOCK = threading.Lock()
     [
         (lambda number: {number}.__iter__, "it returns"),
         (lambda number: Config(), "it returns a Config"),
-        (counting, "it changes a global"),
+        (counting, "it changes an argument, or a global"),
         (lambda number: LOCK.locked(), "it names a lock"),
+        (lambda number: memoised(), "it names the memoised function"),
+        (lambda number: LABELS[number], "it names a large value"),
     ],
 )
 def test_what_cannot_be_remembered_runs_every_time_and_says_why(function, reason):
@@ -298,33 +308,36 @@ def test_an_error_reaches_the_caller_at_every_access(tmp_path):
     same_as_unwrapped(Reading(resized, [tmp_path / "missing.jpg"]))
 
 
+def by_rank(rank):
+    data = CachedDataset(Reading(cached(lambda number: dist.get_rank()), range(2)))
+    data[rank]
+    dist.barrier()
+    return failure(data.__getitem__, 1 - rank)
+
+
+def test_a_function_that_differs_by_rank_is_refused():
+    assert all("gave two results" in error for error in on_ranks(2, by_rank))
+
+
 SCRIPT = """
-import sys
-from torch.utils.data import DataLoader
-from partition import CachedDataset, cached
+from partition import cached
 
 @cached
 def scaled(number):
     return number * FACTOR
-
-class Numbers:
-    def __len__(self):
-        return 3
-
-    def __getitem__(self, index):
-        return scaled(index)
-
-if __name__ == "__main__":
-    data = CachedDataset(Numbers(), directory=sys.argv[1])
-    options = {"num_workers": 1, "multiprocessing_context": "spawn"} if sys.argv[2:] else {}
-    print(list(DataLoader(data, None, **options)), data.stats()["hits"])
 """
+
+
+def job(_, script, directory, name):
+    scaled = runpy.run_path(str(script), run_name=name)["scaled"]
+    data = CachedDataset(Reading(scaled, range(3)), directory=directory)
+    return [data[index] for index in range(3)], data.stats()["hits"]
 
 
 def test_a_later_job_is_served_from_a_directory_until_the_code_changes(tmp_path):
     script, entries = tmp_path / "job.py", tmp_path / "entries"
     script.write_text(SCRIPT.replace("FACTOR", "2"))
-    assert run(script, entries).strip() == "[0, 2, 4] 0"
-    assert run(script, entries, "spawn").strip() == "[0, 2, 4] 3"
+    assert in_process(job, script, entries, "__main__") == ([0, 2, 4], 0)
+    assert in_process(job, script, entries, "__mp_main__") == ([0, 2, 4], 3)  # as under spawn
     script.write_text(SCRIPT.replace("FACTOR", "30"))
-    assert run(script, entries).strip() == "[0, 30, 60] 0"
+    assert in_process(job, script, entries, "__main__") == ([0, 30, 60], 0)

@@ -252,6 +252,17 @@ def test_a_version_whose_internals_are_unknown_gets_no_hook(folder):
     assert in_process(with_another_pillow, folder)["readers"] == {}
 
 
+def with_a_reader_replaced(_, folder):
+    np.savetxt(folder / "a.txt", [1])
+    np.loadtxt = lambda path: random.random()
+    with pytest.warns(UserWarning, match="remembered nothing"):
+        return same_as_unwrapped(Reading(np.loadtxt, [folder / "a.txt"]))
+
+
+def test_what_a_program_has_put_in_a_readers_place_gets_no_hook(folder):
+    assert in_process(with_a_reader_replaced, folder)["readers"] == {}
+
+
 def test_hugging_faces_images_are_decoded_once(folder):
     datasets = pytest.importorskip("datasets")
     paths = sorted(map(str, folder.iterdir()))

@@ -13,6 +13,7 @@ from PIL import Image
 
 from partition import CachedDataset
 from support.programs import run
+from support.ranks import in_process
 from support.readers import (
     Reading,
     counts,
@@ -130,6 +131,19 @@ def test_a_reader_runs_once_and_its_result_is_the_callers_own(tmp_path, name, wo
     assert reader["hits"] == 6
     assert reader["misses"] == (12 if name in ("soundfile opened", "nibabel") else 3)  # parts
     assert reader["bytes"] == stats["bytes"] > 0
+
+
+def read_all(_, folder):
+    reads = [functools.partial(read, folder / f"0.{suffix}") for suffix, read in READS.values()]
+    data = CachedDataset(Reading(lambda read: read(), reads), directory=folder / "entries")
+    return epoch(data), data.stats()["hits"], data.stats()["bytes"]
+
+
+def test_every_reader_finds_the_entries_of_another_job(tmp_path):
+    for suffix in WRITERS:
+        written(tmp_path, suffix, 1)
+    samples, _, held = in_process(read_all, tmp_path)
+    assert read_all(0, tmp_path) == (samples, len(READS), held)
 
 
 @pytest.mark.filterwarnings("ignore")
