@@ -20,15 +20,16 @@ from partition._legacy.files import released_files
 from partition._legacy.stand_in import StandIn
 from partition._sources.tables import Table, TableReader
 from partition._sources.tables.arrow_types import normalise
+from partition._sources.tables.binary.arrow_files import TypedReader
 from partition._sources.tables.binary.hdf5 import Hdf5
 from partition._sources.tables.binary.npz import Npz
-from partition._sources.tables.binary.typed import TypedReader
 from partition._sources.tables.file_reader import FileReader, side_by_side
+from partition._sources.tables.identity import identity
 from partition._sources.tables.infer.dialect import head_of
 from partition._sources.tables.infer.json_types import MIXED
 from partition._sources.tables.infer.separators import best_reading, lists_numbers
 from partition._sources.tables.infer.spellings import Kind, Notation
-from partition._sources.tables.keywords import AmbiguousError, Keywords, asked_type
+from partition._sources.tables.keywords import AmbiguousError, Keywords, Layout, Request, asked_type
 from partition._sources.tables.listing import find
 from partition._sources.tables.text.chunk_reader import Lines
 from partition._sources.tables.text.delimited import Delimited
@@ -47,11 +48,17 @@ class ReleasedReader(TableReader):
 
     defaults = 1
 
-    def _open(self, file: File, layout: dict[str, Any], expected: Sequence[str]) -> FileReader:
+    def identity(self) -> str:
+        """Return what the first release's cache keys held."""
+        return identity(self._files, self._request)
+
+    def _open(self, file: File, layout: Layout, expected: Sequence[str]) -> FileReader:
         while True:
             try:
                 reader = super()._open(file, layout, expected)
-                if not (more := _former_keywords(reader, replace(self._keywords, **layout))):
+                if not (
+                    more := _former_keywords(reader, replace(self._request.keywords, **layout))
+                ):
                     reader.count()
                     break
             except AmbiguousError as error:
@@ -85,7 +92,7 @@ class ReleasedReader(TableReader):
         return str if holders and JsonRows.form_in(holders, name) == MIXED else None
 
 
-def _former_keywords(reader: FileReader, keywords: Keywords) -> dict[str, Any]:
+def _former_keywords(reader: FileReader, keywords: Keywords) -> Layout:
     if isinstance(reader, Lines) and keywords.format is None:
         head, is_whole = head_of(reader.text, reader.text.start)
         if lists_numbers(head) and (best := best_reading(head, is_whole, keywords, "", False)):
@@ -106,18 +113,17 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     state = dict(state)
     old = vars(state.pop("_rows" if "_rows" in state else "_reader"))
     files = released_files(old["_files"]) if "_files" in old else _FoundLater(old["_entries"])
-    layouts: list[dict[str, Any]] = [{} for _ in old.get("_files") or old["_entries"]]
+    layouts: list[Layout] = [{} for _ in old.get("_files") or old["_entries"]]
     for layout, reader in zip(layouts, old.get("_readers", [old["_first"]]), strict=False):
         if dialect := vars(reader).get("dialect"):
             layout["sep"] = vars(dialect.syntax)["sep"]
             layout["header"] = 0 if dialect.header_width else None
             layout["skiprows"] = dialect.skiprows
-    dtype: Any = {name: _spec(*asked) for name, asked in old["_dtype"].items()}
+    dtype = {name: _spec(*asked) for name, asked in old["_dtype"].items()}
     if old["_one_dtype"]:
-        dtype = _spec(*old["_one_dtype"])
-    keywords = Keywords(**vars(old["_options"]))
-    reader = ReleasedReader(files, old["label"], old["_columns"], dtype, keywords, layouts)
-    return state | {"_reader": reader}
+        dtype[None] = _spec(*old["_one_dtype"])
+    request = Request.of(old["_columns"], dtype, vars(old["_options"]))
+    return state | {"_reader": ReleasedReader(files, old["label"], request, layouts)}
 
 
 class _FoundLater(UserList[File]):
@@ -135,23 +141,21 @@ def _spec(arrow: Any, pandas: Any) -> Any:
     return arrow if pandas is None else pandas
 
 
-def released_readers(reader: TableReader) -> Iterator[TableReader]:
+def released_readers(reader: TableReader) -> Iterator[ReleasedReader]:
     """Yield the readers under whose identities a release may have stored the same rows.
 
     The first has the same request. The others lack keywords that may only restore a default.
     """
-    arguments = reader.arguments()
-    given, dtype = arguments["keywords"], arguments["dtype"]
-    optional = [("keyword", name) for name in _RESTORING if name in given]
-    typed = dtype if isinstance(dtype, dict) else {None: dtype}
-    optional += [("dtype", name) for name, spec in typed.items() if isinstance(spec, pa.DataType)]
-    fewer = (combinations(optional, count) for count in range(1, len(optional)))
-    every = dict.fromkeys(islice(chain([(), tuple(optional)], *fewer), _MOST_REQUESTS))
-    for left_out in every:
+    request = reader._request
+    given = request.keywords.given()
+    optional: list[tuple[str, str | None]] = [("keyword", k) for k in _RESTORING if k in given]
+    optional += [("dtype", name) for name, asked in request.dtypes.items() if asked.pandas is None]
+    fewer = chain.from_iterable(combinations(optional, n) for n in range(1, len(optional)))
+    for left_out in dict.fromkeys([(), tuple(optional), *islice(fewer, _MOST_REQUESTS)]):
         keywords = {k: value for k, value in given.items() if ("keyword", k) not in left_out}
-        types = {name: spec for name, spec in typed.items() if ("dtype", name) not in left_out}
-        changes = {"keywords": Keywords(**keywords), "dtype": types.get(None, types)}
-        yield ReleasedReader(**arguments | changes | {"layouts": None})
+        dtypes = {k: asked for k, asked in request.dtypes.items() if ("dtype", k) not in left_out}
+        former = Request(request.columns, dtypes, Keywords(**keywords))
+        yield ReleasedReader(reader._files, reader.label, former)
 
 
 def reads_alike(reader: TableReader, released: TableReader, names: Sequence[str] = ()) -> bool:
@@ -169,13 +173,11 @@ def reads_alike(reader: TableReader, released: TableReader, names: Sequence[str]
         names = reader.resolve(names) if names else reader.names
         if reader.schema(names) != released.schema(names) or _had_garbled_names(reader._first):
             return False
-        marks = {
-            (table._keywords.decimal, table._keywords.thousands) for table in (reader, released)
-        }
-        if len(marks) == 1:
+        now, then = (table._request.keywords for table in (reader, released))
+        if (now.decimal, now.thousands) == (then.decimal, then.thousands):
             return True
         scans = [table.scan(np.arange(reader.count()), names) for table in (reader, released)]
-        return all(now.to_pandas().equals(then.to_pandas()) for now, then in side_by_side(scans))
+        return all(new.to_pandas().equals(old.to_pandas()) for new, old in side_by_side(scans))
     except ValueError:  # the load will say so, if it is in a column that it needs
         return False
 
@@ -186,41 +188,31 @@ def _had_garbled_names(reader: FileReader) -> bool:
     return any(max(array.field or " ") > "\xff" for array in reader._arrays.values())
 
 
-NAMES: dict[str, Any] = {
-    "_sources.tables.binary.read_ahead.ReadAhead": StandIn,
-    "_sources.tables.binary.read_ahead._Sweep": StandIn,
-    "_sources.tables.dtypes.Wanted": StandIn,
-    "_sources.tables.infer.type_scan.Evidence": StandIn,
-    "_sources.tables.options.Options": StandIn,
-    "_sources.tables.text.lines.Lines": StandIn,
-    "_sources.tables.text.row_index.Chunk": StandIn,
-    "_sources.tables.text.row_index.Shape": StandIn,
-    "_tables.dtypes.Wanted": StandIn,
-    "_tables.options.Options": StandIn,
-    "_tables.rows.Rows": StandIn,
-    "_tables.table.Table": Table,
-    "_tables.binary.arrays._Arrays": StandIn,
-    "_tables.binary.arrays.Npy": StandIn,
-    "_tables.binary.arrays.Pt": StandIn,
-    "_tables.binary.ipc.Ipc": StandIn,
-    "_tables.binary.parquet.Parquet": StandIn,
-    "_tables.text.census.Block": StandIn,
-    "_tables.text.census.Fault": StandIn,
-    "_tables.text.census.Shape": StandIn,
-    "_tables.text.census.Census": StandIn,
-    "_tables.text.delimited.Delimited": StandIn,
-    "_tables.text.dialect.Dialect": StandIn,
-    "_tables.text.json_readers._Column": StandIn,
-    "_tables.text.json_readers._Json": StandIn,
-    "_tables.text.json_readers.JsonLines": StandIn,
-    "_tables.text.json_readers.JsonDocument": StandIn,
-    "_tables.text.lines.Lines": StandIn,
-    "_tables.text.spellings.Kind": StandIn,
-    "_tables.text.spellings.Notation": StandIn,
-    "_tables.text.splitting.Syntax": StandIn,
-    "_tables.text.splitting.Split": StandIn,
-    "_tables.text.stream.Cursor": StandIn,
-    "_tables.text.stream.Text": StandIn,
-    "_tables.text.survey.Evidence": StandIn,
-    "_tables.text.survey.Survey": StandIn,
+_GONE = {
+    "_sources.tables.binary.ipc": "Ipc",
+    "_sources.tables.binary.parquet": "Parquet",
+    "_sources.tables.binary.read_ahead": "ReadAhead _Sweep",
+    "_sources.tables.dtypes": "Wanted",
+    "_sources.tables.infer.type_scan": "Evidence",
+    "_sources.tables.options": "Options",
+    "_sources.tables.text.lines": "Lines",
+    "_sources.tables.text.row_index": "Chunk Shape",
+    "_tables.binary.arrays": "_Arrays Npy Pt",
+    "_tables.binary.ipc": "Ipc",
+    "_tables.binary.parquet": "Parquet",
+    "_tables.dtypes": "Wanted",
+    "_tables.options": "Options",
+    "_tables.rows": "Rows",
+    "_tables.text.census": "Block Fault Shape Census",
+    "_tables.text.delimited": "Delimited",
+    "_tables.text.dialect": "Dialect",
+    "_tables.text.json_readers": "_Column _Json JsonLines JsonDocument",
+    "_tables.text.lines": "Lines",
+    "_tables.text.spellings": "Kind Notation",
+    "_tables.text.splitting": "Syntax Split",
+    "_tables.text.stream": "Cursor Text",
+    "_tables.text.survey": "Evidence Survey",
+}
+NAMES: dict[str, type] = {"_tables.table.Table": Table} | {
+    f"{module}.{name}": StandIn for module, names in _GONE.items() for name in names.split()
 }

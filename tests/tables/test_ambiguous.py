@@ -85,6 +85,12 @@ def test_a_path_with_boxes_is_not_cut_at_their_commas(write, boxes):
     assert content(write("\n".join(lines), "train.txt")) == {"text": lines}
 
 
+def test_lines_that_divide_by_double_colons(write):
+    lines, table = readings(write("1::1193::5\n1::661::3\n", "ratings.dat"), "divides evenly")
+    assert (lines["text"][0], table["column_1"]) == ("1::1193::5", [1193, 661])
+    assert len(Table(write("std::vector\nstd::map\n", "names.txt"))) == 2
+
+
 def test_quotes_that_pair_up_across_lines(write):
     path = write('id,text\n1,"he began\n2,and went on\n3,and ended"\n4,done\n')
     found = readings(path, "line 2.*4 rows.*2 rows")
@@ -96,6 +102,7 @@ def test_quotes_that_pair_up_across_lines(write):
     [
         (["5", "1,234"], ",", [[5, 1234], [5, 1.234]]),
         (["5", "1,234"], ";", [[5, 1.234], [5, 1234]]),
+        (["5", "1.234"], ";", [[5, 1.234], [5, 1234]]),
         (["5", "3,17"], "\t", [[5, 3.17], ["5", "3,17"]]),
         (["5", "3,17"], ",", [["5", "3,17"], [5, 3.17]]),
         (["5", "1 300,75"], ",", [["5", "1 300,75"], [5, 1300.75]]),
@@ -120,6 +127,7 @@ def test_digits_grouped_by_spaces(write, space):
     ("text", "values"),
     [
         ('v,x\n"1,234",0.5\n7,1.25\n', [1234, 7]),
+        ("v;x\n1.234;0.5\n7;2.5\n", [1.234, 7]),
         ("v\tx\n3,17\t2,05\n7\t1,5\n", [3.17, 7]),
         ("v\tx\n3,17\ta\n1,4,7\tb\n27\tc\n", ["3,17", "1,4,7", "27"]),
     ],

@@ -167,3 +167,28 @@ def test_pages_that_end_near_the_end_of_the_read_buffer(tmp_path):
         frame = pd.DataFrame(random.integers(1 << 60, size=(size + 15_000, 4)), columns=[*"abcd"])
         frame.to_parquet(path := tmp_path / f"{size}.parquet", row_group_size=size)
         assert np.array_equal(Table(path).take(np.arange(len(frame))), frame)
+
+
+@pytest.mark.parametrize("shape", [[2, 3], [None, 3]])
+def test_a_hugging_face_array_keeps_its_shape(tmp_path, shape):
+    pytest.importorskip("h5py")
+    from support.old_defaults import write_shaped
+
+    values = np.arange(24, dtype=np.int32).reshape(4, 2, 3)
+    write_shaped(tmp_path / "a.arrow", values.tolist(), shape)
+    found = Table(tmp_path / "a.arrow").take(range(4))["v"]
+    np.testing.assert_array_equal(np.stack(found.tolist()), values, strict=True)
+
+
+def test_the_fields_of_an_npz_keep_names_that_are_not_latin(tmp_path):
+    with pytest.warns(UserWarning, match="format 3.0"):
+        np.savez(tmp_path / "a.npz", a=np.array([(1, 2)], [("温度", "i4"), ("é", "i4")]))
+    assert content(tmp_path / "a.npz") == {"温度": [1], "é": [2]}
+
+
+def test_hdf5_text_of_a_fixed_length_is_text_if_it_is_utf8(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["text"] = np.array(["é".encode(), b""], h5py.string_dtype("utf-8", 4))
+        file["code"] = np.array([b"ab", b"c"])
+    assert content(tmp_path / "a.h5") == {"code": [b"ab", b"c"], "text": ["é", ""]}

@@ -2,13 +2,14 @@ import bz2
 import gzip
 import lzma
 import os
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import torch
 
-from partition import Table, partition
+from partition import PreloadedDataset, Table, partition
 from partition._sources.tables import limits
 from support.data import frame
 from support.tables import content
@@ -129,3 +130,44 @@ def test_a_row_past_the_limit_is_refused_before_its_end(write, monkeypatch, name
 def test_columns_past_the_limit_are_refused(write):
     with pytest.raises(ValueError, match="more than 100,000 columns"):
         Table(write(("1," * 100_001 + "1\n") * 2))
+
+
+def peak_of(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("cell", [",", '"a",', "1, ", "1 "])
+@pytest.mark.parametrize("above", [0, 5000])
+def test_a_row_of_countless_cells_is_refused_in_little_memory(write, monkeypatch, cell, above):
+    for limit, size in (("BLOCK_BYTES", 1 << 14), ("HEAD_BYTES", 1 << 10), ("MAX_COLUMNS", 100)):
+        monkeypatch.setattr(limits, limit, size)
+    path = write(f"1{cell}2\n" * above + "1" + cell * ((4 << 20) // len(cell)) + "\n")
+
+    def count():
+        with pytest.raises(ValueError, match="more than 100 columns"):
+            len(Table(path, header=None))
+
+    assert peak_of(count) < 6 * (4 << 20)
+
+
+@pytest.mark.parametrize("piece", ['{"k": "v"}, ', 'a "line",\r\n', "plain "])
+def test_a_long_quoted_value_takes_a_few_times_its_size(write, monkeypatch, piece):
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 1 << 14)
+    value = piece * 200_000
+    path = write("id,text\n" + "1,x\n" * 20_000 + '2,"' + value.replace('"', '""') + '"\n3,y\n')
+    table = Table(path)
+    assert peak_of(lambda: table.take([0])) < 8 * path.stat().st_size
+    assert table.take([20_000, 20_001])["text"].tolist() == [value, "y"]
+
+
+def test_records_that_each_have_keys_of_their_own_are_refused_or_raw(write):
+    path = write("".join(f'{{"id": {n}, "key {n}": 1}}\n' for n in range(1001)), "a.jsonl")
+    with pytest.raises(ValueError, match=r"1,002 keys.*the limit.*raw=True"):
+        Table(path).take([0])
+    assert content(path, columns=["id"]) == {"id": list(range(1001))}
+    assert {"id": 7, "key 7": 1} in list(PreloadedDataset(Table(path, raw=True)))

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from partition import Table
+from partition._legacy.tables import released_readers
 
 pytest.importorskip("aiohttp")
 pytest.importorskip("fsspec")
@@ -25,6 +26,7 @@ def test_a_query_changes_the_identity_and_shows_nowhere(url):
     if "Last-Modified" not in pytest.importorskip("fsspec").filesystem("http").info(url):
         pytest.skip("this fsspec does not report Last-Modified")
     readers = [Table(url + query)._reader for query in ("", "?v=secret1", "?v=secret2")]
+    readers = [next(released_readers(reader)) for reader in readers]
     assert len({reader.identity() for reader in readers}) == 3
     assert {reader.label for reader in readers} == {url}
     file = readers[0]._files[0]

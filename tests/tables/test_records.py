@@ -168,7 +168,7 @@ def test_raw_says_where_it_cannot_apply_and_has_its_own_identity(write):
     with pytest.raises(ValueError, match="dtype= cannot apply"):
         Table(path, raw=True, dtype=str)
     plain, off, on = (Table(path, **o)._reader for o in ({}, {"raw": False}, {"raw": True}))
-    assert plain.identity() == off.identity() != on.identity()
+    assert plain.cache_identity() == off.cache_identity() != on.cache_identity()
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])

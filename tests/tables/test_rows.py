@@ -91,6 +91,7 @@ OTHERS = {
     "a.npy.gz": (gzip.compress(saved(lambda file: np.save(file, [1]))), "a compressed.*Unpack"),
     "a.parquet": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "a Git LFS"),
     "a.csv": ("<!DOCTYPE html>\n<html>\n", "a web page"),
+    "download": ("<!DOCTYPE html>\n<html>\n", "a web page"),
     "one line.jsonl": (json.dumps([{"a": 1}, {"a": 2}]), "named as.*array.*format='json'"),
     "indented.jsonl": (json.dumps([{"a": 1}], indent=1), "named as.*array.*format='json'"),
     "a row a line.jsonl": ('[{"a": 1},\n{"a": 2}]', "named as.*array.*format='json'"),

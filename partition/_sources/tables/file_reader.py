@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from partition._io import File
 from partition._sources.tables.arrow_types import unify
-from partition._sources.tables.keywords import AskedType
+from partition._sources.tables.keywords import AskedType, Layout
 
 Indices = NDArray[np.int64]
 RawRows = Generator[list[Any], None, None]
@@ -73,11 +73,11 @@ class FileReader(ABC):
         """Whether `decisions` is known without reading more."""
         return True
 
-    def layout(self) -> dict[str, Any]:
+    def layout(self) -> Layout:
         """Return keywords that give the same rows, with nothing left to decide about them."""
         return self.decisions()
 
-    def decisions(self) -> dict[str, Any]:
+    def decisions(self) -> Layout:
         """Return what was decided, under the keywords that override it."""
         return {"format": self.format}
 

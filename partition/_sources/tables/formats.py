@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from partition._io import File, compression_of
 from partition._sources.tables.binary.arrays import Npy, Pt
+from partition._sources.tables.binary.arrow_files import Ipc, Parquet
 from partition._sources.tables.binary.hdf5 import Hdf5
-from partition._sources.tables.binary.ipc import Ipc
 from partition._sources.tables.binary.npz import Npz
-from partition._sources.tables.binary.parquet import Parquet
 from partition._sources.tables.file_reader import FileReader
 from partition._sources.tables.infer.dialect import detect
 from partition._sources.tables.infer.json_layout import json_format, refuse_document
@@ -57,7 +56,7 @@ def open_reader(
     elif kind is None and 0 in first and LAST_RESORT.get(suffix(file.label)) == "hdf5":
         kind = "hdf5"  # its mark may follow a block of the user's own
     if not found and kind != "hdf5" and not (kind == "pt" and first.startswith((b"PK", b"\x80"))):
-        refuse_other_file(file.label, first, may_be_prose=kind in (None, "lines"))
+        refuse_other_file(file.label, first, may_be_prose=kind == "lines")
     if kind in ("parquet", "arrow", "npy", "npz", "pt", "hdf5") and compression_of(first):
         raise ValueError(f"{file.label} is a compressed file, and only text is read so. Unpack it.")
     reader: FileReader

@@ -2,11 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from partition._io import File, verify_all
-from partition._sources.tables.keywords import AskedType
+from partition._sources.tables.keywords import AskedType, Request
 
 _KEYWORD_ORDER = (
     *("format", "sep", "header", "names", "skiprows", "skipfooter", "skip_blank_lines"),
@@ -15,25 +14,16 @@ _KEYWORD_ORDER = (
 )
 
 
-def identity(
-    files: Sequence[File],
-    columns: list[str] | None,
-    dtypes: Mapping[str, AskedType],
-    one_dtype: AskedType | None,
-    keywords: Mapping[str, Any],
-) -> str:
+def identity(files: Sequence[File], request: Request) -> str:
     """Return a digest of where the files are, their times, and all that the user asked."""
     for file in files:
-        if not file.marks:
-            raise ValueError(
-                f"{file.label} has no ETag or time that would show a change, so it cannot "
-                "be cached. Download it first."
-            )
+        file.stamp.for_cache(file.label)
     verify_all(files)
     places = [(_place(file), file.size, file.own_marks(), file.hive) for file in files]
-    named = sorted(f"({name!r}, {_spelled(dtype)})" for name, dtype in dtypes.items())
+    named = sorted(f"({name!r}, {_spelled(dtype)})" for name, dtype in request.named_dtypes.items())
+    keywords = request.keywords.given()
     given = {key: keywords[key] for key in sorted(keywords, key=_KEYWORD_ORDER.index)}
-    text = f"({places}, {columns}, {named}, {_spelled(one_dtype)}, {given})"
+    text = f"({places}, {request.columns}, {named}, {_spelled(request.dtypes.get(None))}, {given})"
     return hashlib.sha256(text.encode()).hexdigest()
 
 

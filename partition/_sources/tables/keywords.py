@@ -2,7 +2,7 @@
 
 import codecs
 import csv
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 from partition._sources.tables.arrow_types import BYTES, TEXT, has_no_nan, normalise
 
 FORMATS = ("csv", "lines", "jsonl", "json", "parquet", "arrow", "npy", "npz", "pt", "hdf5")
+Layout = dict[str, Any]  # keywords of Table, with their values
 SPACES = r"\s+"
 
 
@@ -78,7 +79,7 @@ class Keywords:
         """Whether the user has said how numbers are written."""
         return self.decimal is not None or self.thousands is not None
 
-    def given(self) -> dict[str, Any]:
+    def given(self) -> Layout:
         """Return the keywords that differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return {field.name: value for field, value in values if value != field.default}
@@ -87,10 +88,10 @@ class Keywords:
 class AmbiguousError(ValueError):
     """A file has several readings."""
 
-    likeliest: Mapping[str, Any]  # the keywords of one
+    likeliest: Layout  # the keywords of one
 
 
-def ambiguous(finding: str, readings: Mapping[str, Mapping[str, Any]]) -> AmbiguousError:
+def ambiguous(finding: str, readings: Mapping[str, Layout]) -> AmbiguousError:
     """Return the error, given the keywords for each case, with the likeliest first.
 
     >>> print(ambiguous("Odd.", {"for names": {"header": 0}, "for data": {"header": None}}))
@@ -188,3 +189,30 @@ def asked_type(spec: Any) -> AskedType:
             f"dtype {spec!r} is not a type that a column can have. "
             "Pass one such as 'float32', 'int64', 'Int64', 'bool' or str."
         ) from None
+
+
+class Request(NamedTuple):
+    """All that the user asks of the files. The type under the name None is for every column."""
+
+    columns: list[str] | None
+    dtypes: dict[str | None, AskedType]
+    keywords: Keywords
+
+    @classmethod
+    def of(
+        cls, columns: Sequence[str] | None, dtype: Any, keywords: Mapping[str, Any]
+    ) -> "Request":
+        """Take `dtype` as `Table` does."""
+        if not (isinstance(dtype, Mapping) or hasattr(dtype, "to_dict")):
+            dtype = {} if dtype is None else {None: dtype}
+        dtypes = {name: asked_type(spec) for name, spec in dtype.items()}
+        return cls(None if columns is None else list(columns), dtypes, Keywords(**keywords))
+
+    @property
+    def named_dtypes(self) -> dict[str, AskedType]:
+        return {name: asked for name, asked in self.dtypes.items() if name is not None}
+
+    def arguments(self) -> dict[str, Any]:
+        """Return what `of` makes the same request from."""
+        dtype = {name: asked.spec for name, asked in self.dtypes.items()}
+        return {"columns": self.columns, "dtype": dtype, "keywords": self.keywords.given()}

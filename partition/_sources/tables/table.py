@@ -1,6 +1,7 @@
 """The public face of the readers."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from partition._order.fold import Fold
 from partition._order.held import mark_taken
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.frames import take
-from partition._sources.tables.keywords import Keywords
+from partition._sources.tables.keywords import Keywords, Request
 from partition._sources.tables.listing import find
 from partition._sources.tables.table_reader import TableReader
 from partition._system.pickles import Stored
@@ -88,35 +89,18 @@ class Table(Stored, stored_as="Table"):
         storage_options: Mapping[str, Any] | None = None,
         raw: bool = False,
     ) -> None:
-        keywords = Keywords(
-            format=format,
-            sep=sep,
-            header=header,
-            names=_texts("names", names),
-            skiprows=skiprows,
-            skipfooter=skipfooter,
-            skip_blank_lines=skip_blank_lines,
-            skipinitialspace=skipinitialspace,
-            quoting=quoting,
-            quotechar=quotechar,
-            escapechar=escapechar,
-            decimal=decimal,
-            thousands=thousands,
-            na_values=_texts("na_values", na_values),
-            encoding=encoding,
-            orient=orient,
-            record_path=record_path,
-            raw=bool(raw),
-        )
-        chosen = _texts("columns", columns)
-        if chosen == ():
+        given = locals()
+        keywords = {field.name: given[field.name] for field in fields(Keywords)}
+        keywords |= {name: _texts(name, keywords[name]) for name in ("names", "na_values")}
+        keywords["raw"] = bool(raw)
+        request = Request.of(_texts("columns", columns), dtype, keywords)
+        if request.columns == []:
             raise ValueError("columns= is empty. Name at least one column, or pass None for all.")
         if raw and dtype is not None:
             raise ValueError(
                 "raw=True keeps the file's own values, so dtype= cannot apply. Pass one."
             )
-        files = find(path, storage_options)
-        self._reader = TableReader(files, label_of(path), chosen, dtype, keywords)
+        self._reader = TableReader(find(path, storage_options), label_of(path), request)
         self._reader.check()
 
     def __len__(self) -> int:
@@ -140,7 +124,7 @@ class Table(Stored, stored_as="Table"):
     def _pack(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:  # a worker should not count the rows again
             return {"reader": self._reader}
-        return {"defaults": self._reader.defaults, "arguments": self._reader.arguments()}
+        return self._reader.packed()
 
     def _unpack(self, values: dict[str, Any]) -> None:
         if "reader" in values:
@@ -151,8 +135,8 @@ class Table(Stored, stored_as="Table"):
             from partition._legacy.tables import reader_class
 
             kind = reader_class(values["defaults"])
-        arguments = values["arguments"]
-        self._reader = kind(**arguments | {"keywords": Keywords(**arguments["keywords"])})
+        request = Request.of(**values["request"])
+        self._reader = kind(values["files"], values["label"], request, values["layouts"])
 
     def _upgrade(self, state: Any) -> None:
         from partition._legacy.tables import upgraded
@@ -171,7 +155,7 @@ def reader_of(table: Table) -> TableReader:
     return table._reader
 
 
-def _texts(keyword: str, values: Any) -> tuple[str, ...] | None:
+def _texts(keyword: str, values: object) -> tuple[str, ...] | None:
     if values is None:
         return None
     if isinstance(values, Mapping):

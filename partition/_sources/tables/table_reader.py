@@ -1,11 +1,11 @@
 """The files of one table, seen as one run of rows with one schema."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence, Sized
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from partition._sources.tables.arrow_types import TEXT, conform, has_no_nan, uni
 from partition._sources.tables.file_reader import (
     FileReader,
     Indices,
+    RawRows,
     RecordBatches,
     as_record,
     by_group,
@@ -23,10 +24,13 @@ from partition._sources.tables.file_reader import (
 from partition._sources.tables.formats import open_reader
 from partition._sources.tables.identity import identity, signature
 from partition._sources.tables.infer.column_types import hive_type
-from partition._sources.tables.keywords import AskedType, Keywords, asked_type
+from partition._sources.tables.keywords import AskedType, Layout, Request
 from partition._sources.tables.names import match
 from partition._sources.tables.text.chunk_reader import AllGather, ChunkReader, share
+from partition._sources.tables.text.indexing import RowIndex
 from partition._system.stamps import LocalFile
+
+_Batch = TypeVar("_Batch", bound=Sized)
 
 
 class TableReader:
@@ -39,24 +43,17 @@ class TableReader:
         self,
         files: Sequence[File],
         label: str,
-        columns: Sequence[str] | None,
-        dtype: Any,
-        keywords: Keywords,
-        layouts: list[dict[str, Any]] | None = None,
+        request: Request,
+        layouts: list[Layout] | None = None,
     ) -> None:
         """Opens no file. `layouts` are each file's keywords as they were settled before."""
         self._files = files
         self.label = label
-        self._columns = None if columns is None else list(columns)
-        self._keywords = keywords
+        self._request = request
         self._layouts = layouts or [{}] * len(files)
-        self.raw = keywords.raw
-        self._dtype: dict[str, AskedType] = {}
-        self._one_dtype = None
-        if isinstance(dtype, Mapping) or hasattr(dtype, "to_dict"):
-            self._dtype = {name: asked_type(spec) for name, spec in dtype.items()}
-        elif dtype is not None:
-            self._one_dtype = asked_type(dtype)
+        self._columns = request.columns
+        self._dtype = request.named_dtypes
+        self.raw = request.keywords.raw
         self._fields: dict[str, pa.Field] = {}
 
     def check(self) -> None:
@@ -64,25 +61,24 @@ class TableReader:
         if not self._first.finds_names_late and len(self._files) == 1:
             self._real([*self.names, *self._dtype])
 
-    def arguments(self) -> dict[str, Any]:
+    def packed(self) -> dict[str, Any]:
         """Return what makes the same reader, with all that has been settled, as plain values."""
         layouts = list(self._layouts)
         for number, reader in enumerate(vars(self).get("_readers", ())):
             if reader.is_settled:
                 layouts[number] = layouts[number] | reader.layout()
-        dtypes = {name: asked.spec for name, asked in self._dtype.items()}
         return {
+            "defaults": self.defaults,
             "files": list(self._files),
             "label": self.label,
-            "columns": self._columns,
-            "dtype": self._one_dtype.spec if self._one_dtype else dtypes,
-            "keywords": self._keywords.given(),
+            "request": self._request.arguments(),
             "layouts": layouts,
         }
 
-    def _open(self, file: File, layout: dict[str, Any], expected: Sequence[str]) -> FileReader:
+    def _open(self, file: File, layout: Layout, expected: Sequence[str]) -> FileReader:
+        keywords = replace(self._request.keywords, **layout)
         with file.unchanged():
-            return open_reader(file, replace(self._keywords, **layout), self._columns, expected)
+            return open_reader(file, keywords, self._columns, expected)
 
     @cached_property
     def _first(self) -> FileReader:
@@ -140,7 +136,7 @@ class TableReader:
 
     def asked_of(self, name: str) -> AskedType:
         """Return what `dtype=` asks of a column."""
-        want = self._asked.get(name, self._one_dtype) or AskedType()
+        want = self._asked.get(name, self._request.dtypes.get(None)) or AskedType()
         if want.pandas == np.dtype(object) and self._first.format == "csv":
             return AskedType(TEXT, want.pandas)
         return want
@@ -209,14 +205,9 @@ class TableReader:
 
     def scan(self, rows: Indices, names: Sequence[str]) -> RecordBatches:
         """Yield exactly these sorted, distinct rows, in small batches of `schema(names)`."""
-        schema = self.schema(names)
-        with closing(self._by_file(rows)) as parts:
-            for number, local, confirm in parts:
-                yield from self._scan_file(number, local, schema, confirm)
+        return self._read(rows, partial(self._scan_file, self.schema(names)))
 
-    def records(
-        self, rows: Indices, names: Sequence[str] | None
-    ) -> Generator[list[Any], None, None]:
+    def records(self, rows: Indices, names: Sequence[str] | None) -> RawRows:
         """Yield these sorted, distinct rows in short lists, as `json.loads` or `to_pylist` would.
 
         `names` are real names, or None for all that `columns=` leaves. A row has only those that
@@ -228,67 +219,75 @@ class TableReader:
             self._held  # noqa: B018 - raises where the files do not belong together
         keys = {key for file in self._files for key in file.hive if names is None or key in names}
         kinds = {key: hive_type([file.hive.get(key) for file in self._files]) for key in keys}
-        with closing(self._by_file(rows)) as parts:
-            for number, local, confirm in parts:
-                reader = self._readers[number]
-                hive = reader.file.hive
-                spelled = {k: pa.scalar(hive[k]).cast(kinds[k]).as_py() for k in hive if k in keys}
-                for _, found in _checked(reader, reader.records(local, names), len(local), confirm):
-                    # The second union leaves a record's own keys first.
-                    yield (
-                        [(r := as_record(row)) | spelled | r for row in found] if spelled else found
-                    )
 
-    def _by_file(
-        self, rows: Indices
-    ) -> Generator[tuple[int, Indices, Callable[[], None]], None, None]:
-        """Yield each file's number and rows, and what to call before its last row is given."""
+        def read(number: int, local: Indices) -> RawRows:
+            reader = self._readers[number]
+            hive = reader.file.hive
+            spelled = {k: pa.scalar(hive[k]).cast(kinds[k]).as_py() for k in hive if k in keys}
+            for found in reader.records(local, names):
+                # The second union leaves a record's own keys first.
+                yield [r | spelled | r for r in map(as_record, found)] if spelled else found
+
+        return self._read(rows, read)
+
+    def _read(
+        self, rows: Indices, read: Callable[[int, Indices], Generator[_Batch, None, None]]
+    ) -> Generator[_Batch, None, None]:
+        """Yield `read` of each file's number and rows, while the files are whole and unchanged."""
         total = self.count()
         if len(rows) and (rows[0] < 0 or rows[-1] >= total or (rows[1:] <= rows[:-1]).any()):
             raise ValueError(f"Rows of {self.label} must be sorted, distinct and below {total}.")
-        for file in self._files:
-            if file.is_local:
-                file.verify()
+        self._verify_local()
+        left = len(rows)
+        used = set()
         try:
-            left, used = len(rows), []
             for number, local in by_group(rows, self._sizes):
-                left -= len(local)
-                used.append(number)
-                yield number, local, (lambda: None) if left else partial(self._confirm, used)
+                used.add(number)
+                file = self._files[number]
+                later = left - len(local)
+                with file.unchanged(), closing(read(number, local)) as batches:
+                    for batch in batches:
+                        # The caller may stop at its last row, so no check can wait for the end.
+                        left -= len(batch)
+                        if file.is_local:
+                            file.verify()
+                        if left <= 0:
+                            self._confirm(used)
+                        yield batch
+                    if left != later:
+                        raise file.damaged(self._first.format, "it has fewer rows than it declares")
         finally:
             # Arrow's pool keeps freed pages, which would triple the resident size.
             pa.default_memory_pool().release_unused()
 
-    def _confirm(self, used: Sequence[int] = ()) -> None:
+    def _verify_local(self) -> None:
+        verify_all(file for file in self._files if file.is_local)
+
+    def _confirm(self, used: Container[int] = ()) -> None:
         """Check the remote files with these numbers, and all from which bytes have come."""
-        numbers = set(used)
         verify_all(
             file
             for number, file in enumerate(self._files)
-            if not file.is_local and (file.is_unconfirmed or number in numbers)
+            if not file.is_local and (file.is_unconfirmed or number in used)
         )
 
-    def _scan_file(
-        self, number: int, rows: Indices, schema: pa.Schema, confirm: Callable[[], None]
-    ) -> Iterator[pa.RecordBatch]:
+    def _scan_file(self, schema: pa.Schema, number: int, rows: Indices) -> RecordBatches:
         reader = self._readers[number]
         own = pa.schema([field for field in schema if field.name in self._held[number]])
         source = reader.scan(rows, own) if len(own) else _blanks(len(rows))
         strict = [position for position, field in enumerate(schema) if not field.nullable]
-        for done, batch in _checked(reader, source, len(rows), confirm):
+        for batch in source:
             batch = _conformed(reader.file, batch, schema)
             for position in strict:
                 if batch.column(position).null_count:
-                    row = rows[done + batch.column(position).is_null().index(True).as_py()]
+                    row = rows[batch.column(position).is_null().index(True).as_py()]
                     raise ValueError(
                         f"{reader.file.label}, row {row}: column {schema.names[position]!r} "
                         "has a missing value. Pass a dtype that allows it, such as 'Int64'. Rows "
                         "count from 0, without a header."
                     )
+            rows = rows[len(batch) :]
             yield from _small(batch)
-
-    def expect_types(self, names: Sequence[str] | None) -> None:
-        pass
 
     def cooperate(
         self, part: int, parts: int, all_gather: AllGather, names: Sequence[str] | None
@@ -308,10 +307,10 @@ class TableReader:
             held = self._held[number]
             return [n for n in dict.fromkeys(asked) if n in held and not self._is_settled(n)]
 
-        def index(number: int, start: int, stop: int) -> Any:
+        def index(number: int, start: int, stop: int) -> RowIndex:
             return readers[number].index_range(start, stop)
 
-        def scan_types(number: int, start: int, stop: int) -> Any:
+        def scan_types(number: int, start: int, stop: int) -> object:
             return readers[number].scan_types(start, stop, unsettled(number))
 
         files = [reader.file for reader in readers]
@@ -322,52 +321,24 @@ class TableReader:
                 readers[number].accept_types(found, unsettled(number))
         self._confirm()
 
-    def identity(self) -> str:
-        """Return a digest that changes with the files, the columns, the types or an override."""
-        given = self._keywords.given()
-        return identity(self._files, self._columns, self._dtype, self._one_dtype, given)
-
-    def cache_identity(self) -> Any:
-        """Return the same facts, with the local files as they are, for the cache to judge."""
+    def cache_identity(self) -> object:
+        """Return what decides the values, with the local files as they are, for the cache."""
         places = [(LocalFile.at(f.path) if f.is_local else None, f.hive) for f in self._files]
-        for file in self._files:
-            if file.is_local:
-                file.verify()
-        remote, given = [f for f in self._files if not f.is_local], self._keywords.given()
-        facts = places, identity(remote, self._columns, self._dtype, self._one_dtype, given)
+        self._verify_local()
+        facts = places, identity([f for f in self._files if not f.is_local], self._request)
         return facts if self.defaults == 1 else (*facts, self.defaults)
 
     def signature(self) -> str:
         """Return a short digest that is the same for a copy of the files elsewhere."""
         return signature(self._files)
 
-    def request(self) -> Any:
+    def request(self) -> object:
         """Return what the user asked of the files, which decides the values as much as they do."""
-        dtypes = sorted((name, repr(want)) for name, want in self._dtype.items())
-        return self._columns, dtypes, repr(self._one_dtype), self._keywords.given(), self.defaults
+        return identity([], self._request), self.defaults
 
-    def decisions(self) -> dict[str, Any]:
+    def decisions(self) -> Layout:
         """Return the first file's format and dialect, under the keywords that override them."""
         return self._first.decisions() | ({"raw": True} if self.raw else {})
-
-
-def _checked(
-    reader: FileReader, source: Generator[Any, None, None], rows: int, confirm: Callable[[], None]
-) -> Iterator[tuple[int, Any]]:
-    """Yield each batch with the count of rows before it, if the file is whole and unchanged."""
-    done = 0
-    with reader.file.unchanged(), closing(source):
-        for batch in source:
-            # The caller may stop at its last row, so the check cannot wait for the end.
-            after = done + len(batch)
-            if reader.file.is_local:
-                reader.file.verify()
-            if after >= rows:
-                confirm()
-            yield done, batch
-            done = after
-        if done != rows:
-            raise reader.file.damaged(reader.format, "it has fewer rows than it declares")
 
 
 def _conformed(file: File, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

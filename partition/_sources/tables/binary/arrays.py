@@ -16,6 +16,7 @@ from partition._io import File, brief
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import normalise
 from partition._sources.tables.file_reader import FileReader, Indices, RecordBatches, side_by_side
+from partition._sources.tables.keywords import Layout
 from partition._sources.tables.names import match, numbered
 
 Picks = Generator[NDArray[Any], None, None]
@@ -72,7 +73,7 @@ class Arrays(FileReader):
     def _arrow(self, name: str, rows: Any) -> pa.Array:
         return column_of(rows)
 
-    def decisions(self) -> dict[str, Any]:
+    def decisions(self) -> Layout:
         path = {} if self.record_path is None else {"record_path": self.record_path}
         return super().decisions() | path
 

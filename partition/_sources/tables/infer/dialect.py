@@ -15,8 +15,12 @@ from partition._sources.tables.infer.separators import (
     lists_numbers,
     read_with,
 )
-from partition._sources.tables.infer.spellings import has_decimal_commas, shown_decimal
-from partition._sources.tables.keywords import SPACES, Keywords, ambiguous, is_long
+from partition._sources.tables.infer.spellings import (
+    has_decimal_commas,
+    has_only_groups,
+    shown_decimal,
+)
+from partition._sources.tables.keywords import SPACES, Keywords, Layout, ambiguous, is_long
 from partition._sources.tables.names import distinct, numbered
 from partition._sources.tables.text.indexing import Shape, below
 from partition._sources.tables.text.stream import Text
@@ -38,6 +42,7 @@ class Dialect:
     lines: int  # and the number of lines above it
     decimal: str  # the mark that the top of the file suggests
     shown_decimal: str  # and that it leaves no doubt about, if any
+    has_points_in_doubt: bool  # as in 1.234
 
 
 def detect(
@@ -71,6 +76,7 @@ def detect(
     else:
         reading = read_with(";" if keywords.decimal == "," else ",", head, is_whole, keywords)
         if not is_table and (reading.matches or not all(is_number(r[0]) for r in reading.rows)):
+            _refuse_double_colons(head, is_whole, keywords, text.label)
             return None
     if len(reading.spans) <= (keywords.header if isinstance(keywords.header, int) else 0):
         raise ValueError(f"{text.label} has no complete row. Check the file, and skiprows=.")
@@ -95,6 +101,9 @@ def detect(
     body = [row for row in reading.rows[top + has_header :] if len(row) == len(reading.rows[-1])]
     columns = list(zip(*body, strict=True))
     commas = syntax.sep != "," and any(map(has_decimal_commas, columns))
+    decimal = keywords.decimal or ("," if commas and keywords.thousands != "," else ".")
+    shown = "" if keywords.has_marks else shown_decimal(columns, syntax.sep)
+    may_group = syntax.sep == ";" and not shown and any(map(has_only_groups, columns))
     return Dialect(
         syntax=syntax,
         shape=shape,
@@ -103,9 +112,20 @@ def detect(
         skiprows=lines + titles,
         start=below(text, start, above),
         lines=lines + above,
-        decimal=keywords.decimal or ("," if commas and keywords.thousands != "," else "."),
-        shown_decimal="" if keywords.has_marks else shown_decimal(columns, syntax.sep),
+        decimal=decimal,
+        shown_decimal=shown,
+        has_points_in_doubt=decimal == "," or may_group,
     )
+
+
+def _refuse_double_colons(head: bytes, is_whole: bool, keywords: Keywords, label: str) -> None:
+    if b"::" in head and (reading := read_with("::", head, is_whole, keywords)).share == 1:
+        readings: dict[str, Layout] = {
+            "for whole lines": {"format": "lines"},
+            f"for {brief(reading.rows[0])}": {"sep": "::"},
+        }
+        if reading.holds_data:
+            raise ambiguous(f"{label} divides evenly by '::'.", readings)
 
 
 def _check_encoding(text: Text, header: bytes, head: bytes) -> None:
@@ -153,7 +173,10 @@ def _top(
     for has_header, names in (True, distinct(row)), (False, numbered(len(row))):
         if asked and asked <= {name.casefold() for name in names}:
             return top, has_header
-    readings = [("if it holds names", {"header": 0}), ("if it is a sample", {"header": None})]
+    readings: list[tuple[str, Layout]] = [
+        ("if it holds names", {"header": 0}),
+        ("if it is a sample", {"header": None}),
+    ]
     raise ambiguous(
         f"{label}: the first row ({brief(row)}) could be names or data.",
         dict(readings if score >= 0 else reversed(readings)),

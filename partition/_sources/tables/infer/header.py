@@ -15,7 +15,7 @@ _is_missing = frozenset(MISSING).__contains__
 _NAME = re.compile(r"[^\W\d][\w ()%/.-]{0,39}")
 _USUAL_NAME = re.compile(
     r"(?i)(.*[ _-])?(id|idx|index|key|name|(file|image|img)?_?(path|name)?|url|uri|audio|wav|video"
-    r"|mask|label|class|category|target|source|src|tgt|spans|text|sentence|caption|prompt|title"
+    r"|mask|label|class|category|target|source|src|tgt|split|text|sentence|caption|prompt|title"
     r"|question|answer|input|output|response|transcript(ion)?|description|speaker|date|value"
     r"|review|sentiment|comment|content|summary|document|query|premise|hypothesis|instruction"
     r"|context|completion|translation|word|token|language|country|city|author|user|product|item"

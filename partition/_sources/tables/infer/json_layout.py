@@ -86,9 +86,9 @@ def find_rows(text: Text, keywords: Keywords) -> tuple[int, str | None]:
     is_uneven = 0 < len(objects) < sum(not m.preview.startswith(b"null") for m in members)
     if is_by_column or (are_words and (any(is_list) or is_uneven)) or keywords.orient == "records":
         raise ValueError(
-            f"{label} is an object with the keys {brief(keys)}. If each key is a row, pass "
-            "orient='index'. If one holds the rows, pass it as record_path=. If each is a "
-            "column, write the file again as records."
+            f"{label} is an object with the keys {brief(keys)}. If each is a column, or pandas "
+            "wrote it, pass the frame of pandas.read_json to PreloadedDataset. If one holds the "
+            "rows, pass it as record_path=. If each key is a row, pass orient='index'."
         )
     first_keys = [member.preview.partition(b'":')[0] for member in objects]
     if are_words and 0 < len(first_keys) == len(set(first_keys)):

@@ -9,7 +9,7 @@ import numpy as np
 from partition._sources.tables.infer.header import traits
 from partition._sources.tables.infer.spellings import MISSING
 from partition._sources.tables.keywords import Keywords, ambiguous
-from partition._sources.tables.text.indexing import RAGGED, RowIndex
+from partition._sources.tables.text.indexing import RAGGED, TOO_LONG, RowIndex
 from partition._sources.tables.text.splitting import RowSpans
 from partition._sources.tables.text.stream import Text
 from partition._sources.tables.text.syntax import Syntax
@@ -34,7 +34,7 @@ def choose_quoting(
         return syntax, index
     if not seen["quoted"] and (fault is None or fault.kind == RAGGED):
         return syntax, index  # no value begins with a quote, so both readings are the same
-    if fault and keywords.escapechar is None:
+    if fault and fault.kind != TOO_LONG and keywords.escapechar is None:
         escaping = replace(syntax, escape="\\")
         escaped = recount(escaping)
         if not escaped.fault and not escaped.seen["needless"]:

@@ -86,7 +86,7 @@ def classify(
 ) -> NDArray[np.uint8]:
     """Return the Kind of each cell.
 
-    `notation` is the user's, and rules out the others. `commas` says that the file seems to
+    `notation` is the user's, and rules out the others. `commas` says that the file may
     have decimal commas.
 
     >>> [Kind(k).name for k in classify(pa.array(["7", "007", "NA", "1,5"]), (), None, False)]
@@ -129,6 +129,12 @@ def has_decimal_commas(column: Sequence[str]) -> bool:
     return all(re.fullmatch(number, text) for text in cells) and any(
         "," in text and not re.fullmatch(rf"{_GROUP},\d{{3}}", text) for text in cells
     )
+
+
+def has_only_groups(column: Sequence[str]) -> bool:
+    """Whether some of these cells have a point, and each of those could group thousands."""
+    pointed = [text.strip().lstrip("+-") for text in column if "." in text]
+    return bool(pointed) and all(re.fullmatch(rf"{_GROUP}(\.\d{{3}})+", text) for text in pointed)
 
 
 def shown_decimal(columns: Sequence[Sequence[str]], sep: str) -> str:

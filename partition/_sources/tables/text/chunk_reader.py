@@ -15,7 +15,7 @@ from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import TEXT
 from partition._sources.tables.file_reader import FileReader, Indices, RecordBatches, by_group
 from partition._sources.tables.infer.encoding import WESTERN, is_western, lenient, unknown_encoding
-from partition._sources.tables.keywords import Keywords
+from partition._sources.tables.keywords import Keywords, Layout
 from partition._sources.tables.text.indexing import (
     RowIndex,
     Shape,
@@ -36,9 +36,8 @@ class ChunkReader(FileReader):
     """Rows lie from `start`, which is `lines` lines down, to `stop` or the end.
 
     There are two passes over the whole file: one indexes the rows, and one scans the types.
-    Each is spans in a step that reads a range of bytes and changes
-    nothing, and a step that takes in the results of all ranges. One rank alone and many together
-    therefore run the same code.
+    Each has a step that reads a range of bytes and changes nothing, and a step that takes in the
+    results of all ranges. One rank alone and many together therefore run the same code.
     """
 
     _is_divisible = True
@@ -158,7 +157,7 @@ class ChunkReader(FileReader):
     def is_settled(self) -> bool:
         return self._count is not None
 
-    def decisions(self) -> dict[str, Any]:
+    def decisions(self) -> Layout:
         self.count()
         return {"format": self.format, "encoding": self.text.encoding}
 

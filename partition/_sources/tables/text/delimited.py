@@ -13,15 +13,14 @@ from partition._io import brief
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import is_plain
 from partition._sources.tables.file_reader import Indices, RecordBatches
-from partition._sources.tables.infer.cell_counts import CellCounts, TypeScan
-from partition._sources.tables.infer.column_types import TextColumn
+from partition._sources.tables.infer.column_types import CellCounts, TextColumn, TypeScan
 from partition._sources.tables.infer.dialect import Dialect
 from partition._sources.tables.infer.encoding import lenient
 from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.infer.quoting import choose_quoting
 from partition._sources.tables.infer.spellings import Kind, Notation
 from partition._sources.tables.infer.totals import is_totals, may_be_totals
-from partition._sources.tables.keywords import SPACES, AskedType, Keywords, ambiguous
+from partition._sources.tables.keywords import SPACES, AskedType, Keywords, Layout, ambiguous
 from partition._sources.tables.text.chunk_reader import ChunkReader
 from partition._sources.tables.text.indexing import (
     BROKEN,
@@ -118,6 +117,8 @@ class Delimited(ChunkReader):
             )
         model = "the header" if self.dialect.header_width == width else "the first row"
         fix = f"If a value holds {sep!r}, put it in quotes."
+        if sep == "," and width == 1:
+            fix += " If that is a decimal comma, pass decimal=','."
         if fault.width < width:
             fix = "If the file is truncated, copy it again; skipfooter= leaves out last lines."
         return ValueError(
@@ -133,7 +134,7 @@ class Delimited(ChunkReader):
         if not names:
             return []
         positions = np.array([self._positions[name] for name in names], np.int64)
-        commas = self.dialect.decimal == ","
+        commas = self.dialect.has_points_in_doubt
         found = TypeScan(self.file.label, len(positions), self._missing, self._notation, commas)
         for chunk, data in self.read_share(start, stop):
             spans = RowSpans(data, self.syntax, True)
@@ -191,7 +192,7 @@ class Delimited(ChunkReader):
             raise self.file.damaged("delimited text", error) from error
 
     def _notation_of(self, schema: pa.Schema) -> list[Notation]:
-        if self._notation is None and self.dialect.decimal != ".":
+        if self._notation is None and self.dialect.has_points_in_doubt:
             # `dtype=` spares the type scan, but here only that tells which columns have commas.
             unknown = [f for f in schema if is_plain(f.type) and f.name not in self.notations]
             self.infer_types([field.name for field in unknown])
@@ -225,13 +226,13 @@ class Delimited(ChunkReader):
             del data, spans  # before the next chunk is read
             yield pa.RecordBatch.from_arrays(columns, schema=schema)
 
-    def layout(self) -> dict[str, Any]:
+    def layout(self) -> Layout:
         # The marks in numbers may differ by column, so no keyword holds them.
         usual = {"skiprows": 0, "skipinitialspace": False, "escapechar": ""}
         decided = usual | {"skipfooter": self._keywords.skipfooter or 0} | self.decisions()
         return {name: value for name, value in decided.items() if name not in Notation._fields}
 
-    def decisions(self) -> dict[str, Any]:
+    def decisions(self) -> Layout:
         decided, syntax, dialect = super().decisions(), self.syntax, self.dialect
         decided |= {"sep": syntax.sep, "header": 0 if dialect.header_width else None}
         decided["quoting"] = csv.QUOTE_MINIMAL if syntax.quote else csv.QUOTE_NONE

@@ -107,7 +107,10 @@ def index_members(text: Text, opening: int, is_root: bool) -> RowIndex:
         del pending[: len(content) + 1]
         start += len(content) + 1
     if is_root and any(data.strip() for _, data in text.pieces(start)):
-        raise text.file.damaged("JSON", "text follows its last bracket (is it format='jsonl'?)")
+        raise ValueError(
+            f"{text.label}: text follows its last bracket. If it is several JSON values, put each "
+            "on one line, as `jq -c .` does, and pass format='jsonl'."
+        )
     return index
 
 

@@ -16,7 +16,7 @@ from partition._sources.tables.cells import encoded, is_json, json_type
 from partition._sources.tables.file_reader import Indices, RawRows, RecordBatches, as_record
 from partition._sources.tables.infer import json_types
 from partition._sources.tables.infer.json_layout import find_rows
-from partition._sources.tables.keywords import AskedType, Keywords, ambiguous
+from partition._sources.tables.keywords import AskedType, Keywords, Layout, ambiguous
 from partition._sources.tables.text.chunk_reader import ChunkReader, line_syntax
 from partition._sources.tables.text.indexing import RowIndex, TextChunk
 from partition._sources.tables.text.json_outline import (
@@ -235,6 +235,6 @@ class JsonDocument(JsonRows):
     def _row_parser(self) -> Callable[[bytes], Any]:
         return _keyed_row if self._is_keyed else _loads
 
-    def decisions(self) -> dict[str, Any]:
+    def decisions(self) -> Layout:
         path = {} if self._path is None else {"record_path": self._path}
         return super().decisions() | {"orient": "index" if self._is_keyed else "records"} | path

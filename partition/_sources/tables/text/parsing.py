@@ -1,7 +1,6 @@
 """Rows of delimited text as Arrow columns."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +11,6 @@ from partition._sources.tables.arrow_types import count_infinite, is_plain
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.spellings import ANY_NAN, FALSE, MISSING, TRUE, Notation
 from partition._sources.tables.text.splitting import RowSpans
-
-_CACHED = 1 << 19
 
 
 def parse(
@@ -28,18 +25,14 @@ def parse(
     Raises ArrowInvalid for an infinity: only its text tells whether it is an overflow.
     """
     syntax, names = spans.syntax, [str(position) for position in types]
-    data, has_quotes = spans.gathered(rows), spans.has_quotes
+    data = spans.gathered(rows)
     # Arrow drops a byte order mark from the row that happens to come first.
     guard = int(data[:3].to_pybytes() == b"\xef\xbb\xbf")
-    # Arrow is quickest on chunks that fit the processor's cache. But it loses the LF of a quoted
-    # CRLF that lies on the edge of one, and fails on a row that is longer than one.
-    longest = int(np.diff(spans.breaks, prepend=0).max())
-    block_size = len(data) if has_quotes or len(data) < 2 * _CACHED else max(_CACHED, 256 * longest)
     table = csv.read_csv(
         pa.py_buffer(b"\n" + data.to_pybytes()) if guard else data,
         csv.ReadOptions(
             use_threads=False,
-            block_size=min(block_size, len(data)) + 16,
+            block_size=len(data) + 16,  # on a block's edge, a quoted CRLF would lose its LF
             skip_rows=guard,
             column_names=list(map(str, range(width))),
         ),
@@ -47,7 +40,7 @@ def parse(
             delimiter=syntax.mark.decode(),
             quote_char=syntax.quote or False,
             escape_char=syntax.escape or False,
-            newlines_in_values=has_quotes,
+            newlines_in_values=spans.has_quotes,
             ignore_empty_lines=False,
         ),
         csv.ConvertOptions(
@@ -109,13 +102,15 @@ def convert(
     return values
 
 
-def first_unconvertible(cells: pa.Array, *how: Any) -> int:
+def first_unconvertible(
+    cells: pa.Array, kind: pa.DataType, notation: Notation, missing: Sequence[str]
+) -> int:
     """Return the first position at which `convert` fails."""
     low, high = 0, len(cells)
     while high - low > 1:
         middle = (low + high) // 2
         try:
-            convert(cells[low:middle], *how)
+            convert(cells[low:middle], kind, notation, missing)
             low = middle
         except pa.ArrowException:
             high = middle

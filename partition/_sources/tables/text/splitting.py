@@ -170,6 +170,8 @@ def first_rows(data: bytes, syntax: Syntax, is_last: bool) -> RowSpans:
     width = 1
     may_end = is_last or b"\n" in data or b"\r" in data
     for start, stop, quotes in quotes_by_piece(data, len(data), syntax) if may_end else ():
+        if quotes.is_open and quotes.opens[-1] < start and not quotes.is_broken:
+            continue  # all of it is inside one value
         piece = view[start:stop]
         for end in quotes.outside(start + np.flatnonzero(is_break[piece]))[-1:].tolist():
             if (size := _line_end(data, end, syntax)) < len(data) - 1 or data[size - 1] == _LF:

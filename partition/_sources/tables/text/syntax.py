@@ -97,13 +97,23 @@ def quotes_by_piece(data: bytes, size: int, syntax: Syntax) -> Iterator[tuple[in
     # A piece ends on a byte whose meaning does not hang on its neighbours.
     special = re.escape(f"\0{syntax.quote}{syntax.escape}{' ' * syntax.padded}")
     plain = re.compile(f"(?<![\0{re.escape(syntax.escape)}])[^{special}]".encode())
+    quote = syntax.quote.encode()
+    marks = quote + syntax.escape.encode()
     start, before = 0, b""
     while start < size:
         last = plain.search(data, start + limits.BLOCK_BYTES, size)
         stop = last.end() if last else size
         quotes = Quotes()
-        marks = (syntax.quote + syntax.escape).encode()
-        if len(before) > 1 or any(data.find(mark, start, stop) >= 0 for mark in marks):
+        is_open = len(before) > 1
+        if (
+            is_open
+            and not syntax.escape
+            and (
+                2 * (pairs := data.count(2 * quote, start, stop)) == data.count(quote, start, stop)
+            )
+        ):
+            quotes = Quotes(opens=np.array([start - 2]), doubled=pairs)
+        elif is_open or any(data.find(mark, start, stop) >= 0 for mark in marks):
             piece = b"".join([before, memoryview(data)[start:stop], b"\n"])
             found = _find(np.frombuffer(piece, np.uint8), syntax)
             shift = start - len(before)
@@ -116,7 +126,7 @@ def quotes_by_piece(data: bytes, size: int, syntax: Syntax) -> Iterator[tuple[in
         if quotes.is_broken:
             return
         start = stop
-        before = syntax.quote.encode() * quotes.is_open + data[stop - 1 : stop]
+        before = quote * quotes.is_open + data[stop - 1 : stop]
 
 
 def _find(view: Bytes, syntax: Syntax) -> Quotes:
