@@ -168,6 +168,7 @@ class TableReader:
             reader.infer_types([name for name in unsettled if name in held])
         for name in new:
             self._fields[name] = self._field(name)
+        pa.default_memory_pool().release_unused()
         return pa.schema([self._fields[name] for name in names])
 
     def _field(self, name: str) -> pa.Field:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import TEXT
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.dialect import Dialect
@@ -109,7 +110,7 @@ class TypeScan:
         self._counts[parsed, Kind.BLANK] += blanks
         if not len(texts):
             return
-        cells = pa.concat_arrays(list(compress(columns, is_text)))
+        cells = pa.concat_arrays(list(map(_shortened, compress(columns, is_text))))
         kinds = self._kinds(cells, len(texts))
         slots = kinds + len(Kind) * np.arange(len(texts))[:, None]
         counts = np.bincount(slots.ravel(), minlength=len(texts) * len(Kind)).reshape(
@@ -136,6 +137,12 @@ class TypeScan:
         else:
             kinds = classify(cells, *self._rules)
         return np.asarray(kinds).reshape(width, -1)
+
+
+def _shortened(texts: pa.Array) -> pa.Array:
+    """Each step of `classify` would copy a very long cell, whose start tells as much."""
+    is_long = texts.nbytes > 2 * limits.BLOCK_BYTES
+    return pc.utf8_slice_codeunits(texts, 0, limits.HEAD_BYTES) if is_long else texts
 
 
 def _largest(numbers: pa.Array) -> float:
