@@ -9,17 +9,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
-from partition._frameworks.callers import callers
+from partition._frameworks.guards import callers
 from partition._frameworks.lightning import modules
+from partition._order.cursors import Cursor
 
+_FitLoop: TypeAlias = Any  # Lightning's, which is never imported
 _TRAINED = "lightning_batches"  # of the epoch, where Lightning's own count says otherwise
 _RESUMED = "_partition_resumed_at"  # an epoch, and the count from which it went on
 _COUNTS = ("ready", "started", "processed", "completed")
 
 
-def _fit_loop(method: str) -> Any:
+def _fit_loop(method: str) -> _FitLoop:
     """Return the training loop, if this method of it is calling."""
     for frame in callers(*modules("loops.fit_loop")):
         if frame.f_code.co_name == method:
@@ -27,7 +29,7 @@ def _fit_loop(method: str) -> Any:
     return None
 
 
-def state_dict(cursor: Any) -> dict[str, Any]:
+def state_dict(cursor: Cursor) -> dict[str, Any]:
     loop = _fit_loop("on_save_checkpoint")
     trained = None if loop is None else _trained(loop)
     if trained is None:
@@ -35,17 +37,17 @@ def state_dict(cursor: Any) -> dict[str, Any]:
     return {**cursor.state_dict(_pending(loop, cursor, trained)), _TRAINED: trained}
 
 
-def _is_starting(loop: Any) -> bool:
+def _is_starting(loop: _FitLoop) -> bool:
     """Whether this is on_train_epoch_start, where the count of batches is the last epoch's."""
     return bool(loop.epoch_progress.total.ready > loop.epoch_progress.total.started)
 
 
-def _is_closed(loop: Any) -> bool:
+def _is_closed(loop: _FitLoop) -> bool:
     """Whether Lightning has left the epoch, as it does too when max_steps or max_time stop it."""
     return bool(loop.epoch_progress.total.processed == loop.epoch_progress.total.started)
 
 
-def _trained(loop: Any) -> int | None:
+def _trained(loop: _FitLoop) -> int | None:
     """Return how many of the epoch's batches are in the weights, if Lightning counts otherwise."""
     trainer, progress = loop.trainer, loop.epoch_loop.batch_progress
     fetched, processed = progress.current.ready, progress.current.processed
@@ -61,7 +63,7 @@ def _trained(loop: Any) -> int | None:
     return trained if trained < fetched or _is_closed(loop) else None
 
 
-def _pending(loop: Any, cursor: Any, trained: int) -> int:
+def _pending(loop: _FitLoop, cursor: Cursor, trained: int) -> int:
     """Return how many batches the cursor has given since then."""
     fetched: int = 0 if _is_starting(loop) else loop.epoch_loop.batch_progress.current.ready
     combined = loop._combined_loader
@@ -71,7 +73,7 @@ def _pending(loop: Any, cursor: Any, trained: int) -> int:
     return max(0, fetched - trained)
 
 
-def load_state_dict(cursor: Any, state: Mapping[str, Any]) -> None:
+def load_state_dict(cursor: Cursor, state: Mapping[str, Any]) -> None:
     cursor.load_state_dict(state)
     if (loop := _fit_loop("_load_combined_loader_states")) is None:
         return
@@ -87,7 +89,7 @@ def load_state_dict(cursor: Any, state: Mapping[str, Any]) -> None:
         )
 
 
-def _rewind(loop: Any, trained: int) -> None:
+def _rewind(loop: _FitLoop, trained: int) -> None:
     batches, total = loop.epoch_loop.batch_progress, loop.epoch_loop.batch_progress.total.ready
     if not _is_starting(loop):
         total += trained - batches.current.ready
@@ -116,7 +118,7 @@ def expect_late_state() -> None:
         _load_left_out(loop)
 
 
-def _set_up_again(loop: Any) -> None:
+def _set_up_again(loop: _FitLoop) -> None:
     """Stand in for the call of setup_data with which training starts."""
     del loop.setup_data
     loop.setup_data()
@@ -124,7 +126,7 @@ def _set_up_again(loop: Any) -> None:
         iter(loop._data_fetcher)
 
 
-def _load_left_out(loop: Any) -> bool:
+def _load_left_out(loop: _FitLoop) -> bool:
     states, is_restarting = loop._combined_loader_states_to_load, loop.restarting
     if not states or not (is_restarting or any(_TRAINED in state for state in states)):
         return False
@@ -134,19 +136,15 @@ def _load_left_out(loop: Any) -> bool:
     except ValueError:
         # After a closed epoch other data may follow, as in fine-tuning.
         loaders = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
-        saved, ours = ([each.get("data") for each in found] for found in (states, _states(loaders)))
-        if is_restarting or saved == ours:
+        ours = [loader.state_dict().get("data") for loader in loaders]
+        if is_restarting or ours == [state.get("data") for state in states]:
             raise
     loop.restarting = True  # which holds only if an epoch is open
     loop._combined_loader_states_to_load = []
     return True
 
 
-def _states(loaders: list[Any]) -> list[dict[str, Any]]:
-    return [loader.state_dict() for loader in loaders]
-
-
-def _reset(loop: Any) -> None:
+def _reset(loop: _FitLoop) -> None:
     """Stand in for the call of reset that follows the loading of a checkpoint."""
     del loop.reset
     batches = loop.epoch_loop.batch_progress
@@ -162,7 +160,7 @@ def _reset(loop: Any) -> None:
     loop.reset()
 
 
-def _place(loop: Any) -> int | None:
+def _place(loop: _FitLoop) -> int | None:
     """Return the count from which Lightning would end the epoch just as its rows do, if known.
 
     The saved count is another on another number of ranks, and if no loader's state was saved.
@@ -177,6 +175,6 @@ def _place(loop: Any) -> int | None:
     return None if left is None else len(loaders[0]) - left
 
 
-def _has_resumed(loader: Any) -> bool:
+def _has_resumed(loader: object) -> bool:
     cursor = getattr(loader, "_cursor", None)
     return hasattr(loader, "load_state_dict") if cursor is None else bool(cursor.has_loaded_state)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import gc
+import sys
 import weakref
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
-from partition._frameworks.callers import is_called_by, is_run_by
 from partition._order.fold import Fold, spec_of
 from partition._order.held import are_on, folds_in, split_among
 from partition._order.world import NO_LAUNCHER, World, job_world
@@ -23,14 +24,34 @@ _FIXES = {
     "dataset), accelerator), or under Hugging Face's Trainer, "
     "partition.integrations.transformers.FoldTrainer.",
 }
-_SUBSETS: weakref.WeakValueDictionary[int, Subset[Any]] = weakref.WeakValueDictionary()
+_SUBSETS: weakref.WeakValueDictionary[int, Subset[object]] = weakref.WeakValueDictionary()
+
+
+def callers(*modules: str, depth: int = 18) -> Iterator[FrameType]:
+    """Yield the nearby frames of these modules, since a framework never says what it is doing."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(depth):
+        if frame is None:
+            return
+        if str(frame.f_globals.get("__name__")).startswith(modules):
+            yield frame
+        frame = frame.f_back
+
+
+def is_called_by(module: str, function: str) -> bool:
+    return any(frame.f_code.co_name == function for frame in callers(module, depth=4))
+
+
+def is_run_by(kind: str, *modules: str) -> bool:
+    """Whether a method of an object whose class has this name is calling."""
+    return any(type(frame.f_locals.get("self")).__name__ == kind for frame in callers(*modules))
 
 
 def is_fold_sampler(sampler: object) -> bool:
     return hasattr(type(sampler), "_pass_facts")
 
 
-def samplers_of(loader: DataLoader[Any]) -> Iterator[Any]:
+def samplers_of(loader: DataLoader[object]) -> Iterator[Any]:
     """Yield a loader's batch sampler, and the samplers that are nested in it."""
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     for _ in range(8):
@@ -41,7 +62,7 @@ def samplers_of(loader: DataLoader[Any]) -> Iterator[Any]:
             return
 
 
-def check_sampler(sampler: DistributedSampler[Any]) -> None:
+def check_sampler(sampler: DistributedSampler[int]) -> None:
     """Raise if a new DistributedSampler divides one rank's fold again."""
     if refusal := _refusal(
         split_among(sampler.dataset), "DistributedSampler", sampler.num_replicas
@@ -49,7 +70,7 @@ def check_sampler(sampler: DistributedSampler[Any]) -> None:
         raise RuntimeError(refusal)
 
 
-def second_split(loader: DataLoader[Any]) -> str | None:
+def second_split(loader: DataLoader[object]) -> str | None:
     """Return the refusal of a stock loader that gives each rank a part of what is one rank's."""
     samplers = list(samplers_of(loader))
     dealt = (each._cursor.world for each in samplers if is_fold_sampler(each))
@@ -80,7 +101,7 @@ def _refusal(world: World | None, who: str, parts: int) -> str | None:
     )
 
 
-def check_subset(subset: Subset[Any]) -> None:
+def check_subset(subset: Subset[object]) -> None:
     """Raise unless the indices of a new Subset mean the source's rows."""
     for world, fold in folds_in(subset.dataset) if are_on() else ():
         if world.size > 1:

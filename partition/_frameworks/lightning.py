@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from partition._frameworks.callers import callers
-from partition._frameworks.guards import is_fold_sampler
+from partition._frameworks.guards import callers, is_fold_sampler
 from partition._frameworks.ranks import require_data_parallel
 from partition._order.world import World
 
@@ -56,7 +55,7 @@ def detect(world: World) -> Framework | None:
     return Framework(int(seed) if seed else None, is_fabric)
 
 
-def _fabrics_mesh_strategy(device: Any) -> Any:
+def _fabrics_mesh_strategy(device: object) -> object:
     """Find the strategy behind Fabric's loader, which keeps nothing of it but its device."""
     found = map(sys.modules.get, modules("strategies.model_parallel", _FABRICS))
     kinds = [module.ModelParallelStrategy for module in found if module]
@@ -93,7 +92,7 @@ def prediction_record(batch_sampler: Any) -> Prediction | None:
     return Prediction(batch_sampler.sampler, batch_sampler.batch_size, batches)
 
 
-def adapt(attributes: dict[str, Any], methods: dict[str, Callable[..., Any]]) -> None:
+def adapt(attributes: dict[str, Any], methods: dict[str, Callable[..., object]]) -> None:
     """Adjust a new loader's attributes. `methods` must not keep it, or its workers, alive."""
     attributes.update(methods)  # Fabric's wrapper copies attributes, and no methods
     # To predict, Lightning repeats the call and adds `batch_size=`, so that must be a keyword.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
-from typing import Any
 
 import torch.distributed as dist
 
@@ -14,25 +13,12 @@ from partition._order.world import World, group_is_up
 _ASKED: Counter[str] = Counter()
 
 
-def _are_several() -> bool:
-    return group_is_up() and dist.get_world_size() > 1
-
-
-def from_all(value: Any) -> list[Any]:
-    """Return the value of each process of the job. Collective."""
-    if not _are_several():
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
 def first_ranks_seed(seed: int | None, order: object, world: World) -> int | None:
     """Return rank 0's seed for this order, since scripts often add the rank to theirs.
 
     It goes through the store, so that rank 0 waits for nobody and may look at a batch alone.
     """
-    if world.size == 1 or not _are_several():
+    if world.size == 1 or not group_is_up() or dist.get_world_size() == 1:
         return seed
     name = hashlib.sha256(repr(order).encode()).hexdigest()[:16]
     _ASKED[name] += 1

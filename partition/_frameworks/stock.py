@@ -36,14 +36,14 @@ def _after_init(kind: Any, check: Callable[..., None]) -> None:
     stock = kind.__init__
 
     @functools.wraps(stock)
-    def checked(self: object, *args: Any, **options: Any) -> None:
+    def checked(self: object, *args: object, **options: object) -> None:
         stock(self, *args, **options)
         check(self, *args, **options)
 
     kind.__init__ = checked
 
 
-def _watch(iterator: Any, loader: DataLoader[Any]) -> None:
+def _watch(iterator: Any, loader: DataLoader[object]) -> None:
     """Have the iterator of a stock loader over a fold report its passes, as FoldLoader does."""
     is_dealt = any(map(guards.is_fold_sampler, guards.samplers_of(loader)))
     if is_dealt or usage.is_known(loader.dataset) or any(folds_in(loader.dataset)):
@@ -73,7 +73,7 @@ def _reporting(kind: Any) -> type:
 class _Passes:
     """Follows a stock iterator, which persistent workers keep for several passes."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         batches: Any = loader.batch_sampler
         self.refusal = guards.second_split(loader)
         self._dataset = loader.dataset
@@ -84,7 +84,7 @@ class _Passes:
         self._steps = 0
         self._step = -1
 
-    def delivering(self, iterator: Any) -> None:
+    def delivering(self, iterator: _BaseDataLoaderIter) -> None:
         before, self._step = self._step, iterator._num_yielded
         if self._step != before + 1:
             self._steps = len(iterator) if isinstance(self._sampler, Sized) else self._step
@@ -102,7 +102,7 @@ class _Passes:
             return agreement.begin(world, facts, None if epoch is None else last.epoch)
         if type(self._sampler) in (SequentialSampler, RandomSampler):
             for fold in (held.fold for held in folds_in(self._dataset) if held.fold is not None):
-                return agreement.begin(*agreement.about(spec_of(fold)))
+                return agreement.begin_over(spec_of(fold))
         return agreement.Check(None, "")
 
     def _indices(self) -> ArrayLike | None:

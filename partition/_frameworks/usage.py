@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,11 +14,12 @@ from partition._frameworks import agreement
 from partition._order.fold import Fold, spec_of
 from partition._order.held import folds_in
 
+_Dataset: TypeAlias = Any  # the user's
 FIRST = 1024  # rows of a pass, which are enough to tell two orders apart
 
 
 class _Use(NamedTuple):
-    dataset: weakref.ref[Any]
+    dataset: weakref.ref[_Dataset]
     has_passed: bool
     first: NDArray[np.int64] | None  # the rows with which its last whole pass began, if known
 
@@ -27,12 +28,12 @@ _USES: dict[int, _Use] = {}  # by the dataset's id, the latest last
 _COLUMNS: dict[int, weakref.ref[Fold]] = {}  # by the array's id
 
 
-def note_dataset(dataset: Any) -> None:
+def note_dataset(dataset: _Dataset) -> None:
     _note(dataset, False, None)
     agreement.join(spec_of(dataset.fold).world)
 
 
-def note_pass(dataset: Any, indices: ArrayLike | None) -> None:
+def note_pass(dataset: _Dataset, indices: ArrayLike | None) -> None:
     """Record that a pass over these indices, or over unknown ones, has come to its end."""
     first = None if indices is None else np.asarray(indices)[:FIRST].astype(np.int64)
     if first is not None and (fold := _index_fold(dataset)) is not None:
@@ -42,7 +43,7 @@ def note_pass(dataset: Any, indices: ArrayLike | None) -> None:
     _note(dataset, True, first)
 
 
-def _note(dataset: Any, has_passed: bool, first: NDArray[np.int64] | None) -> None:
+def _note(dataset: _Dataset, has_passed: bool, first: NDArray[np.int64] | None) -> None:
     key, forget = id(dataset), _USES.pop
     with contextlib.suppress(TypeError):  # a list, or a class with slots
         held = weakref.ref(dataset, lambda _: forget(key, None))
@@ -50,11 +51,11 @@ def _note(dataset: Any, has_passed: bool, first: NDArray[np.int64] | None) -> No
         _USES[key] = _Use(held, has_passed, first)
 
 
-def is_known(dataset: Any) -> bool:
+def is_known(dataset: _Dataset) -> bool:
     return id(dataset) in _USES
 
 
-def note_column(values: NDArray[Any], fold: Fold) -> None:
+def note_column(values: NDArray[np.generic], fold: Fold) -> None:
     _COLUMNS[id(values)] = weakref.ref(fold)
     weakref.finalize(values, _COLUMNS.pop, id(values), None)
 
@@ -93,18 +94,18 @@ def _other_order(fold: Fold) -> str | None:
     return None
 
 
-def _index_fold(dataset: Any) -> Fold | None:
+def _index_fold(dataset: _Dataset) -> Fold | None:
     """Return the fold in which an index of the dataset is a position."""
     folds = (held.fold for held in folds_in(dataset) if held.fold is not None)
     return next((fold for fold in folds if len(fold) == len(dataset)), None)
 
 
-def _fold_of(dataset: Any) -> Fold | None:
+def _fold_of(dataset: _Dataset) -> Fold | None:
     fold = getattr(dataset, "fold", None)
     return fold if isinstance(fold, Fold) else _index_fold(dataset)
 
 
-def _has_rows_of(dataset: Any, fold: Fold) -> bool:
+def _has_rows_of(dataset: _Dataset, fold: Fold) -> bool:
     """Whether the fold may have been made for this dataset, or for its source."""
     if (own := _fold_of(dataset)) is None:
         return len(dataset) == fold.total

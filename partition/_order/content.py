@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from partition._order.shuffles import Index
 from partition._system.pickles import Stored
 
 _ROWS, _MEMBERS, _BYTES, _DEEPEST = 1024, 64, 4096, 4
@@ -25,13 +26,13 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 _SEQUENCES = (list, tuple, range, pd.DataFrame, pd.Series, pd.Index, *_ARRAYS)
 
 
-def content_digest(data: Any) -> str | None:
+def content_digest(data: object) -> str | None:
     """Return None where the rows cannot be seen."""
     parts = list(_parts(data, 0))
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16] if parts else None
 
 
-def _parts(data: Any, depth: int) -> Iterator[Any]:
+def _parts(data: Any, depth: int) -> Iterator[object]:
     if hasattr(type(data), "_content_digest"):  # one of ours
         yield from filter(None, [data._content_digest()])
     elif isinstance(data, _SEQUENCES):
@@ -65,15 +66,15 @@ def _has_length(value: Any, length: int) -> bool:
     return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0 and len(value) == length
 
 
-def _is_packed_list(value: Any) -> bool:
+def _is_packed_list(value: object) -> bool:
     return isinstance(value, Stored) and isinstance(value, Sequence)
 
 
-def _has_holes(value: Any) -> bool:
+def _has_holes(value: object) -> bool:
     return isinstance(value, list) and any(member is None for member in value)
 
 
-def _spread(length: int, count: int) -> Any:
+def _spread(length: int, count: int) -> Index:
     return np.unique(np.linspace(0, length - 1, min(length, count)).astype(np.int64))
 
 
@@ -89,8 +90,8 @@ def _of_sequence(data: Any) -> str:
     return _of_rows(data[row] for row in rows.tolist())
 
 
-def _of_rows(rows: Any) -> str:
-    fields: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
+def _of_rows(rows: Iterable[object]) -> str:
+    fields: dict[tuple[object, ...], list[Any]] = defaultdict(list)
     for row in rows:
         _collect(row, (), fields)
     digest = hashlib.sha256()
@@ -109,7 +110,9 @@ def _common_folder(texts: list[str]) -> int:
     return low[:same].replace("\\", "/").rfind("/") + 1
 
 
-def _collect(value: Any, path: tuple[Any, ...], fields: dict[tuple[Any, ...], list[Any]]) -> None:
+def _collect(
+    value: Any, path: tuple[object, ...], fields: dict[tuple[object, ...], list[Any]]
+) -> None:
     members: Any = None
     if isinstance(value, str | os.PathLike):
         value = str(os.fsdecode(value))[:_BYTES]

@@ -16,19 +16,16 @@ import psutil
 class _Variables(NamedTuple):
     rank: str
     size: str
-    local_rank: str
     local_size: str
 
 
-_MPICH = _Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
-_SLURM = _Variables(
-    "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"
-)
-_SUFFIXES = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+_MPICH = _Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
+_SLURM = _Variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE")
+_SUFFIXES = ("RANK", "SIZE", "LOCAL_SIZE")
 # Innermost first: torchrun inside one MPI or SLURM task inherits "rank 0 of 1".
 _LAUNCHERS = (
-    _Variables("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    _Variables("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE"),  # DeepSpeed
+    _Variables("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    _Variables("RANK", "WORLD_SIZE", "LOCAL_SIZE"),  # DeepSpeed
     _Variables(*(f"OMPI_COMM_WORLD_{suffix}" for suffix in _SUFFIXES)),
     _MPICH,
     _Variables(*(f"MV2_COMM_WORLD_{suffix}" for suffix in _SUFFIXES)),
@@ -72,17 +69,6 @@ def launched_here(world_size: int) -> int | None:
         # Where the job has more ranks than the launcher started, each of those spawned its share.
         started = _variable(launcher.size) if launcher.size in os.environ else world_size
         return max(1, here, -(-here * world_size // max(1, started)))
-    return None
-
-
-def launched_local_rank(world_size: int) -> int | None:
-    """Return this rank's number on its machine, unless it is inherited from a task that spawned."""
-    if "PJRT_LOCAL_PROCESS_RANK" in os.environ:
-        return _variable("PJRT_LOCAL_PROCESS_RANK")
-    for launcher in _launchers():
-        is_own = launcher.rank == "RANK" or os.environ.get(launcher.size) == str(world_size)
-        if is_own and launcher.local_rank in os.environ:
-            return _variable(launcher.local_rank)
     return None
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from partition._order.checks import whole_number
-from partition._order.launchers import launched_here, launched_local_rank, launched_rank
+from partition._order.launchers import launched_here, launched_rank
 
 ARGUMENTS = "the arguments"
 SUBGROUP = "process_group="
@@ -41,11 +41,11 @@ class World:
         """Whether the user named it, so that it need not be the whole job."""
         return self.source in (ARGUMENTS, SUBGROUP)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A process group cannot leave its process, and workers have no use for it.
         return World, (self.rank, self.size, self.source)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> World:
+    def __deepcopy__(self, memo: dict[int, object]) -> World:
         return self
 
 
@@ -53,7 +53,7 @@ def group_is_up() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def find_world(rank: Any = None, world_size: Any = None, group: Any = None) -> World:
+def find_world(rank: object = None, world_size: object = None, group: Any = None) -> World:
     """Return the rank and world size from the first source that answers."""
     if isinstance(group, int):  # what new_group() gives the ranks that it leaves out
         raise ValueError("This rank is not a member of process_group=. Pass the group it is in.")
@@ -95,10 +95,8 @@ def local_size() -> int:
 
 
 def local_rank() -> int:
-    """Return this rank's number on its machine."""
-    world = job_world()
-    told = launched_local_rank(world.size)
-    return world.rank % local_size() if told is None else told
+    """Return this rank's number on its machine, if the launcher fills one machine after another."""
+    return job_world().rank % local_size()
 
 
 def _spawned_by(pid: int | None) -> int:

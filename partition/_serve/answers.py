@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
 
 from partition._comm.collective import Collective, together
-from partition._comm.summary import STATISTICS, summarise
 from partition._frameworks import usage
 from partition._order.fold import Fold, spec_of
 from partition._order.shuffles import Index
@@ -22,10 +22,16 @@ from partition._serve.loader import FoldLoader, cursor_in, rows_of_last_pass
 from partition._serve.row_maps import source_rows
 from partition._serve.sampler import FoldSampler, cursor_of
 
+Values: TypeAlias = Any  # the user's, with one entry a sample
 _GROUP_BYTES = 32 << 20
+_STATISTICS = ["count", "mean", "std", "min", "25%", "50%", "75%", "max"]
+Floats = NDArray[np.float64]
+_QUARTILES = np.array([0.25, 0.5, 0.75])
+_SIGN = np.uint64(1 << 63)
+_WAYS = np.uint64(16)
 
 
-def gather(values: Any, fold: Fold | DataLoader[Any], *, by_position: bool = False) -> Any:
+def gather(values: Values, fold: Fold | DataLoader[Values], *, by_position: bool = False) -> Values:
     """Return all ranks' values in the order of the source's rows, each row once. Collective.
 
     >>> from partition import FoldLoader, PreloadedDataset
@@ -53,7 +59,7 @@ def gather(values: Any, fold: Fold | DataLoader[Any], *, by_position: bool = Fal
         return _pooled(ranks, values, fold.indices, "the fold")
 
 
-def _gather_pass(values: Any, loader: Any) -> Any:
+def _gather_pass(values: Values, loader: Any) -> Values:
     # Accelerate's and Fabric's wrappers
     loader = getattr(loader, "base_dataloader", getattr(loader, "_dataloader", loader))
     sampler = getattr(loader, "sampler", None)
@@ -75,7 +81,7 @@ def _gather_pass(values: Any, loader: Any) -> Any:
         return _pooled(ranks, values, rows, "the loader's last pass")
 
 
-def _rows_of_stock_pass(loader: DataLoader[Any], last: Any) -> Index:
+def _rows_of_stock_pass(loader: DataLoader[Values], last: Any) -> Index:
     if loader.num_workers and not getattr(loader, "in_order", True):
         raise ValueError("gather() cannot know the order of a pass with in_order=False.")
     indices = last.delivered()
@@ -95,23 +101,23 @@ def _over_fold(purpose: str, fold: Fold) -> Iterator[Collective]:
         yield ranks
 
 
-def _is_leaf(values: Any) -> bool:
+def _is_leaf(values: Values) -> bool:
     """Whether it holds one entry a sample. A tuple of numbers or texts does."""
     if isinstance(values, tuple):
         return not (values and all(map(_is_sequence, values)))
     return not isinstance(values, Mapping)
 
 
-def _is_sequence(values: Any) -> bool:
+def _is_sequence(values: Values) -> bool:
     is_sized = hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
     return is_sized and not isinstance(values, str | bytes)
 
 
-def _leaves(values: Any) -> list[Any]:
+def _leaves(values: Values) -> list[Values]:
     return tree_leaves(values, _is_leaf)
 
 
-def _checked(purpose: str, count: int, whose: str, values: Any) -> Any:
+def _checked(purpose: str, count: int, whose: str, values: Values) -> Values:
     """Return the values, which must be `count`, on the CPU."""
     if isinstance(values, Mapping) or not _is_sequence(values):
         raise TypeError(f"{purpose} takes an array, list or frame, not {type(values).__name__}.")
@@ -123,7 +129,7 @@ def _checked(purpose: str, count: int, whose: str, values: Any) -> Any:
     return values.detach().cpu() if isinstance(values, torch.Tensor) else values
 
 
-def _pooled(ranks: Collective, values: Any, rows: Index, whose: str) -> Any:
+def _pooled(ranks: Collective, values: Values, rows: Index, whose: str) -> Values:
     values = dict(values) if isinstance(values, Mapping) else values
     own = tree_map(partial(_checked, "gather()", len(rows), whose), values, is_leaf=_is_leaf)
     pooled = [part for part in ranks.all_gather((rows, own)) if len(part[0])] or [(rows, own)]
@@ -138,7 +144,7 @@ def _pooled(ranks: Collective, values: Any, rows: Index, whose: str) -> Any:
     return tree_map(_on_device_of, joined, values, is_leaf=_is_leaf) if len(rows) else joined
 
 
-def _joined(rows: Index, places: Index, *parts: Any) -> Any:
+def _joined(rows: Index, places: Index, *parts: Values) -> Values:
     if isinstance(parts[0], torch.Tensor):
         return torch.cat(parts)[places]
     if isinstance(parts[0], np.ndarray):
@@ -149,16 +155,16 @@ def _joined(rows: Index, places: Index, *parts: Any) -> Any:
     return [flat[place] for place in places.tolist()]
 
 
-def _on_device_of(joined: Any, own: Any) -> Any:
+def _on_device_of(joined: Values, own: Values) -> Values:
     return joined.to(own.device) if isinstance(own, torch.Tensor) else joined
 
 
-def _without_padding(purpose: str, values: Any, fold: Fold) -> Any:
+def _without_padding(purpose: str, values: Values, fold: Fold) -> Values:
     values = _checked(purpose, len(fold), "the fold", values)
     return getattr(values, "iloc", values)[: spec_of(fold).real]
 
 
-def describe(values: Any, fold: Fold) -> pd.DataFrame:
+def describe(values: Values, fold: Fold) -> pd.DataFrame:
     """Return what pandas' `describe()` would for the numeric columns of all ranks' rows.
 
     Collective, and exact, the quartiles too. No rank sees another's rows.
@@ -181,11 +187,11 @@ def describe(values: Any, fold: Fold) -> pd.DataFrame:
         parts = []
         for first in range(0, len(names), step):
             group = frame.iloc[:, first : first + step].to_numpy(np.float64, na_value=np.nan)
-            parts.append(summarise(ranks, np.array(group.T, order="C")))
-        return pd.DataFrame(np.concatenate(parts, axis=1), index=STATISTICS, columns=names)
+            parts.append(_summarise(ranks, np.array(group.T, order="C")))
+        return pd.DataFrame(np.concatenate(parts, axis=1), index=_STATISTICS, columns=names)
 
 
-def value_counts(values: Any, fold: Fold) -> pd.Series[int]:
+def value_counts(values: Values, fold: Fold) -> pd.Series[int]:
     """Return how often each value occurs among all ranks' rows, the most frequent first.
 
     Collective. Ties are in the order of the values, so the index is one vocabulary for every
@@ -206,12 +212,12 @@ def value_counts(values: Any, fold: Fold) -> pd.Series[int]:
         return totals.sort_values(ascending=False, kind="stable")
 
 
-def _numpy(tensor: torch.Tensor) -> Any:
+def _numpy(tensor: torch.Tensor) -> Values:
     is_exotic = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy lacks bfloat16
     return (tensor.float() if is_exotic else tensor).numpy()
 
 
-def _numeric_frame(values: Any) -> pd.DataFrame:
+def _numeric_frame(values: Values) -> pd.DataFrame:
     if isinstance(values, pd.DataFrame | pd.Series):
         return pd.DataFrame(values).select_dtypes("number", exclude=["timedelta", "complex"])
     array = _numpy(values) if isinstance(values, torch.Tensor) else np.asarray(values)
@@ -221,3 +227,61 @@ def _numeric_frame(values: Any) -> pd.DataFrame:
     if array.dtype.kind not in "biuf":
         return pd.DataFrame()
     return pd.DataFrame(array.reshape(len(array), int(np.prod(array.shape[1:]))), copy=False)
+
+
+def _summarise(ranks: Collective, columns: Floats) -> Floats:
+    """Return _STATISTICS for each row of `columns`, which is sorted in place. NaN is skipped."""
+    columns.sort(axis=1)
+    present = [column[: np.searchsorted(column, np.nan)] for column in columns]
+    with np.errstate(all="ignore"):
+        own = [(len(v), v.sum(), v.min(initial=np.inf), v.max(initial=-np.inf)) for v in present]
+        counts, sums, lows, highs = np.transpose(ranks.all_gather(np.array(own)), (2, 0, 1))
+        count, low, high = counts.sum(axis=0), lows.min(axis=0), highs.max(axis=0)
+        # Squares are taken around the mean: near 1e9, those around zero lose the whole variance.
+        rough = sums.sum(axis=0) / count
+        gaps = (values - centre for values, centre in zip(present, rough, strict=True))
+        drift, squares = _sum(ranks, np.array([(gap.sum(), (gap**2).sum()) for gap in gaps])).T
+        mean = np.where(np.isfinite(rough), rough + drift / count, rough)
+        deviation = np.sqrt(np.maximum(squares - drift**2 / count, 0) / (count - 1))
+
+        places = np.maximum(count - 1, 0)[:, None] * _QUARTILES
+        nths = np.concatenate([np.floor(places), np.ceil(places)], axis=1)
+        found = _order_statistics(ranks, present, nths, *np.where(count > 0, (low, high), 0))
+        below, above = np.split(found, 2, axis=1)
+        quartiles = np.where(below == above, below, below + (above - below) * (places % 1))
+    rest = np.where(count > 0, np.stack([mean, deviation, low, *quartiles.T, high]), np.nan)
+    return np.concatenate([count[None], rest])
+
+
+def _sum(ranks: Collective, values: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.sum(ranks.all_gather(values), axis=0))
+
+
+def _order_statistics(
+    ranks: Collective, present: list[Floats], nths: Floats, low: Floats, high: Floats
+) -> Floats:
+    """Find the values at these sorted positions by narrowing their bits, four a round."""
+    start, stop = (np.broadcast_to(_keys(edge)[:, None], nths.shape) for edge in (low, high + 0.0))
+    ways = np.arange(1, _WAYS + 1, dtype=np.uint64)
+    while (start < stop).any():
+        step = (stop - start) // _WAYS + np.uint64(1)
+        pivots = np.minimum(
+            start[..., None] + step[..., None] * ways - np.uint64(1), stop[..., None]
+        )
+        own = [
+            np.searchsorted(v, p, "right") for v, p in zip(present, _floats(pivots), strict=True)
+        ]
+        way = np.argmax(_sum(ranks, np.array(own)) > nths[..., None], axis=-1)
+        start = start + step * way.astype(np.uint64)
+        stop = np.take_along_axis(pivots, way[..., None], -1)[..., 0]
+    return _floats(start) + 0.0
+
+
+def _keys(values: Floats) -> NDArray[np.uint64]:
+    """Return integers that sort as the floats do."""
+    bits = values.view(np.uint64)
+    return np.where(bits & _SIGN, ~bits, bits | _SIGN)
+
+
+def _floats(keys: NDArray[np.uint64]) -> Floats:
+    return np.where(keys & _SIGN, keys ^ _SIGN, ~keys).view(np.float64)

@@ -7,10 +7,16 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch.distributed as dist
 from accelerate import Accelerator
+from torch.utils.data import DataLoader
 
+from partition._frameworks.ranks import require_data_parallel
+from partition._order.world import SUBGROUP, World, group_is_up
+
+_T = TypeVar("_T")
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 
 
@@ -23,14 +29,51 @@ def peers(accelerator: Accelerator) -> int:
     return math.prod(mesh[name].size() for name in ("tp", "cp") if name in names)  # type: ignore[index]
 
 
-def group_hint(accelerator: Accelerator) -> str:
-    """Return code that gives the data-parallel group, whichever dimensions the mesh has."""
+def data_parallel(world: World, accelerator: Accelerator, is_movable: bool) -> tuple[int, int]:
+    """Return the rank and size by which rows are dealt, refusing a world at odds with the mesh.
+
+    Args:
+        is_movable: Whether the rows can be dealt by another world than their dataset's.
+    """
     count = peers(accelerator)
-    shape = accelerator.num_processes // count, count
-    return f'init_device_mesh("{accelerator.device.type}", {shape}).get_group(0)'
+    rank, size = accelerator.process_index // count, accelerator.num_processes // count
+    if is_movable and (count > 1 or not (world.source == SUBGROUP or world.size > 1)):
+        return rank, size
+    if count > 1:
+        group = f'init_device_mesh("{accelerator.device.type}", {size, count}).get_group(0)'
+        require_data_parallel(world, rank, size, group)
+    elif accelerator.distributed_type == "MEGATRON_LM" and not world.is_chosen:
+        raise RuntimeError(
+            "Megatron-LM's model-parallel peers need the same rows. Build the dataset with "
+            "fold=partition(source, process_group=mpu.get_data_parallel_group())."
+        )
+    return (world.rank, world.size) if world.is_chosen or not is_movable else (rank, size)
 
 
-def register(accelerator: Accelerator, loader: Any, gather: Callable[..., Any]) -> None:
+def batch_share(accelerator: Accelerator, size: int | None, ranks: int) -> int:
+    """Return how much of a batch of this size each rank takes."""
+    if not accelerator.split_batches or ranks == 1:
+        return size or 1
+    if size is None or size % ranks:
+        raise ValueError(
+            f"split_batches=True divides each batch among {ranks} ranks, so it needs a batch size "
+            f"that is a multiple of {ranks}, and no max_tokens=."
+        )
+    return size // ranks
+
+
+def from_all(value: _T) -> list[_T]:
+    """Return the value of each process of the job. Collective."""
+    if not group_is_up() or dist.get_world_size() == 1:
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def register(
+    accelerator: Accelerator, loader: DataLoader[Any], gather: Callable[..., object]
+) -> None:
     """Add a prepared loader. `gather` stands in for gather_for_metrics, and is given that."""
     if getattr(accelerator.gather_for_metrics, "func", None) is not gather:
         accelerator.gather_for_metrics = partial(
@@ -42,7 +85,7 @@ def register(accelerator: Accelerator, loader: Any, gather: Callable[..., Any]) 
     _tell_deepspeed(accelerator, loader)
 
 
-def _tell_deepspeed(accelerator: Accelerator, loader: Any) -> None:
+def _tell_deepspeed(accelerator: Accelerator, loader: DataLoader[Any]) -> None:
     """Fill in an `auto` batch size, which DeepSpeed takes from the loaders that prepare() gets."""
     plugin = getattr(accelerator.state, "deepspeed_plugin", None)
     if plugin is None or loader.batch_size is None:

@@ -2,158 +2,106 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from accelerate import Accelerator
 from accelerate.utils import recursively_apply
-from torch.utils._pytree import tree_map
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from partition._frameworks import agreement
-from partition._frameworks.ranks import from_all
-from partition._order.fold import FoldSpec
+from partition._frameworks import agreement, guards
+from partition._order.fold import spec_of
+from partition._order.held import split_among
 from partition._order.shuffles import Index
-from partition.integrations._gathering import are_tensors, gather_objects, gather_tensors
+from partition._serve.loader import FoldLoader
+from partition._serve.parts import fold_of
+from partition._serve.row_maps import row_map_of, source_rows
+from partition.integrations._accelerator import batch_share, data_parallel, from_all, peers
+from partition.integrations._gathering import GatheredLoader, Values
 
 
-def in_source_order(gathered: Any, rows: Index) -> Any:
-    """Sort the gathered steps by their rows, where they form one array."""
-    order = np.argsort(rows, kind="stable")
-    return recursively_apply(
-        lambda held: held[order],
-        gathered,
-        test_type=lambda held: isinstance(held, np.ndarray) and held.shape[:1] == order.shape,
-    )
+class Evaluation(GatheredLoader):
+    """Batches that are as many on every rank. Over a whole dataset, a step is a run of rows.
 
-
-def ranks_of_all(rank: int, size: int, rows: object) -> list[int]:
-    """Return each process's rank in a world that the user chose. Collective.
-
-    Args:
-        rows: What tells one dataset from another.
+    Where the ranks' rows do not come out even, the last step is one sample a rank. Padding then
+    shares no batch with a real row, whose loss it would change.
     """
-    pooled = from_all((rank, size, rows))
+
+    def __init__(
+        self, dataset: Dataset[Values], size: int, accelerator: Accelerator, **options: Any
+    ) -> None:
+        rows = row_map_of(dataset, shuffle=False)
+        spec = self._spec = spec_of(rows.fold)
+        sharding = spec.sharding
+        guards.check_world(spec.world)
+        rank, world = data_parallel(spec.world, accelerator, is_movable=rows.is_whole)
+        if not rows.is_whole and not sharding.length(world - 1):
+            raise ValueError(
+                f"To evaluate, each of the {world} ranks needs a fold with a row in it, and this "
+                f"is {rows.fold}. Use partition()'s default padding."
+            )
+        first = rank * peers(accelerator)
+        if world * peers(accelerator) != accelerator.num_processes:
+            held = split_among(dataset) if world == 1 else None
+            first = _first_process(
+                rank, world, (sharding.identity, rows.source, spec.content, held)
+            )
+        size = batch_share(accelerator, size, world)
+        count = sharding.count if rows.is_whole else min(sharding.count, sharding.dealt)
+        even, spare = divmod(count, world)
+        self._batches = [range(at, min(at + size, even)) for at in range(0, even, size)]
+        self._batches += [range(even, even + 1)] if spare else []
+        if rows.is_whole:
+            starts = ((b.start * world + rank * len(b), len(b)) for b in self._batches)
+            self._batches = [range(start, start + length) for start, length in starts]
+        self._is_padded = rank >= spare > 0
+        if self._is_padded:
+            self._batches[-1] = range(1)
+        self._step = 0
+        kind = FoldLoader if rows.is_whole else DataLoader
+        loader = kind(dataset, batch_sampler=self._batches, **options)  # type: ignore[arg-type]
+        super().__init__(loader, accelerator, accelerator.process_index == first)
+
+    def _steps(self) -> Iterator[tuple[Values, bool]]:
+        for self._step, batch in enumerate(self.base_dataloader):  # noqa: B020
+            if is_last := self._step == len(self) - 1:
+                agreement.begin_over(self._spec).finish()
+            yield batch, is_last
+
+    def _batch(self) -> tuple[range, range]:
+        return self._batches[self._step], range(self._is_padded and self.end_of_dataloader)
+
+
+def _first_process(rank: int, size: int, data: object) -> int:
+    """Return the first process that has this rank, in a world that the user chose. Collective."""
+    pooled = from_all((rank, size, data))
     ranks = [theirs[0] for theirs in pooled]
-    if set(ranks) != set(range(size)) or any(theirs[1:] != (size, rows) for theirs in pooled):
+    if set(ranks) != set(range(size)) or any(theirs[1:] != (size, data) for theirs in pooled):
         raise ValueError(
             f"To evaluate, the processes must hold all {size} folds of one dataset, but they hold "
             f"folds {ranks}, or of different data. Give each the whole source, and leave out "
             "partition()'s rank= and world_size=, or pass the data-parallel group as "
             "process_group=."
         )
-    return ranks
+    return ranks.index(rank)
 
 
-class Steps:
-    """Evaluation batches, as many on every rank.
-
-    Where the ranks' rows do not come out even, the last step is one sample a rank. Padding then
-    shares no batch with a real row, whose loss it would change.
-
-    Args:
-        count, size: Of all rows, and of a batch.
-        rank, ranks: The data-parallel rank of this process, and of each.
-        is_whole: Whether every rank has all rows, so that a step can be a run of them.
-    """
-
-    def __init__(self, count: int, size: int, rank: int, ranks: list[int], is_whole: bool) -> None:
-        self._count, self._rank, self._ranks, self.is_whole = count, rank, ranks, is_whole
-        world = self._world = len(set(ranks))
-        self._firsts = {rank: process for process, rank in reversed(list(enumerate(ranks)))}
-        even, spare = divmod(count, world)
-        edges = [*range(0, even, size), even, *[even + 1] * bool(spare)]
-        self._spans = [range(*pair) for pair in pairwise(edges)]
-
-    def __len__(self) -> int:
-        return len(self._spans)
-
-    def _places(self, span: range, rank: int) -> range:
-        """Return a rank's places in the list of all rows. Padding has none."""
-        first, last = span.start * self._world, min(span.stop * self._world, self._count)
-        if self.is_whole:
-            return range(first, last)[rank * len(span) : (rank + 1) * len(span)]
-        return range(first + rank, last, self._world)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        for span in self._spans:
-            places = self._places(span, self._rank)
-            yield list(places if self.is_whole or not places else span) or [0]
-
-    def kept(self, step: int) -> list[list[bool]]:
-        span = self._spans[step]
-        return [
-            [self._firsts[rank] == process and bool(self._places(span, rank))] * len(span)
-            for process, rank in enumerate(self._ranks)
-        ]
-
-    def places(self) -> Index:
-        """Return the place of each row that is gathered."""
-        ranks = list(dict.fromkeys(self._ranks))
-        parts = (self._places(span, rank) for span in self._spans for rank in ranks)
-        return np.fromiter((place for part in parts for place in part), np.int64, self._count)
+def source_order(loader: GatheredLoader) -> Index:
+    """Return what sorts the samples of the noted steps, as gathered, by row. Collective."""
+    steps = loader.noted or []
+    rows = np.fromiter((index for step in steps for index in step), np.int64)
+    if fold_of(loader.dataset) is not None:
+        rows = source_rows(loader.dataset, rows)
+    numbers = np.repeat(np.arange(len(steps)), list(map(len, steps)))
+    numbers, rows = np.concatenate(from_all(np.stack([numbers, rows])), axis=1)
+    return np.argsort(rows[np.argsort(numbers, kind="stable")], kind="stable")
 
 
-class Evaluation(DataLoader[Any]):
-    """A loader over Steps, with the attributes that Accelerate reads from one of its own."""
-
-    end_of_dataloader = False
-    remainder = 0
-
-    def __init__(
-        self,
-        loader: DataLoader[Any],
-        steps: Steps,
-        spec: FoldSpec,
-        accelerator: Accelerator,
-        by_object: bool,
-    ) -> None:
-        items = steps.places() if steps.is_whole else spec.assignment().order[steps.places()]
-        self.rows = spec.sharding.row_numbers(items)  # of the samples, as they are gathered
-        self.base_dataloader = loader
-        self._steps = steps
-        self._spec = spec
-        self._accelerator = accelerator
-        self._by_object = by_object
-        self._kept: list[list[bool]] = []
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "base_dataloader":  # while being unpickled
-            raise AttributeError(name)
-        return getattr(self.base_dataloader, name)
-
-    def __len__(self) -> int:
-        return len(self._steps)
-
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        state = self._accelerator.gradient_state
-        state._add_dataloader(self)
-        try:
-            for step, batch in enumerate(self.base_dataloader):
-                self._kept = self._steps.kept(step)
-                self.end_of_dataloader = step == len(self) - 1
-                if self.end_of_dataloader:
-                    agreement.begin(*agreement.about(self._spec)).finish()
-                yield batch
-        finally:
-            state._remove_dataloader(self)
-
-    def gather(self, values: Any) -> Any:
-        """Return this step's values from all ranks, for the real rows alone."""
-        size = len(self._kept[0])
-        if are_tensors(values) and not self._by_object:
-            # Trainer repeats a loss for a full batch, however short this one is.
-            own = recursively_apply(lambda tensor: tensor[:size] if tensor.ndim else tensor, values)
-            return gather_tensors(self._accelerator, own, self._kept)
-        return tree_map(self._gather_objects, values, is_leaf=lambda held: isinstance(held, list))
-
-    def _gather_objects(self, values: Sequence[Any] | torch.Tensor) -> Any:
-        size = len(self._kept[0])
-        if not isinstance(values, torch.Tensor):
-            is_rows = len(values) == size
-            return gather_objects(values, self._kept) if is_rows else [*map(self.gather, values)]
-        own = torch.atleast_1d(values)[:size].cpu()
-        return torch.stack(gather_objects(own, self._kept)).to(values.device)
+def reordered(gathered: Values, order: Index) -> Values:
+    """Put the gathered steps in that order, where they form one array."""
+    return recursively_apply(
+        lambda held: held[order],
+        gathered,
+        test_type=lambda held: isinstance(held, np.ndarray) and held.shape[:1] == order.shape,
+    )

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, Sampler
 
-from partition._frameworks.ranks import from_all
 from partition._system.generators import generators_kept
+from partition.integrations._accelerator import from_all
 
 _ENOUGH = 16  # batches, to tell two orders apart
 _CHANGING = (

@@ -4,30 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader
-from transformers import EvalPrediction, Trainer, TrainerState
+from torch.utils.data import Dataset
+from transformers import EvalPrediction, Trainer, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_pt_utils import find_batch_size
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, seed_worker
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, seed_worker
 
-from partition._frameworks import guards
 from partition._frameworks.ranks import first_ranks_seed
-from partition._order.fold import spec_of
-from partition._order.held import split_among
-from partition._order.shuffles import Index
 from partition._serve.loader import FoldLoader
 from partition._serve.parts import fold_of
-from partition._serve.row_maps import is_whole, row_map_of, source_rows
-from partition.integrations._accelerator import peers, read_state, write_state
-from partition.integrations._evaluation import Evaluation, Steps, in_source_order, ranks_of_all
-from partition.integrations.accelerate import Prepared, data_parallel, prepare_loader, with_sampler
+from partition._serve.row_maps import is_whole
+from partition.integrations._accelerator import read_state, write_state
+from partition.integrations._evaluation import Evaluation, reordered, source_order
+from partition.integrations._gathering import GatheredLoader, Values
+from partition.integrations.accelerate import Prepared, prepare_loader, with_sampler
 
 __all__ = ["FoldTrainer"]
 
@@ -54,9 +49,8 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         exchange: As for FoldLoader. Every other argument is Trainer's.
     """
 
-    compute_metrics: Callable[..., Any] | None
-    gather_function: Callable[[Any], Any]
-    get_train_dataloader: Callable[[], Any]
+    compute_metrics: Callable[..., object] | None
+    get_train_dataloader: Callable[[], object]
 
     def __init__(self, *args: Any, exchange: float = 0.0, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -65,11 +59,9 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         self._saved: dict[str, Any] | None = None  # the state to resume from
         self._step = 0  # at which that was saved
         self._fetched = 0, 0  # for which optimizer step, and how many batches
-        self._losses: int | None = None  # how many samples the loss about to be gathered is of
-        self._rows: list[Index] | None = None  # of the samples gathered so far, if they are noted
-        self._evaluations: dict[str, tuple[Any, Any, Evaluation]] = {}
+        self._evaluations: dict[str, tuple[object, Evaluation]] = {}  # whose workers persist
 
-    def _inner_training_loop(self, *args: Any, **options: Any) -> Any:
+    def _inner_training_loop(self, *args: Any, **options: Any) -> object:
         checkpoint, rank = options.get("resume_from_checkpoint"), self.args.process_index
         is_resumed = checkpoint and not self.args.ignore_data_skip
         self._saved = read_state(Path(str(checkpoint)), _STATE, rank) if is_resumed else None
@@ -83,35 +75,35 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         finally:
             self._saved = None
 
-    def _adopt(self, patched: Callable[[], Any] | None) -> Any:
+    def _adopt(self, patched: Callable[[], object] | None) -> object:
         """Make the loader of a run ready: prepared, seeded, and where its checkpoint left it."""
         del self.get_train_dataloader
         if patched is not None:
             self.get_train_dataloader = patched
         loader = self.get_train_dataloader()
-        if isinstance(loader, FoldLoader):
-            loader = self._prepared(loader)
-        self._fold_loader, self._fetched = loader if isinstance(loader, Prepared) else None, (0, 0)
-        if self._fold_loader is not None:
-            self._seed(self._fold_loader)
-            if self._saved == _UNORDERED:
-                raise ValueError(
-                    "The checkpoint was saved inside an epoch with dataloader_in_order=False, so "
-                    f"it is not known which rows have been seen. {_AFRESH}"
-                )
-            if self._saved is not None:
-                self._fold_loader.load_state_dict(self._saved)
-        return loader
+        self._fold_loader, self._fetched = None, (0, 0)
+        if not isinstance(loader, FoldLoader | Prepared):
+            return loader
+        if self._saved == _UNORDERED:
+            raise ValueError(
+                "The checkpoint was saved inside an epoch with dataloader_in_order=False, so it "
+                f"is not known which rows have been seen. {_AFRESH}"
+            )
+        self._fold_loader = self._prepared(loader)
+        if self._saved is not None:
+            self._fold_loader.load_state_dict(self._saved)
+        return self._fold_loader
 
-    def _prepared(self, loader: FoldLoader) -> Any:
-        return self._seed(prepare_loader(loader, self.accelerator))
-
-    def _seed(self, loader: Any) -> Any:
-        cursor = loader.cursor  # which has data_seed already, from the accelerator
+    def _prepared(self, loader: FoldLoader | Prepared) -> Prepared:
+        prepared = prepare_loader(loader, self.accelerator)  # which gives it data_seed
+        assert isinstance(prepared, Prepared)
+        cursor = prepared.cursor
         cursor.suggest_seed(partial(first_ranks_seed, self.args.seed, world=cursor.world))
-        return loader
+        return prepared
 
-    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, **how: Any) -> Any:
+    def _get_dataloader(
+        self, dataset: Dataset[Values], description: str, batch_size: int, **how: Any
+    ) -> object:
         args, whole = self.args, is_whole(dataset)
         if not whole and fold_of(dataset) is None:
             return super()._get_dataloader(dataset, description, batch_size, **how)
@@ -141,7 +133,9 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         shuffle = args.train_sampling_strategy == "random"
         return self._prepared(FoldLoader(dataset, batch_size, shuffle, **options))
 
-    def _in_trainers_order(self, dataset: Any, batch_size: int, options: dict[str, Any]) -> Any:
+    def _in_trainers_order(
+        self, dataset: Any, batch_size: int, options: dict[str, Any]
+    ) -> Prepared:
         is_stock = type(self)._get_train_sampler is Trainer._get_train_sampler
         sampler = self._get_train_sampler(_InBlocks(dataset) if is_stock else dataset)
         is_balanced = type(sampler).__name__ == "BatchRebalanceSampler"
@@ -155,59 +149,25 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
             return with_sampler(loader, self.accelerator, is_own=False)
         return self._prepared(loader)
 
-    def _evaluation(self, dataset: Any, size: int, options: dict[str, Any], key: Any) -> Evaluation:
-        rows, accelerator = row_map_of(dataset, shuffle=False), self.accelerator
-        known, fold, loader = self._evaluations.get(key, (None, None, None))
-        if loader is not None and known is dataset and fold == (rows.fold, size):
-            return loader
-        spec = spec_of(rows.fold)
-        sharding = spec.sharding
-        guards.check_world(spec.world)
-        rank, world = data_parallel(spec.world, accelerator, is_movable=rows.is_whole)
-        if not rows.is_whole and not sharding.length(world - 1):
-            raise ValueError(
-                f"To evaluate, each of the {world} ranks needs a fold with a row in it, and this "
-                f"is {rows.fold}. Use partition()'s default padding."
+    def _evaluation(
+        self, dataset: Dataset[Values], size: int, options: dict[str, Any], key: str | None
+    ) -> Evaluation:
+        if key is None or not options["persistent_workers"]:
+            return Evaluation(
+                dataset, size, self.accelerator, **options | {"persistent_workers": False}
             )
-        count = sharding.count if rows.is_whole else min(sharding.count, sharding.dealt)
-        share = self._evaluation_batch(size, world)
-        processes = accelerator.num_processes
-        if world == processes // peers(accelerator):
-            ranks = [process * world // processes for process in range(processes)]
-        else:
-            facts = sharding.identity, rows.source, spec.content, split_among(dataset)
-            ranks = ranks_of_all(rank, world, facts if world == 1 else facts[:3])
-        steps = Steps(count, share, rank, ranks, rows.is_whole)
-        options["persistent_workers"] &= key is not None
-        kind = FoldLoader if rows.is_whole else DataLoader
-        batches = kind(dataset, batch_sampler=steps, **options)
-        loader = Evaluation(batches, steps, spec, accelerator, self.args.eval_use_gather_object)
-        if options["persistent_workers"]:
-            self._evaluations[key] = dataset, (rows.fold, size), loader
+        made_for, loader = self._evaluations.get(key, (None, None))
+        if loader is None or loader.dataset is not dataset or made_for != (fold_of(dataset), size):
+            loader = Evaluation(dataset, size, self.accelerator, **options)
+            self._evaluations[key] = (fold_of(dataset), size), loader
         return loader
 
-    def _evaluation_batch(self, size: int, world: int) -> int:
-        """Return a rank's batch size, having seen to the options that bear on it."""
-        if self.accelerator.dispatch_batches and world > 1:
-            raise ValueError(
-                "dispatch_batches=True has rank 0 read every batch and send it on, but under "
-                "FoldTrainer each rank reads its own. Leave the option out."
-            )
-        if self.accelerator.split_batches:
-            if size % world:
-                raise ValueError(
-                    f"split_batches=True divides each batch among {world} ranks, so it needs a "
-                    f"per_device_eval_batch_size that is a multiple of {world}, not {size}."
-                )
-            size //= world
-        return size
-
-    def get_batch_samples(self, *args: Any, **options: Any) -> Any:
+    def get_batch_samples(self, *args: Any, **options: Any) -> object:
         batches, *rest = super().get_batch_samples(*args, **options)
         self._fetched = self.state.global_step, len(batches)
         return batches, *rest
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: torch.nn.Module, trial: object) -> None:
         loader, step = self._fold_loader, self.state.global_step
         if loader is not None and (self.args.should_save or not loader.is_own_order):
             folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
@@ -221,7 +181,9 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
             )
         super()._save_checkpoint(model, trial)
 
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+    def set_initial_training_values(
+        self, args: TrainingArguments, dataloader: object
+    ) -> tuple[object, ...]:
         """Count from where the checkpoint's loader stands, also on another number of ranks."""
         epochs, updates, *rest, max_steps = super().set_initial_training_values(args, dataloader)
         if self._fold_loader is not None and self._saved is not None:
@@ -248,68 +210,47 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
             )
         return epoch, done
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+    def get_resumed_dataloader(self, dataloader: object, num_batches: int) -> object:
         if self._fold_loader is None or dataloader is not self._fold_loader:
             return super().get_resumed_dataloader(dataloader, num_batches)
         if self._saved is None:
-            dataloader.set_epoch(int(self.state.epoch))
-            dataloader.skip(num_batches)
+            self._fold_loader.set_epoch(int(self.state.epoch))
+            self._fold_loader.skip(num_batches)
         return dataloader
 
-    def num_examples(self, dataloader: Any) -> int:
-        is_ours = isinstance(dataloader, Prepared)
-        return int(dataloader.total_dataset_length if is_ours else super().num_examples(dataloader))
+    def num_examples(self, dataloader: object) -> int:
+        if isinstance(dataloader, Prepared):
+            return dataloader.total_dataset_length
+        return int(super().num_examples(dataloader))
 
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
-        size = find_batch_size(inputs)
-        output = super().prediction_step(model, inputs, *args, **options)
-        self._losses = None if output[0] is None else size
-        loader = self.accelerator.gradient_state.active_dataloader
-        if self._rows is not None and isinstance(loader, Prepared):
-            rows = loader.indices()
-            rows = rows if fold_of(loader.dataset) is None else source_rows(loader.dataset, rows)
-            own = torch.tensor(rows, dtype=torch.int64, device=self.accelerator.device)
-            self._rows.append(self.accelerator.gather_for_metrics(own).cpu().numpy())
-        return output
+    def evaluation_loop(self, dataloader: object, *args: Any, **options: Any) -> EvalLoopOutput:
+        loader = dataloader
+        if isinstance(loader, FoldLoader):
+            loader = prepare_loader(loader, self.accelerator)
+        if not isinstance(loader, GatheredLoader):
+            return super().evaluation_loop(loader, *args, **options)
+        how = self.accelerator, self.args.eval_batch_size, self.args.eval_use_gather_object
+        self.gather_function = partial(loader.gather_for_trainer, *how)
+        if isinstance(loader, Prepared) and not loader.is_own_order:  # kept, as by Trainer
+            return super().evaluation_loop(loader, *args, **options)
+        compute, order = self.compute_metrics, cache(partial(source_order, loader))
 
-    def _gather_step(self, gather: Callable[[Any], Any], values: Any) -> Any:
-        """Gather a step's values. The first is its loss, repeated whatever the batch's size."""
-        count, self._losses = self._losses, None
-        return gather(values if count is None else values[:1].repeat(count))
-
-    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(dataloader, FoldLoader):
-            dataloader = prepare_loader(dataloader, self.accelerator)
-        gather = partial(
-            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
-        )
-        if isinstance(dataloader, Evaluation):
-            self.gather_function, self._rows = dataloader.gather, [dataloader.rows]
-        elif isinstance(dataloader, Prepared):
-            self.gather_function = partial(self._gather_step, gather)
-            self._rows = [np.empty(0, np.int64)] if dataloader.is_own_order else None
-        if (rows := self._rows) is None:  # a sampler's order is kept, as by Trainer
-            return super().evaluation_loop(dataloader, *args, **options)
-        compute = self.compute_metrics
-
-        def ordered(gathered: Any) -> Any:
-            return in_source_order(gathered, np.concatenate(rows))
-
-        def compute_in_order(found: Any) -> Any:
-            fields = {name: ordered(getattr(found, name)) for name in _PREDICTION}
+        def compute_in_order(found: EvalPrediction) -> object:
+            fields = {name: reordered(getattr(found, name), order()) for name in _PREDICTION}
             return compute and compute(EvalPrediction(**fields))
 
         if compute is not None and not self.args.batch_eval_metrics:
             self.compute_metrics = compute_in_order
+        loader.noted = []
         try:
-            output = super().evaluation_loop(dataloader, *args, **options)
+            output = super().evaluation_loop(loader, *args, **options)
+            return output._replace(
+                predictions=reordered(output.predictions, order()),
+                label_ids=reordered(output.label_ids, order()),
+                num_samples=len(order()),
+            )
         finally:
-            self.compute_metrics, self.gather_function, self._rows = compute, gather, None
-        return output._replace(
-            predictions=ordered(output.predictions),
-            label_ids=ordered(output.label_ids),
-            num_samples=sum(map(len, rows)),
-        )
+            self.compute_metrics, loader.noted = compute, None
 
 
 def _place_of(loader: Prepared, saved: dict[str, Any], accumulated: int) -> tuple[int, int]:
@@ -336,9 +277,9 @@ class _InBlocks:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Values:
         return self._dataset[index]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Values]:
         options = {"sampler": range(len(self)), "collate_fn": list, "generator": torch.Generator()}
         return chain.from_iterable(FoldLoader(self._dataset, 256, **options))  # type: ignore[arg-type]
