@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -71,21 +71,7 @@ def from_all(value: _T) -> list[_T]:
     return values
 
 
-def register(
-    accelerator: Accelerator, loader: DataLoader[Any], gather: Callable[..., object]
-) -> None:
-    """Add a prepared loader. `gather` stands in for gather_for_metrics, and is given that."""
-    if getattr(accelerator.gather_for_metrics, "func", None) is not gather:
-        accelerator.gather_for_metrics = partial(
-            gather, accelerator, accelerator.gather_for_metrics
-        )
-        accelerator.register_save_state_pre_hook(partial(_save, accelerator))
-        accelerator.register_load_state_pre_hook(partial(_load, accelerator))
-    accelerator.prepare_data_loader(loader)
-    _tell_deepspeed(accelerator, loader)
-
-
-def _tell_deepspeed(accelerator: Accelerator, loader: DataLoader[Any]) -> None:
+def tell_deepspeed(accelerator: Accelerator, loader: DataLoader[Any]) -> None:
     """Fill in an `auto` batch size, which DeepSpeed takes from the loaders that prepare() gets."""
     plugin = getattr(accelerator.state, "deepspeed_plugin", None)
     if plugin is None or loader.batch_size is None:
@@ -96,6 +82,11 @@ def _tell_deepspeed(accelerator: Accelerator, loader: DataLoader[Any]) -> None:
     if (sizes := getattr(plugin, "partition_batch_sizes", None)) is not None:
         sizes.append(size)
         plugin.deepspeed_config[_MICRO_BATCH] = (min if plugin.is_train_batch_min else max)(sizes)
+
+
+def save_samplers_with(accelerator: Accelerator) -> None:
+    accelerator.register_save_state_pre_hook(partial(_save, accelerator))
+    accelerator.register_load_state_pre_hook(partial(_load, accelerator))
 
 
 def _with_samplers(accelerator: Accelerator) -> Iterator[tuple[str, Any]]:

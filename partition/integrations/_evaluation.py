@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from accelerate import Accelerator
 from accelerate.utils import recursively_apply
 from torch.utils.data import DataLoader, Dataset
@@ -94,7 +95,7 @@ def source_order(loader: GatheredLoader) -> Index:
     if fold_of(loader.dataset) is not None:
         rows = source_rows(loader.dataset, rows)
     numbers = np.repeat(np.arange(len(steps)), list(map(len, steps)))
-    numbers, rows = np.concatenate(from_all(np.stack([numbers, rows])), axis=1)
+    numbers, rows = (torch.cat(loader.pooled(torch.tensor(own))).numpy() for own in (numbers, rows))
     return np.argsort(rows[np.argsort(numbers, kind="stable")], kind="stable")
 
 

@@ -7,6 +7,7 @@ under a token budget differ in size, and tensor-parallel peers hold the same row
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, TypeAlias
 
@@ -17,7 +18,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
 from partition._order.shuffles import Index
-from partition.integrations._accelerator import from_all
+from partition.integrations._accelerator import from_all, save_samplers_with
 
 Values: TypeAlias = Any  # a batch, or what a model made of one
 Indices: TypeAlias = Sequence[int] | Index
@@ -42,8 +43,15 @@ class GatheredLoader(DataLoader[Values]):
         self.base_dataloader = loader
         self.gradient_state = accelerator.gradient_state
         self.noted: list[Indices] | None = None  # if a list, gets each step's indices that count
+        self._accelerator = accelerator
         self._is_counted = is_counted
         self._kept: list[list[bool]] | None = None
+        if (
+            getattr(stock := accelerator.gather_for_metrics, "func", None)
+            is not _gather_for_metrics
+        ):
+            accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator, stock)
+            save_samplers_with(accelerator)
 
     def __getattr__(self, name: str) -> Any:
         if name == "base_dataloader":  # while being unpickled
@@ -80,14 +88,22 @@ class GatheredLoader(DataLoader[Values]):
     def _flags(self) -> list[list[bool]]:
         """Return which samples of this step count on each process. Collective, once a step."""
         if self._kept is None:
-            self._kept = from_all(self._own_flags())
+            pooled = self.pooled(torch.tensor(self._own_flags(), dtype=torch.int64))
+            self._kept = [theirs.bool().tolist() for theirs in pooled]
         return self._kept
 
-    def gather(self, accelerator: Accelerator, values: Values, by_object: bool) -> Values:
+    def pooled(self, numbers: torch.Tensor) -> list[torch.Tensor]:
+        """Return each process's numbers, of which none is negative. Collective."""
+        accelerator = self._accelerator
+        padded = accelerator.pad_across_processes(numbers.to(accelerator.device), pad_index=-1)
+        parts = accelerator.gather(padded).cpu().chunk(accelerator.num_processes)
+        return [part[part >= 0] for part in parts]
+
+    def gather(self, values: Values, by_object: bool) -> Values:
         """Do what `gather_for_metrics` does."""
         if by_object or not _are_tensors(values):
             return self._gather_objects(values)
-        kept = self._flags()
+        accelerator, kept = self._accelerator, self._flags()
         most = max(map(len, kept))
         mask = torch.tensor([flags + [False] * (most - len(flags)) for flags in kept]).flatten()
         is_uneven = any(len(flags) != most for flags in kept)
@@ -106,9 +122,7 @@ class GatheredLoader(DataLoader[Values]):
             return [held for theirs, _ in pooled for held in theirs]
         return [held for theirs, flags in pooled for held in compress(theirs, flags)]
 
-    def gather_for_trainer(
-        self, accelerator: Accelerator, repeats: int, by_object: bool, values: Values
-    ) -> Values:
+    def gather_for_trainer(self, repeats: int, by_object: bool, values: Values) -> Values:
         """Gather a step of Trainer's, whose loss comes `repeats` times whatever the batch's size.
 
         Tensors stay tensors, also among objects.
@@ -117,7 +131,7 @@ class GatheredLoader(DataLoader[Values]):
         if isinstance(values, torch.Tensor) and values.shape == (repeats,) != (size,):
             values = values[:1].repeat(size)
         if _are_tensors(values) and not by_object:
-            return self.gather(accelerator, values, False)
+            return self.gather(values, False)
 
         def gather(held: Values) -> Values:
             if isinstance(held, torch.Tensor):
@@ -125,7 +139,7 @@ class GatheredLoader(DataLoader[Values]):
                 return torch.stack(parts).to(held.device)
             if len(held) == size:
                 return self._gather_objects(held)
-            return [self.gather_for_trainer(accelerator, size, by_object, each) for each in held]
+            return [self.gather_for_trainer(size, by_object, each) for each in held]
 
         return tree_map(gather, values, is_leaf=lambda held: isinstance(held, list))
 
@@ -136,7 +150,7 @@ def _are_tensors(values: object) -> bool:
     return isinstance(values, torch.Tensor)
 
 
-def gather_for_metrics(
+def _gather_for_metrics(
     accelerator: Accelerator,
     stock: Callable[..., Values],
     input_data: Values,
@@ -145,4 +159,4 @@ def gather_for_metrics(
     loader = accelerator.gradient_state.active_dataloader
     if not isinstance(loader, GatheredLoader) or accelerator.num_processes == 1:
         return stock(input_data, use_gather_object=use_gather_object)
-    return loader.gather(accelerator, input_data, use_gather_object)
+    return loader.gather(input_data, use_gather_object)

@@ -19,8 +19,8 @@ from partition._order.schedule_cursor import ScheduleCursor, SchedulePass
 from partition._serve import workers
 from partition._serve.loader import FoldLoader, cursor_in, with_batch_size
 from partition._serve.sampler import FoldSampler
-from partition.integrations._accelerator import batch_share, data_parallel, peers, register
-from partition.integrations._gathering import GatheredLoader, Indices, Values, gather_for_metrics
+from partition.integrations._accelerator import batch_share, data_parallel, peers, tell_deepspeed
+from partition.integrations._gathering import GatheredLoader, Indices, Values
 from partition.integrations._shards import Shard, is_split
 
 __all__ = ["prepare_loader"]
@@ -146,7 +146,8 @@ class Prepared(GatheredLoader):
         self._rng_types = [kind for kind in kinds if kind != "generator" or generator is not None]
         self._ended: int | None = None  # the epoch of the last pass, if that was run to its end
         self._ahead = 0  # batches that have been made, and not handed out
-        register(accelerator, self, gather_for_metrics)
+        accelerator.prepare_data_loader(self)
+        tell_deepspeed(accelerator, self)
 
     def __getattr__(self, name: str) -> Any:
         is_skipped = name == "batch_sampler" and is_called_by("accelerate.", "skip_first_batches")

@@ -229,7 +229,7 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
             loader = prepare_loader(loader, self.accelerator)
         if not isinstance(loader, GatheredLoader):
             return super().evaluation_loop(loader, *args, **options)
-        how = self.accelerator, self.args.eval_batch_size, self.args.eval_use_gather_object
+        how = self.args.eval_batch_size, self.args.eval_use_gather_object
         self.gather_function = partial(loader.gather_for_trainer, *how)
         if isinstance(loader, Prepared) and not loader.is_own_order:  # kept, as by Trainer
             return super().evaluation_loop(loader, *args, **options)

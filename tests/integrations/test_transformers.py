@@ -249,8 +249,9 @@ def options(folder):
         stock.train()
 
     found["stock"] = unrefused_splits(train_stock, "accelerator.prepare()")
-    objects = trainer(eval_use_gather_object=True).get_eval_dataloader()
-    found["objects"] = flat(objects.gather([{"x": x} for x in b["x"].tolist()]) for b in objects)
+    objects = trainer()
+    listed = ([{"x": x} for x in batch["x"].tolist()] for batch in objects.get_eval_dataloader())
+    found["objects"] = flat(map(objects.accelerator.gather_for_metrics, listed))
 
     class ByTokens(FoldTrainer):
         def get_test_dataloader(self, data):
