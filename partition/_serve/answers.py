@@ -161,7 +161,8 @@ def _on_device_of(joined: Values, own: Values) -> Values:
 
 def _without_padding(purpose: str, values: Values, fold: Fold) -> Values:
     values = _checked(purpose, len(fold), "the fold", values)
-    return getattr(values, "iloc", values)[: spec_of(fold).real]
+    by_place: Values = getattr(values, "iloc", values)
+    return by_place[: spec_of(fold).real]
 
 
 def describe(values: Values, fold: Fold) -> pd.DataFrame:

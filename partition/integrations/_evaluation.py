@@ -91,7 +91,7 @@ def _first_process(rank: int, size: int, data: object) -> int:
 def source_order(loader: GatheredLoader) -> Index:
     """Return what sorts the samples of the noted steps, as gathered, by row. Collective."""
     steps = loader.noted or []
-    rows = np.fromiter((index for step in steps for index in step), np.int64)
+    rows: Index = np.fromiter((index for step in steps for index in step), np.int64)
     if fold_of(loader.dataset) is not None:
         rows = source_rows(loader.dataset, rows)
     numbers = np.repeat(np.arange(len(steps)), list(map(len, steps)))
