@@ -76,6 +76,10 @@ def machine(rank, folder, cabled, results):
     case("nccl", **{NCCL: "fast"})
     case("nccl excludes", **{NCCL: "^admin,lo"})
     case("gloo", **{GLOO: f"fast{rank}", NCCL: "admin"})
+    os.environ["GROUP_RANK"] = str(rank)
+    found["job"] = list(PreloadedDataset(range(10), shared="job"))
+    meet(store, "the job is over", 2)
+    channel_for(find_world(), "job").abandon()
     case("mistyped", **{GLOO: "fast0"})
     dist.destroy_process_group()
     store = join(rank, 2, folder, "fake", seconds=2)
@@ -109,6 +113,10 @@ def cases(tmp_path_factory):
 def test_machines_connect_although_their_names_mean_loopback(cases, name):
     for rank, (epochs, error, _) in enumerate(cases[name]):
         assert (epochs, error) == ([sampler_rows(10, rank, 2, epoch) for epoch in range(2)], None)
+
+
+def test_machines_lend_each_other_rows_over_the_cable(cases):
+    assert cases["job"] == [list(range(10))] * 2
 
 
 @pytest.mark.parametrize(
