@@ -7,7 +7,7 @@ from integrations import orders as common
 from integrations.orders import OWN, SAMPLERS, flat
 from torch.utils.data import DataLoader, Subset
 
-from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
+from partition import FoldLoader, FoldSampler, PreloadedDataset, gather, partition
 from support.data import Own, ids, sampler_rows
 from support.ranks import as_launched, failure, on_machines, on_ranks
 from support.splits import unrefused_splits
@@ -153,6 +153,7 @@ def every_order(accelerator, folder):
             gathered += accelerator.gather_for_metrics({"id": batch["id"]})["id"].tolist()
             objects += accelerator.gather_for_metrics(list(map(str, batch["id"].tolist())))
             ends.append(accelerator.gradient_state.end_of_dataloader)
+        assert gather(own, loader) == sorted(set(gathered)) or order == "weighted"
         accelerator.save_state(place / "end")
         batches = iter(loader)
         first = next(batches)

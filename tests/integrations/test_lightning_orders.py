@@ -10,7 +10,7 @@ from integrations import orders
 from integrations.orders import COUNT, OWN, SAMPLERS, flat
 from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
 
-from partition import FoldLoader, PreloadedDataset
+from partition import FoldLoader, PreloadedDataset, gather
 from support.data import ids, sampler_rows
 from support.ranks import as_launched, on_machines, on_ranks
 from support.splits import unrefused_splits
@@ -127,7 +127,9 @@ def with_fabric(rank, folder):
     for kind, order in RESUMED:
         data = orders.preloaded(kind, transform=None)
         loader = set_up(orders.ours, data, order)
-        whole, batches = rows(loader, 1), iter(loader)
+        whole = rows(loader, 1)
+        assert gather(flat(whole), loader) == list(range(COUNT)) or "weight" in order
+        batches = iter(loader)
         whole.append(next(batches)["id"].tolist())
         fabric.save(folder / "fabric.ckpt", {"loader": loader})
         rest = [batch["id"].tolist() for batch in batches] + rows(loader, 1)
