@@ -32,6 +32,7 @@ _SIDES = {
     "list": "A list in each rank",
     "monai": "MONAI's CacheDataset",
     "first": "CachedDataset, first epoch",
+    "backed": "The same, in memory that a virtual machine's host has just backed",
     "later": "CachedDataset, later epochs",
     "half": "CachedDataset with room for half",
     "directory": "CachedDataset with `directory=`",
@@ -73,16 +74,25 @@ def _speeds(rank: Rank, kind: Kind, setting: Setting, count: int) -> Figures:
     }
     if is_installed("monai"):
         held["monai"] = _monai(kind, plain().items)
+
+    def first_epoch(touched: int = 0) -> float:
+        # A host takes back the pages that its guest has freed, and faults each in when it is used.
+        np.ones(touched, np.uint8)
+        return _epoch(CachedDataset(plain("-first")), 1, batch)
+
     sides: dict[str, Callable[[], float]] = {
         "on access": lambda: _epoch(plain(), 1, batch),
-        "first": lambda: _epoch(CachedDataset(plain("-first")), 1, batch),
+        "first": first_epoch,
+        "backed": partial(first_epoch, 2 * later.stats()["bytes"]),
     }
+    if kind is not PHOTOS:
+        del sides["backed"]
     for name, data in held.items():
         _epoch(data)
         is_quick = name in ("list", "later", "monai")
         sides[name] = partial(_epoch, data, max(1, 100 // count) if is_quick else 1, batch)
     trials = {name: partial(_as_figures, side) for name, side in sides.items()}
-    runs = interleaved(trials, setting.rounds(5 if kind is PHOTOS else 2))
+    runs = interleaved(trials, setting.rounds(3 if kind is PHOTOS else 1))
     return {name: statistics.median(values(each, "ms")) for name, each in runs.items()}
 
 
