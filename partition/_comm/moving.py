@@ -52,7 +52,7 @@ def move(
 
 def _swap(ranks: Collective, parcels: list[Any]) -> list[tuple[Block, Index]]:
     received = [parcel for parcel in ranks.all_to_all(parcels) if parcel is not None]
-    if len(received) > 1 and max(int(part.sizes().sum()) for part, _ in received) < _PEER_BYTES:
+    if len(received) > 1 and all(part.sizes().sum() < _PEER_BYTES for part, _ in received):
         parts, positions = zip(*received, strict=True)
         return [(concatenate(parts), np.concatenate(positions))]
     return received

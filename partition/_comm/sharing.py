@@ -20,7 +20,7 @@ from partition._comm.network import kernel
 from partition._store.schema import Schema, merged
 from partition._store.store import Store
 from partition._store.writer import Spool
-from partition._system.segment import MEMORY_PREFIX, OPEN_FLAGS, Segment, writing_to
+from partition._system.segment import MEMORY_PREFIX, OPEN_FLAGS, Segment
 
 # The ways to a segment, best first. A memory file has no size limit, but its only path is in
 # /proc, which is closed to other user namespaces and means something else in other PID namespaces.
@@ -100,44 +100,26 @@ def warn_of_copies(ranks: Collective, mates: Sequence[int]) -> None:
         )
 
 
-def open_segment(stack: contextlib.ExitStack, tag: str) -> tuple[Segment, str]:
-    """Return a new segment for `attach`, and a path to it that lasts until `stack` ends."""
-    if sys.platform == "win32":  # where a rank has no neighbours
-        return Segment.create(tag=tag), ""
-    return _create(stack, _PROC, tag) or _named(stack, tempfile.gettempdir())
-
-
-def attach(ranks: Collective, leader: int, offered: tuple[Segment, str] | None) -> Segment:
-    """Return the segment that the machine's leader offers. Collective.
-
-    Where /proc does not lead the neighbours to it, its bytes move to a file that they can open.
-    So the leader, too, must go on with the segment that is returned.
-    """
-    is_movable = offered is not None and offered[1].startswith("/proc/")
-    with contextlib.ExitStack() as stack:
-        current, has_moved = offered, False
-        for way in (*_WAYS[1:], None):
-            offer = ranks.all_gather(_offer(current))[leader]
-            segment = current[0] if current else _open(offer)
-            # Until this returns, the path must stay.
-            failed = set(ranks.all_gather(leader if segment is None else None)) - {None}
-            if not failed or way is None:
-                break
-            has_moved = True  # on some machine
-            if is_movable and leader in failed:
-                current = _create(stack, way, "") or current
-    if segment is None:
-        raise RuntimeError(
-            f"Rank {ranks.rank} cannot open {offer.path}, which rank {leader} shares with it. "
-            "Mount that folder in every container of the machine, or drop shared=True."
-        )
-    if offered and segment is not offered[0]:
-        with writing_to(segment.folder), segment.open("wb", 0) as target:
-            shutil.copyfileobj(offered[0].open("rb", 0), target)
-        offered[0].close()
-    if has_moved:
-        ranks.all_gather(None)  # the bytes are in place
-    return segment
+def shared_segment(
+    ranks: Collective, leader: int, tag: str, given: tuple[Segment, str] | None
+) -> Segment:
+    """Return the segment that the machine's leader was `given`, or else a new one. Collective."""
+    segment = None
+    for way in _WAYS:
+        with contextlib.ExitStack() as stack:  # the path must stay until all have tried it
+            offered = None
+            if ranks.rank == leader and segment is None:
+                offered = given or _create(stack, way, tag)
+            offer = ranks.all_gather(_offer(offered))[leader]
+            opened = offered[0] if offered else segment or (offer and _open(offer))
+            failed = set(ranks.all_gather(None if opened else leader))
+        segment = None if leader in failed else opened
+        if segment and failed == {None}:
+            return segment
+    raise RuntimeError(
+        "The ranks of a machine cannot open the memory or the cache= folder that they should "
+        "share. Mount it in every container of the machine, or drop shared=True."
+    )
 
 
 def _create(stack: contextlib.ExitStack, way: str, tag: str) -> tuple[Segment, str] | None:
@@ -149,14 +131,11 @@ def _create(stack: contextlib.ExitStack, way: str, tag: str) -> tuple[Segment, s
                 return segment, f"/proc/{process}/fd/{segment.fileno()}"
         # A container's own /dev/shm often has 64 MB, where a machine's has half of its RAM.
         elif way != _SHM or shutil.disk_usage(way).total >= psutil.virtual_memory().total // 4:
-            return _named(stack, way or tempfile.gettempdir())
+            folder = way or tempfile.gettempdir()
+            descriptor, path = tempfile.mkstemp(prefix=MEMORY_PREFIX, dir=folder)
+            stack.callback(os.unlink, path)
+            return Segment(descriptor, folder), path
     return None
-
-
-def _named(stack: contextlib.ExitStack, folder: str) -> tuple[Segment, str]:
-    descriptor, path = tempfile.mkstemp(prefix=MEMORY_PREFIX, dir=folder)
-    stack.callback(os.unlink, path)
-    return Segment(descriptor, folder), path
 
 
 def _offer(offered: tuple[Segment, str] | None) -> _Offer | None:

@@ -16,6 +16,7 @@ from partition._load.budget import Limits
 from partition._sources.returned import returned_block
 from partition._store.block import Block
 from partition._store.encoding import Encoder, as_array
+from partition._store.forms import Sample
 from partition._store.spans import Index
 
 RowError = tuple[int, str]
@@ -40,12 +41,12 @@ class Misuse(TypeError):
 
 @dataclass(frozen=True)
 class Apply:
-    load: Callable[[Any], Any] | None
+    load: Callable[[Sample], Sample] | None
     rank: int
     batched: bool = False
     flatten: bool = False
     skips_errors: bool = False
-    fetch: Callable[[int], Any] = int  # gives the rows of a chunk that has no items
+    fetch: Callable[[int], Sample] = int  # gives the rows of a chunk that has no items
     limits: Limits | None = None  # for the samples of one row
 
     def run(self, chunk: Chunk, encoder: Encoder, tick: Callable[[], None]) -> Iterator[Loaded]:
@@ -83,7 +84,7 @@ class Apply:
             yield Loaded(chunk.first, done, encoder.flush(), errors)
 
     def _flattened(
-        self, chunk: Chunk, made: Any, encoder: Encoder
+        self, chunk: Chunk, made: Sample, encoder: Encoder
     ) -> Generator[Loaded, None, bool]:
         """Add one row's samples, and say whether the encoder is full. A shard may be large."""
         is_full = False
@@ -101,7 +102,7 @@ class Apply:
                 yield Loaded(chunk.first, 0, encoder.flush(), [])
         return is_full
 
-    def _failure(self, row: int, item: Any, error: Exception) -> RowError:
+    def _failure(self, row: int, item: Sample, error: Exception) -> RowError:
         """Return the error of a row that may be skipped, or raise it."""
         cause = f"{type(error).__name__}: {error}".rstrip(": .")
         is_memory = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or (
@@ -179,7 +180,7 @@ class Apply:
             raise Misuse(f"With batched=True, load {error}") from None
 
 
-def _samples(made: Any) -> Iterable[Any]:
+def _samples(made: Sample) -> Iterable[Sample]:
     is_sequence = hasattr(made, "__iter__") or hasattr(made, "__getitem__")
     is_one = isinstance(made, Mapping | str | bytes | pd.DataFrame | np.generic)
     if made is not None and (is_one or not is_sequence):
@@ -211,7 +212,7 @@ def _are_samples(members: tuple[Any, ...]) -> bool:
     return is_one_tensor and not any(np.shares_memory(*pair) for pair in pairwise(arrays))
 
 
-def _hint(item: Any, only_paths: bool = False) -> str:
+def _hint(item: Sample, only_paths: bool = False) -> str:
     """Return the text in a row that is likeliest to be its path."""
     fields = item if isinstance(item, Mapping) else {"": item}
     texts = {k: os.fspath(v) for k, v in fields.items() if isinstance(v, str | os.PathLike)}

@@ -5,26 +5,27 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from partition._order.checks import whole_number
 from partition._order.fold import Fold, FoldSpec, spec_of
 from partition._order.sharding import Sharding
 from partition._order.world import find_world
+from partition._store.forms import Sample
 
 
 @dataclass(frozen=True)
 class Arguments:
-    load: Callable[[Any], Any] | None
-    transform: Callable[[Any], Any] | None
-    columns: Any
+    load: Callable[[Sample], Sample] | None
+    transform: Callable[[Sample], Sample] | None
+    columns: object
     fold: Fold | None
     threads: int | None
     progress: bool | None
     cooperative: bool
     shared: bool | Literal["job"]
     cache: str | os.PathLike[str] | None
-    cache_key: Any
+    cache_key: object
     max_memory: int | str | None
     num_workers: int
     batched: bool

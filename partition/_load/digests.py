@@ -22,7 +22,7 @@ from partition._sources.source import Source, columns_of
 from partition._sources.tables import reader_of
 from partition._sources.tabular import TableSource
 from partition._store.encoding import as_array
-from partition._store.forms import dumps, is_dense
+from partition._store.forms import Sample, dumps, is_dense
 from partition._store.images import encode_frame, is_image
 
 _built: dict[str, list[str]] = defaultdict(list)  # the loads so far, for each content
@@ -58,7 +58,7 @@ def values_digest(source: Source, rows: str | None) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
 
-def load_name(load: Any) -> str:
+def load_name(load: object) -> str:
     """Return where a function is written. What it closes over may rightly differ by rank."""
     while isinstance(load, partial):
         load = load.func
@@ -77,7 +77,7 @@ class DatasetName(NamedTuple):
     number: int  # among those with the same content and load
 
     @classmethod
-    def register(cls, content: str, load: Any) -> DatasetName:
+    def register(cls, content: str, load: object) -> DatasetName:
         name = load_name(load)
         _built[content].append(name)
         return cls(content, name, _built[content].count(name))
@@ -102,7 +102,7 @@ def _frame_row(source: FrameSource, row: int) -> dict[Any, Any]:
     }
 
 
-def _sampled(length: int, row: Callable[[int], Any]) -> str:
+def _sampled(length: int, row: Callable[[int], Sample]) -> str:
     digest = hashlib.sha256(str(length).encode())
     for number in np.unique(np.linspace(0, length - 1, min(length, 16)).astype(int)).tolist():
         value = row(number)
@@ -112,7 +112,7 @@ def _sampled(length: int, row: Callable[[int], Any]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _parts(value: Any, depth: int) -> Iterator[bytes]:
+def _parts(value: Sample, depth: int) -> Iterator[bytes]:
     kind = type(value)
     is_record = kind is dict and all(type(key) in (str, int) for key in value)
     if depth < 16 and (is_record or (kind is tuple and len(value) <= 256)):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from partition._comm import moving, sharing
 from partition._disk.entry import Entry
+from partition._disk.entry_file import Note
 from partition._load.pipeline import Parcels, Pipeline
 from partition._load.plan import Plan, stretch
 from partition._load.uneven import Unrouted
@@ -64,7 +64,7 @@ class Destination:
 
     pipeline: Pipeline
     entry: Entry | None
-    note: dict[str, Any]  # what the entry remembers
+    note: Note  # what the entry remembers
     on_failure: ExitStack
 
     def write_alone(self, parcels: Parcels, length: int) -> Store:
@@ -80,27 +80,18 @@ class Destination:
                 writer.append(*parcel)
             return writer.finish()
 
-    def shared_by(self, mates: Sequence[int]) -> tuple[Segment, str | None]:
-        """Return a segment that a machine's ranks all hold, and on the first of them its path."""
-        ranks, entry, offered = self.pipeline.ranks, self.entry, None
-        with ExitStack() as stack:
-            if ranks.rank == mates[0] and entry is None:
-                offered = sharing.open_segment(stack, self.pipeline.limits.tag)
-            elif ranks.rank == mates[0] and entry is not None:
-                offered = entry.draft(self.on_failure)
-            target = sharing.attach(ranks, mates[0], offered)
-        self.on_failure.callback(target.close)
-        return target, offered and offered[1]
-
     def write_with(self, mates: Sequence[int], parcels: Parcels, length: int) -> Store:
         """Return the store in which each of a machine's ranks has put its samples, in turn."""
         ranks, entry = self.pipeline.ranks, self.entry
-        target, path = self.shared_by(mates)
+        draft = entry.draft(self.on_failure) if entry and ranks.rank == mates[0] else None
+        target = sharing.shared_segment(ranks, mates[0], self.pipeline.limits.tag, draft)
+        self.on_failure.callback(target.close)
         with self.pipeline.spooled(parcels, length) as part:
             store = sharing.merge(ranks, mates, part, target)
         if entry is None:
             return store
         # Another machine may have committed the entry first, and then the draft is gone.
-        kept = entry.commit(store, path, self.note) if path else None
+        kept = entry.commit(store, draft[1], self.note) if draft else None
         receipt = ranks.all_gather(entry.receipt)[mates[0]]
+        assert receipt is not None
         return entry.follow(receipt) if kept is None else kept

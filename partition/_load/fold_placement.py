@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Hashable
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -10,7 +11,6 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from partition._comm import moving
 from partition._comm.channel import require_connection
@@ -25,6 +25,7 @@ from partition._order.shuffles import Index, index_type
 from partition._store.block import Block
 from partition._store.fields import field
 from partition._store.generations import Generations
+from partition._store.spans import Array
 from partition._store.store import Store
 from partition._system.pages import trim_heap
 
@@ -48,7 +49,7 @@ class FoldPlacement(Placement, stored_as="FoldPlacement"):
         self._generations = Generations(vars(self).pop("_store"), folder if is_writable else None)
         self._generations.is_lent = folder is not None  # to other jobs
         self._seen = 0  # the generation of `_fold`
-        self._arrays: dict[tuple[int, Any], NDArray[Any]] = {}
+        self._arrays: dict[tuple[int, Hashable], Array] = {}
 
     @property
     def store(self) -> Store:
@@ -58,7 +59,7 @@ class FoldPlacement(Placement, stored_as="FoldPlacement"):
     def generation(self) -> int:
         return self._generations.number
 
-    def expect(self, generation: Any) -> None:
+    def expect(self, generation: int | None) -> None:
         self._generations.expect(generation)
 
     @property
@@ -71,7 +72,7 @@ class FoldPlacement(Placement, stored_as="FoldPlacement"):
             self._seen = generation
         return self._fold
 
-    def array(self, name: Any) -> NDArray[Any]:
+    def array(self, name: Hashable) -> Array:
         store = self.store
         if store.slots is not None:
             key = self.generation, name

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, count
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from partition._comm.collective import Collective
 from partition._load import reading
 from partition._load.apply import Apply, Chunk, Loaded
 from partition._load.budget import Budget, Limits
-from partition._load.fetching import Guarded
 from partition._load.processes import in_processes
 from partition._load.progress import Progress
 from partition._load.recording import Recording
@@ -27,6 +26,7 @@ from partition._sources.source import Blocks, IndexedSource, ScannedSource, Sour
 from partition._sources.tabular import TableSource
 from partition._store.block import Block
 from partition._store.encoding import Encoder
+from partition._store.forms import Sample
 from partition._store.list_array import with_list_arrays
 from partition._store.spans import Index
 from partition._store.writer import Parcel, Spool
@@ -51,7 +51,7 @@ class Pipeline:
     recording: Recording | None = None  # of what the user's functions read, for a cache entry
 
     @cached_property
-    def load(self) -> Callable[[Any], Any] | None:
+    def load(self) -> Callable[[Sample], Sample] | None:
         load = self.apply.load
         if load is None:
             return None
@@ -62,7 +62,7 @@ class Pipeline:
         return self.recording.of(load, yields=self.apply.flatten and not self.apply.batched)
 
     @cached_property
-    def users_fetch(self) -> Callable[[int], Any] | None:
+    def users_fetch(self) -> Callable[[int], Sample] | None:
         """What gives a row, if that runs code of the user's, as a Dataset does."""
         if getattr(self.source, "is_thread_safe", True):
             return None
@@ -127,7 +127,8 @@ class Pipeline:
             stack.enter_context(indexed.fetching(rows))
             apply = replace(apply, fetch=self.users_fetch or indexed.__getitem__)
             if not indexed.is_thread_safe and (self.threads > 1 or apply.batched):
-                apply = replace(apply, fetch=Guarded(apply.fetch, may_relax=apply.load is None))
+                guarded = reading.Guarded(apply.fetch, may_relax=apply.load is None)
+                apply = replace(apply, fetch=guarded)
             chunks = reading.by_index(rows, pace)
         stack.enter_context(closing(chunks))
         return stack.enter_context(closing(self._execute(apply, chunks, rows, bar)))

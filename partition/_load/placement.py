@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from partition._load.apply import RowError
 from partition._order.fold import Fold, FoldSpec, spec_of
@@ -16,8 +15,10 @@ from partition._order.shuffles import Index
 from partition._order.world import World
 from partition._store.block import Block
 from partition._store.fields import field
+from partition._store.forms import Sample
 from partition._store.lengths import Lengths, lengths_of
 from partition._store.mapped import MappedSamples, has_large_arrays
+from partition._store.spans import Array
 from partition._store.store import Store
 from partition._system.pickles import Stored
 
@@ -29,7 +30,7 @@ class Placement(Stored, stored_as="Placement"):
     is_remote = False  # whether some samples lie on other machines
     index_hint = ""
     errors: tuple[RowError, ...] = ()
-    list_fields: Sequence[Any] = ()  # in which a sample has arrays for the lists of its file
+    list_fields: Sequence[Hashable] = ()  # in which a sample has arrays for the lists of its file
     split_among: World | None = None  # set if the source was one rank's fold already
     is_default = False  # whether the dataset made its own fold
     known: tuple[History, Assignment] | None = None  # saves replaying the trades
@@ -72,22 +73,22 @@ class Placement(Stored, stored_as="Placement"):
     def take(self, indices: Index) -> Block:
         return self.store.take(indices)
 
-    def sample(self, index: int) -> Any:
+    def sample(self, index: int) -> Sample:
         return self.store.sample(index)
 
-    def transformed(self, index: int, transform: Callable[[Any], Any]) -> Any:
+    def transformed(self, index: int, transform: Callable[[Sample], Sample]) -> Sample:
         """Return what becomes of a sample with large arrays, of which only that is copied."""
         return self._mapped.transformed(self.store, index, transform)
 
-    def array(self, name: Any) -> NDArray[Any]:
+    def array(self, name: Hashable) -> Array:
         """Return one field for every index."""
         return self._field(name, slice(0, self.length))
 
-    def column(self, name: Any) -> NDArray[Any]:
+    def column(self, name: Hashable) -> Array:
         """Return one field of the fold's samples."""
         return self._field(name, self.own_indices())
 
-    def _field(self, name: Any, indices: Index | slice) -> NDArray[Any]:
+    def _field(self, name: Hashable, indices: Index | slice) -> Array:
         store = self.store
         return field(store.rows, name, store.where(indices))
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from partition._comm.moving import Destinations
 from partition._order.fold import Fold, spec_of
-from partition._order.shuffles import Index, index_type, inverse
+from partition._order.shuffles import Index, index_type
 
 
 def stretch(count: int, part: int, parts: int) -> Index:
@@ -28,23 +28,9 @@ def slots_of(fold: Fold, length: int) -> Index | None:
     rows = fold.indices[: spec_of(fold).real]
     if (rows[1:] >= rows[:-1]).all():
         return None
-    slots = np.arange(length, dtype=index_type(length))
-    slots[: len(rows)] = _ranking(rows, fold.total)
+    slots: Index = np.arange(length, dtype=index_type(length))
+    slots[np.argsort(rows)] = slots[: len(rows)].copy()
     return slots
-
-
-def _ranking(rows: Index, total: int) -> Index:
-    """Return where each row would stand if all were sorted.
-
-    >>> _ranking(np.array([5, 0, 2]), 6).tolist(), _ranking(np.array([5, 0, 5]), 6).tolist()
-    ([2, 0, 1], [1, 0, 2])
-    """
-    if total <= 8 * len(rows):  # a table is then several times as fast as a sort, and smaller
-        before = np.zeros(total + 1, index_type(total))
-        before[1:][rows] = 1
-        if np.cumsum(before, out=before)[-1] == len(rows):
-            return before[rows]
-    return inverse(np.argsort(rows, kind="stable"))
 
 
 class FoldPlan:

@@ -39,8 +39,7 @@ from partition._order.fold import Fold, note_content, spec_of
 from partition._order.held import are_on, check_source
 from partition._order.sharding import digest
 from partition._order.world import ARGUMENTS, World, find_world, local_size
-from partition._sources.kinds import parse_columns, parse_source
-from partition._sources.mistakes import refuse_slips
+from partition._sources.kinds import parse_columns, parse_source, refuse_slips
 from partition._sources.objects import Deferred
 from partition._sources.source import Source
 from partition._sources.tabular import TableSource
@@ -345,7 +344,8 @@ class _Preload:
         if unrouted is None:
             parcels = self.checks.of(parcels, pipeline, plan.rows, sharding)
         parcels = self._then_pooled(parcels, cache)
-        destination = filling.Destination(pipeline, cache and cache.entry, note, self.on_failure)
+        entry = None if cache is None else cache.entry
+        destination = filling.Destination(pipeline, entry, note, self.on_failure)
         if isinstance(plan, FoldPlan):
             return destination.write_alone(parcels, plan.length).with_slots(plan.fold_slots)
         if arguments.shared != "job":
@@ -354,8 +354,7 @@ class _Preload:
             return destination.write_alone(parcels, plan.length)
         has_all_rows = not (self.is_uneven or self._is_remote) and sharding.rows is None
         if has_all_rows and (fields := stripes.striped_fields(pipeline)):
-            target, _ = destination.shared_by(self._mates)
-            return stripes.in_stripes(pipeline, fields, self._mates, target)
+            return stripes.in_stripes(pipeline, fields, self._mates)
         return destination.write_with(self._mates, parcels, plan.length)
 
     def _then_pooled(self, parcels: Parcels, cache: Cache | None) -> Parcels:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
-from copy import deepcopy
+import copy
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from partition._load.apply import Chunk, Loaded
 from partition._sources.frames import FrameSource
 from partition._sources.source import Frames
 from partition._sources.tabular import TableSource
 from partition._store.block import Block
+from partition._store.forms import Sample
 from partition._store.spans import Index
 from partition._store.writer import Parcel
 
@@ -22,6 +26,7 @@ BATCH_ROWS = 1000  # where the blocks of a batched load must be the same on any 
 _WORKER_BYTES = 1 << 20
 THREAD_BYTES = 3 << 20
 _BATCH_BYTES = 16 << 20
+_WATCHED = 8
 
 Chunks = Generator[Chunk, None, None]
 
@@ -63,7 +68,7 @@ class SourceOrder:
         for block in blocks:
             place, ahead = ahead, ahead - len(block)
             if 0 <= place < len(block):
-                padding.append(deepcopy(block.take(slice(place, place + 1)).pack()))
+                padding.append(copy.deepcopy(block.take(slice(place, place + 1)).pack()))
                 if len(self.rows) == len(self._wanted):  # it is another rank's row
                     block = block.take(np.delete(np.arange(len(block)), place))
             if len(block):
@@ -161,3 +166,62 @@ def _frames(source: TableSource | FrameSource, rows: Index, next_size: Callable[
         whole = pd.concat(source.frames(distinct, lambda: len(distinct)))
         source = FrameSource(whole, None)
     return source.frames(rows, next_size)
+
+
+class Guarded:
+    """Fetches from a source that may refill one buffer: a row at a time, and as a copy.
+
+    If `may_relax`, that ends once the first rows have shown that they share nothing: with no
+    `load`, threads have nothing to do but fetch.
+    """
+
+    def __init__(self, fetch: Callable[[int], Sample], may_relax: bool) -> None:
+        self._fetch, self._lock = fetch, threading.Lock()
+        self._watched: list[Any] | None = [] if may_relax else None
+        self._left = _WATCHED
+
+    def __call__(self, row: int) -> Sample:
+        with self._lock:
+            if self._left:
+                item = self._fetch(row)
+                if self._watched is not None:
+                    parts = list(_mutable(item, 0))
+                    is_reused = any(_overlap(a, b) for a in parts for b in self._watched)
+                    self._left -= not is_reused
+                    self._watched = None if is_reused else self._watched + parts
+                return _copied(item)
+        return self._fetch(row)
+
+
+def _mutable(value: Sample, depth: int) -> Iterator[Sample]:
+    if isinstance(value, torch.Tensor) and value.device.type == "cpu":
+        with suppress(TypeError, RuntimeError):
+            value = value.detach().numpy()
+    if not isinstance(value, str | bytes | int | float | np.generic | tuple | None):
+        yield value
+    members = (
+        value.values() if isinstance(value, Mapping) else getattr(value, "__dict__", {}).values()
+    )
+    for member in (
+        list(value if isinstance(value, list | tuple) else members)[:32] if depth < 3 else ()
+    ):
+        yield from _mutable(member, depth + 1)
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    are_arrays = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
+    return bool(np.may_share_memory(one, other)) if are_arrays else one is other
+
+
+def _copied(value: Sample) -> Sample:
+    kind = type(value)
+    if kind is dict:
+        return {key: _copied(held) for key, held in value.items()}
+    if kind in (list, tuple):
+        return kind(map(_copied, value))
+    if isinstance(value, torch.Tensor):
+        return value.clone()  # deepcopy would copy the whole storage behind a view
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, RuntimeError, copy.Error):  # a handle, which is no buffer
+        return value

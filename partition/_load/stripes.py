@@ -11,17 +11,16 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from partition._comm.sharing import shared_segment
 from partition._load.pipeline import Pipeline
 from partition._sources.source import Fields
 from partition._sources.tabular import TableSource
 from partition._store.block import Block, Dense, Struct
 from partition._store.schema import schema_of
-from partition._store.spans import as_cells
+from partition._store.spans import Array, as_cells
 from partition._store.store import Store
 from partition._system.pages import HUGE, map_aligned
 from partition._system.segment import Segment, writing_to
@@ -39,10 +38,11 @@ def striped_fields(pipeline: Pipeline) -> Fields | None:
     return fields if len(source) and sum(map(len, fields.values())) >= _FEWEST_COLUMNS else None
 
 
-def in_stripes(pipeline: Pipeline, fields: Fields, mates: Sequence[int], target: Segment) -> Store:
+def in_stripes(pipeline: Pipeline, fields: Fields, mates: Sequence[int]) -> Store:
     """Return the store of all rows, which this machine's ranks have filled. Collective."""
     ranks, rows = pipeline.ranks, np.arange(len(pipeline.source))
     part, parts = mates.index(ranks.rank), len(mates)
+    target = shared_segment(ranks, mates[0], pipeline.limits.tag, None)
     store = _reserved(pipeline, part, parts, target)
     memory = map_aligned(target.fileno(), store.end, writable=True)
     arrays = {
@@ -67,7 +67,7 @@ def in_stripes(pipeline: Pipeline, fields: Fields, mates: Sequence[int], target:
     return store
 
 
-def _arrays(block: Block) -> dict[object, NDArray[Any]]:
+def _arrays(block: Block) -> dict[object, Array]:
     assert isinstance(block, Struct)
     columns = zip(block.form.detail, block.columns, strict=True)
     return {key: column.values for key, column in columns if isinstance(column, Dense)}

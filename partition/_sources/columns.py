@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 from pyarrow import types
 
 from partition._sources.source import Fields
-from partition._sources.tables import cells
 from partition._sources.tables.arrow_types import has_no_nan, is_plain
+from partition._sources.tables.cells import cells
 from partition._store.block import Block
 from partition._store.encoding import (
     encode,
@@ -25,10 +24,13 @@ from partition._store.encoding import (
 )
 from partition._store.numbers import rounded, would_round
 from partition._store.schema import concatenate
+from partition._store.spans import Array
 
 
 def vectors_of(
-    fields: Fields, schema: Mapping[Any, pa.Field], why_text: Callable[[Any], str] = lambda name: ""
+    fields: Fields,
+    schema: Mapping[Hashable, pa.Field],
+    why_text: Callable[[Any], str] = lambda name: "",
 ) -> dict[Any, Any]:
     """Return the dtype of each field that is a list of columns."""
     lists = {key: held for key, held in fields.items() if isinstance(held, list)}
@@ -49,7 +51,9 @@ def _vector_dtype(members: Sequence[pa.Field]) -> np.dtype[Any]:
     return np.result_type(*(kind.to_pandas_dtype() for kind in kinds), *[np.float64] * holed)
 
 
-def to_block(columns: Mapping[Any, pa.Array], fields: Fields, vectors: Mapping[Any, Any]) -> Block:
+def to_block(
+    columns: Mapping[Hashable, pa.Array], fields: Fields, vectors: Mapping[Any, Any]
+) -> Block:
     """Return a dict of `fields` for each row. `vectors` has the dtype of those that are lists."""
     members = [
         _vector(held, columns, vectors[key]) if key in vectors else column_block(columns[held])
@@ -58,14 +62,14 @@ def to_block(columns: Mapping[Any, pa.Array], fields: Fields, vectors: Mapping[A
     return record(tuple(fields), members)
 
 
-def _numbers(column: pa.Array) -> NDArray[Any]:
+def _numbers(column: pa.Array) -> Array:
     """Return a numeric column's values, with NaN where one is missing."""
     if column.null_count and types.is_boolean(column.type):
         column = column.cast(pa.float64())
     return column.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
 
 
-def _vector(names: list[Any], columns: Mapping[Any, pa.Array], dtype: Any) -> Block:
+def _vector(names: list[Any], columns: Mapping[Hashable, pa.Array], dtype: Any) -> Block:
     for name in names if dtype.kind == "f" else ():
         if columns[name].type in (pa.int64(), pa.uint64()):
             integers = _numbers(columns[name].drop_null())

@@ -17,6 +17,7 @@ from partition._sources.source import Blocks, Fields, Frames, columns_of, rename
 from partition._sources.tables.names import match
 from partition._store.block import Block
 from partition._store.encoding import encode
+from partition._store.forms import Sample
 from partition._store.schema import concatenate
 from partition._store.spans import Index
 
@@ -52,7 +53,7 @@ class FrameSource:
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Sample:
         return select(self.cells(row), self.fields)
 
     def cells(self, row: int) -> dict[Any, Any]:
@@ -135,6 +136,6 @@ def _arrow(values: Any, kind: pa.DataType) -> pa.Array:
     return column.cast(kind)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Sample) -> Sample:
     """Give a number the type that it has in a packed row."""
     return value.item() if isinstance(value, np.int64 | np.float64 | np.bool_) else value

@@ -11,6 +11,7 @@ import torch
 
 from partition._sources.source import Blocks, Fields, columns_of, select
 from partition._store.encoding import BLOCK_BYTES, stacked
+from partition._store.forms import Sample
 from partition._store.packed_list import PackedList
 from partition._store.spans import Index
 
@@ -36,7 +37,7 @@ class Indexed:
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Sample:
         return select(self.data[row], self.fields)
 
     def fetching(self, rows: Index) -> AbstractContextManager[None]:

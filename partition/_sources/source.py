@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from partition._store.block import Block
+from partition._store.forms import Sample
 from partition._store.numbers import as_floats, rounded, would_round
 from partition._store.spans import Index
 
@@ -33,7 +34,7 @@ class IndexedSource(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, row: int) -> Any: ...
+    def __getitem__(self, row: int) -> Sample: ...
 
     def fetching(self, rows: Index) -> AbstractContextManager[None]:
         """Return the context in which these rows are fetched."""
@@ -54,7 +55,7 @@ class ScannedSource(Protocol):
 Source = IndexedSource | ScannedSource
 
 
-def select(row: Any, fields: Fields | None) -> Any:
+def select(row: Sample, fields: Fields | None) -> Sample:
     """Return the fields of a row that is a dict."""
     if fields is None:
         return row

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from partition._sources.columns import to_block, vectors_of
 from partition._sources.frames import with_fields
@@ -38,16 +39,16 @@ class TableSource:
         return renamed(self.fields, lambda asked: self._reader.resolve(list(map(str, asked))))
 
     def scan(self, rows: Index) -> Blocks:
-        rows = rows.astype(np.int64, copy=False)
-        return self._records(rows) if self._reader.raw else self._columns(rows)
+        read = self._records if self._reader.raw else self._columns
+        return read(rows.astype(np.int64, copy=False))
 
-    def _records(self, rows: Index) -> Blocks:
+    def _records(self, rows: NDArray[np.int64]) -> Blocks:
         fields = self._real_fields() if self.fields else None
-        with closing(self._reader.records(rows, fields and columns_of(fields))) as found:
+        with closing(self._reader.records(rows, columns_of(fields or {}) or None)) as found:
             records = chain.from_iterable(found)
             yield from encode((select(row, fields) for row in records) if fields else records)
 
-    def _columns(self, rows: Index) -> Blocks:
+    def _columns(self, rows: NDArray[np.int64]) -> Blocks:
         fields = self._real_fields()
         schema = {field.name: field for field in self._reader.schema(columns_of(fields))}
         vectors = vectors_of(fields, schema, self._reader.why_text)

@@ -10,15 +10,15 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
 
-from partition._store.forms import DECODERS, NUMBERS, Form, rebuild, to_tensor
-from partition._store.spans import Index, as_slice, edges_of, joined, ranges, texts
+from partition._store.forms import DECODERS, NUMBERS, Form, Sample, rebuild, to_tensor
+from partition._store.spans import Array, Index, as_slice, edges_of, joined, ranges, texts
 
 
 class Block:
@@ -40,25 +40,25 @@ class Block:
         """Return about how many bytes each row takes."""
 
     @abstractmethod
-    def sample(self, row: int) -> Any:
+    def sample(self, row: int) -> Sample:
         """Return a copy of one row, as the type that it went in."""
 
-    def samples(self) -> list[Any]:
+    def samples(self) -> list[Sample]:
         return list(map(self.sample, range(len(self))))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Sample]:
         return iter(self.samples())
 
-    def hand_out(self) -> Iterator[Any]:
+    def hand_out(self) -> Iterator[Sample]:
         """Return the samples of a block that was just gathered, whose memory they may keep."""
         return iter(self)
 
 
-def _take(array: Any, rows: Index | slice) -> Any:
+def _take(array: Array, rows: Index | slice) -> Array:
     return array[rows] if isinstance(rows, slice) else array.take(rows, axis=0)
 
 
-def _value(form: Form, array: Any) -> Any:
+def _value(form: Form, array: Array) -> Sample:
     if form.kind == "numbers":
         return array.tolist()
     copy = array.astype(form.detail, order="C")
@@ -70,7 +70,7 @@ class Dense(Block):
     """Numbers, or arrays of one shape."""
 
     form: Form
-    values: Any
+    values: Array
 
     def __len__(self) -> int:
         return len(self.values)
@@ -84,14 +84,14 @@ class Dense(Block):
     def sizes(self) -> Index:
         return np.broadcast_to(np.int64(self.values[:1].nbytes), len(self))
 
-    def sample(self, row: int) -> Any:
+    def sample(self, row: int) -> Sample:
         if self.form.kind in NUMBERS:
             return self.values.item(row)
         if self.form.kind == "scalar":
             return self.values[row]
         return _value(self.form, self.values[row, ...])
 
-    def samples(self) -> list[Any]:
+    def samples(self) -> list[Sample]:
         if self.form.kind in (*NUMBERS, "numbers"):
             return list(self.values.tolist())
         if self.form.kind == "scalar":
@@ -101,7 +101,7 @@ class Dense(Block):
         copies: Any = map(np.ndarray.copy, self.values)
         return list(copies if self.form.kind == "array" else map(to_tensor(self.form), copies))
 
-    def hand_out(self) -> Iterator[Any]:
+    def hand_out(self) -> Iterator[Sample]:
         if self.form.kind not in ("array", "tensor") or not self.form.ndim:
             return iter(self)
         rows = iter(self.values)
@@ -120,9 +120,9 @@ class Ragged(Block):
     """Arrays of unequal shape, or values held as bytes. Row i begins at `data[starts[i]]`."""
 
     form: Form
-    data: Any
-    starts: Any
-    shapes: Any
+    data: Array
+    starts: Index
+    shapes: Index
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -145,14 +145,14 @@ class Ragged(Block):
         sizes: Index = self.counts() * self.data.itemsize + 4 * (1 + self.shapes.shape[1])
         return sizes
 
-    def sample(self, row: int) -> Any:
+    def sample(self, row: int) -> Sample:
         start, shape = self.starts.item(row), self.shapes[row].tolist()
         values = self.data[start : start + math.prod(shape)]
         if decode := DECODERS.get(self.form.kind):
             return decode(values.data)
         return _value(self.form, values.reshape(shape))
 
-    def samples(self) -> list[Any]:
+    def samples(self) -> list[Sample]:
         kind, counts = self.form.kind, self.counts()
         if kind in ("text", "bytes") and (found := texts(self.data, self.starts, counts, kind)):
             return found
@@ -169,8 +169,8 @@ class Lists(Block):
 
     form: Form
     members: Block
-    starts: Any
-    lengths: Any
+    starts: Index
+    lengths: Index
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -187,12 +187,12 @@ class Lists(Block):
     def sizes(self) -> Index:
         return np.diff(edges_of(self._own().sizes())[edges_of(self.lengths)]) + 8
 
-    def sample(self, row: int) -> Any:
+    def sample(self, row: int) -> Sample:
         start = self.starts.item(row)
         members = self.members.take(slice(start, start + self.lengths.item(row))).samples()
         return (self.form.type or list)(members)
 
-    def samples(self) -> list[Any]:
+    def samples(self) -> list[Sample]:
         members = self._own().samples()
         lists = [members[start:stop] for start, stop in pairwise(edges_of(self.lengths).tolist())]
         return list(map(self.form.type, lists)) if self.form.type else lists
@@ -222,19 +222,19 @@ class Struct(Block):
             sizes += column.values[:1].nbytes if isinstance(column, Dense) else column.sizes()
         return sizes
 
-    def sample(self, row: int) -> Any:
+    def sample(self, row: int) -> Sample:
         return next(rebuild(self.form, [[column.sample(row) for column in self.columns]]))
 
-    def samples(self) -> list[Any]:
+    def samples(self) -> list[Sample]:
         return list(self)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Sample]:
         return self._joined(self.columns)
 
-    def hand_out(self) -> Iterator[Any]:
+    def hand_out(self) -> Iterator[Sample]:
         return self._joined([column.hand_out() for column in self.columns])
 
-    def _joined(self, columns: list[Any]) -> Iterator[Any]:
+    def _joined(self, columns: Sequence[Iterable[Sample]]) -> Iterator[Sample]:
         # One container at a time: a caller that drops each keeps reusing the same memory.
         return rebuild(
             self.form, zip(*columns, strict=True) if columns else repeat((), self.length)
@@ -246,8 +246,8 @@ class Union(Block):
     """Values of several forms, such as integers and None. Row i is `parts[tags[i]][slots[i]]`."""
 
     parts: list[Block]
-    tags: Any
-    slots: Any
+    tags: Index
+    slots: Index
     form = Form("union")
 
     def __len__(self) -> int:
@@ -273,10 +273,10 @@ class Union(Block):
             sizes[rows] = part.sizes() + 5
         return sizes
 
-    def sample(self, row: int) -> Any:
+    def sample(self, row: int) -> Sample:
         return self.parts[self.tags.item(row)].sample(self.slots.item(row))
 
-    def samples(self) -> list[Any]:
+    def samples(self) -> list[Sample]:
         values = np.empty(len(self), object)
         for rows, part in self.groups():
             values[rows] = np.fromiter(part.samples(), object, len(rows))

@@ -11,7 +11,7 @@ import copy
 import pickle
 import zlib
 from collections import OrderedDict, UserDict, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
 from operator import itemgetter, length_hint
@@ -19,14 +19,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, union
 from partition._store.collate import field_names
-from partition._store.forms import NONE, NUMBERS, PICKLE, Form, dumps, is_dense
+from partition._store.forms import NONE, NUMBERS, PICKLE, Form, Sample, dumps, is_dense
 from partition._store.images import encode_image, is_image
 from partition._store.list_array import ListArray
 from partition._store.numbers import narrowest
-from partition._store.spans import edges_of
+from partition._store.spans import Array, Index, edges_of
 
 BLOCK_BYTES, _BLOCK_ROWS = 2 << 20, 8192
 _OBJECT_BYTES = 32  # of a number that waits for its block. Python keeps much of what they took.
@@ -59,7 +60,7 @@ class Encoder:
         self._frozen: list[Any] = []
         self._nbytes, self._most = 0, first  # the first blocks are small, for an early forecast
 
-    def add(self, sample: Any) -> bool:
+    def add(self, sample: Sample) -> bool:
         """Take a sample as it is now, and say whether there are enough for a block."""
         kind = type(sample)
         if kind is not tuple or len(sample) > _WIDEST_TUPLE:
@@ -89,7 +90,7 @@ class Encoder:
         self._most = min(_BLOCK_ROWS, max(self._most, 2 * len(frozen)))
         return _column(frozen)
 
-    def _freeze(self, value: Any, depth: int = 1) -> Any:
+    def _freeze(self, value: Sample, depth: int = 1) -> Any:
         """`depth` is 0 for a whole sample, and 1 for its members."""
         kind = type(value)
         if kind in _ATOMS:
@@ -131,7 +132,7 @@ def _array_form(dtype: np.dtype[Any], ndim: int) -> Any:
     return ("array", dtype.str, ndim) if dtype.kind in _RAW_KINDS else None
 
 
-def encode(samples: Iterable[Any]) -> Iterator[Block]:
+def encode(samples: Iterable[Sample]) -> Iterator[Block]:
     """Yield the samples as blocks of bounded size."""
     encoder = Encoder()
     for sample in samples:
@@ -141,14 +142,18 @@ def encode(samples: Iterable[Any]) -> Iterator[Block]:
         yield rest
 
 
-def is_raw(array: Any) -> bool:
+def is_raw(array: object) -> bool:
     """Whether this is just an array or tensor of numbers."""
     if type(array) is torch.Tensor:
         return is_dense(array)
-    return type(array) in (*_ARRAYS, np.memmap) and array.dtype.kind in _RAW_KINDS
+    return (
+        isinstance(array, np.ndarray)
+        and type(array) in (*_ARRAYS, np.memmap)
+        and array.dtype.kind in _RAW_KINDS
+    )
 
 
-def as_array(tensor: torch.Tensor) -> tuple[Any, str | None]:
+def as_array(tensor: torch.Tensor) -> tuple[Array, str | None]:
     """Return a tensor's values, and the name of its dtype if NumPy lacks that."""
     if tensor.dtype in _IN_NUMPY:
         return tensor.numpy(force=True), None
@@ -163,7 +168,7 @@ class _Shell:
         self.mapping = mapping
 
 
-def _members(value: Any, kind: type) -> tuple[Any, tuple[Any, ...]] | None:
+def _members(value: Sample, kind: type) -> tuple[Any, tuple[Any, ...]] | None:
     """Return a container's form and members, if it can be put together from those."""
     if kind is dict:
         return (("dict", tuple(value)), (*value.values(),)) if _are_keys(map(type, value)) else None
@@ -269,22 +274,22 @@ def _alike(form: Form, values: Sequence[Any]) -> Block:
     return Lists(form, members, edges_of(lengths[:, 0])[:-1], lengths[:, 0])
 
 
-def _lengths(values: Sequence[Any]) -> Any:
+def _lengths(values: Sequence[Any]) -> Index:
     return np.fromiter(map(len, values), np.int64, len(values))[:, None]
 
 
-def _leaves(form: Form, data: Any, shapes: Any) -> Block:
+def _leaves(form: Form, data: Array, shapes: Index) -> Block:
     """Return the column of values with these shapes, which lie back to back in `data`."""
     if form.detail is not None and len(shapes) and (shapes == shapes[0]).all():
         return Dense(form, data.reshape(len(shapes), *shapes[0]))
-    column = Ragged(form, data, None, shapes)
+    column = Ragged(form, data, shapes[:, 0], shapes)
     edges = edges_of(column.counts())
     if edges[-1] != len(data):
         raise ValueError(f"Values of {edges[-1]} elements in all were given {len(data)}.")
     return Ragged(form, data.astype(narrowest(data), copy=False), edges[:-1], shapes)
 
 
-def stacked(values: Any) -> Block:
+def stacked(values: Array | torch.Tensor) -> Block:
     """Return the rows of an array or tensor as a column."""
     if isinstance(values, torch.Tensor):
         array, view = as_array(values)
@@ -296,27 +301,27 @@ def stacked(values: Any) -> Block:
     return Dense(Form(kind, values.dtype.str, values.ndim - 1), values)
 
 
-def of_numbers(values: Any) -> Block:
+def of_numbers(values: Array) -> Block:
     """Return a column of Python's numbers, or of NumPy's where Python lacks the type."""
     kinds = [kind for kind, dtype in NUMBERS.items() if dtype == values.dtype.str]
     return Dense(Form(kinds[0]), values) if kinds else stacked(values)
 
 
-def of_runs(values: Any, lengths: Any) -> Block:
+def of_runs(values: Array, lengths: Index) -> Block:
     """Return a column of the flat arrays that lie back to back in `values`."""
     return _leaves(Form("array", values.dtype.str, 1), values, lengths[:, None])
 
 
-def of_bytes(data: Any, lengths: Any, *, is_text: bool) -> Block:
+def of_bytes(data: Array, lengths: Index, *, is_text: bool) -> Block:
     return _leaves(Form("text" if is_text else "bytes"), data, lengths[:, None])
 
 
-def with_nones(present: Block, is_present: Any) -> Block:
+def with_nones(present: Block, is_present: NDArray[np.bool_]) -> Block:
     missing = np.flatnonzero(~is_present)
     groups = [(np.flatnonzero(is_present), present), (missing, Struct(NONE, len(missing), []))]
     return union([group for group in groups if len(group[0])])
 
 
-def record(keys: tuple[Any, ...], columns: list[Block]) -> Block:
+def record(keys: tuple[Hashable, ...], columns: list[Block]) -> Block:
     """Return a column of dicts."""
     return Struct(Form("dict", keys), len(columns[0]), columns)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from partition._store.block import Block, Dense, Struct
+from partition._store.forms import Sample
 from partition._store.numbers import rounded
-from partition._store.spans import Index
+from partition._store.spans import Array, Index
 
 
-def field(block: Block, key: Any, rows: Index | slice) -> NDArray[Any]:
+def field(block: Block, key: Hashable, rows: Index | slice) -> Array:
     """Return one entry of these samples, or all for None: stacked if alike, else as objects."""
     is_column = isinstance(block, Struct) and key in (block.form.detail or ())
     if not is_column and key is not None:
@@ -28,14 +28,14 @@ def field(block: Block, key: Any, rows: Index | slice) -> NDArray[Any]:
     return _stacked(column.samples())
 
 
-def joined_fields(parts: list[NDArray[Any]]) -> NDArray[Any]:
+def joined_fields(parts: list[Array]) -> Array:
     """Return what `field` gave for several stores, as it would for one."""
     if len({(part.dtype, part.shape[1:]) for part in parts}) == 1:
         return np.concatenate(parts)
     return _stacked([value for part in parts for value in part])
 
 
-def _entry(sample: Any, key: Any) -> Any:
+def _entry(sample: Sample, key: Hashable) -> Sample:
     if isinstance(sample, Mapping):
         if key in sample:
             return sample[key]
@@ -53,7 +53,7 @@ def _entry(sample: Any, key: Any) -> Any:
     raise ValueError(f"There is no field {key!r}: a stored sample holds {held}.")
 
 
-def _stacked(values: list[Any]) -> NDArray[Any]:
+def _stacked(values: list[Any]) -> Array:
     objects, kinds = np.fromiter(values, object, len(values)), set(map(type, values))
     if all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
         numbers = np.array(values)

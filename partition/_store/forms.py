@@ -15,6 +15,8 @@ import torch
 
 from partition._store.images import decode_frame, decode_pages, encode_image, is_image
 
+Sample = Any  # whatever the user's code gives or gets, or a part of that
+
 
 class Form(NamedTuple):
     """One kind of value. Forms are stored as plain tuples, so their words never change.

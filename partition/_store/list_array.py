@@ -8,6 +8,8 @@ from typing import Any, SupportsIndex
 import numpy as np
 import pandas as pd
 
+from partition._store.forms import Sample
+
 
 class ListArray(np.ndarray[Any, Any]):
     """An array that refuses to be added to a Python list. What is made of it is a plain array."""
@@ -46,7 +48,9 @@ class ListArray(np.ndarray[Any, Any]):
         return repr(np.asarray(self))
 
 
-def with_list_arrays(function: Callable[[Any], Any], fields: Sequence[Any], row: Any) -> Any:
+def with_list_arrays(
+    function: Callable[[Sample], Sample], fields: Sequence[Any], row: Sample
+) -> Sample:
     """Call `function` on a row, or a frame of rows, whose `fields` hold lists at some depth."""
     if type(row) is dict:
         for key in fields:
@@ -58,7 +62,7 @@ def with_list_arrays(function: Callable[[Any], Any], fields: Sequence[Any], row:
     return function(row)
 
 
-def _guarded(value: Any) -> Any:
+def _guarded(value: Sample) -> Sample:
     kind = type(value)
     if kind is dict:
         return {key: _guarded(held) for key, held in value.items()}

@@ -17,7 +17,8 @@ import torch
 from numpy.typing import NDArray
 
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
-from partition._store.forms import is_dense, rebuild, to_tensor
+from partition._store.forms import Sample, is_dense, rebuild, to_tensor
+from partition._store.spans import Array
 from partition._store.store import Store
 from partition._system.pages import map_private, page_faults
 from partition._system.segment import PAGE
@@ -34,7 +35,9 @@ class MappedSamples:
     def __init__(self) -> None:
         self._paused = 0
 
-    def transformed(self, store: Store, position: int, transform: Callable[[Any], Any]) -> Any:
+    def transformed(
+        self, store: Store, position: int, transform: Callable[[Sample], Sample]
+    ) -> Sample:
         if self._paused:
             self._paused -= 1
             return transform(store.sample(position))
@@ -60,7 +63,7 @@ class _Loan:
         self._addresses: list[range] = []
         self.nbytes = 0
 
-    def sample(self, block: Block, row: int) -> Any:
+    def sample(self, block: Block, row: int) -> Sample:
         if isinstance(block, Struct):
             return next(rebuild(block.form, [[self.sample(each, row) for each in block.columns]]))
         if isinstance(block, Union):
@@ -95,7 +98,7 @@ class _Loan:
             return {key: self.without_views(held) for key, held in value.items()}
         return value
 
-    def _holds(self, value: NDArray[Any] | torch.Tensor) -> bool:
+    def _holds(self, value: Array | torch.Tensor) -> bool:
         address = value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr()
         return any(address in addresses for addresses in self._addresses)
 
@@ -107,7 +110,7 @@ class _Loan:
                 mapping[-1:] |= 0
 
 
-def _view(block: Block, row: int) -> NDArray[Any] | None:
+def _view(block: Block, row: int) -> Array | None:
     if block.form.kind not in ("array", "tensor"):
         return None
     if isinstance(block, Dense):

@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from partition._store.spans import Array
+
 _LADDER = [(np.dtype(code), np.iinfo(code)) for code in ("u1", "i1", "<u2", "<i2", "<i4")]
 
 
-def narrowest(values: NDArray[Any]) -> np.dtype[Any]:
+def narrowest(values: Array) -> np.dtype[Any]:
     """Return the smallest type that holds these integers: a token rarely needs over two bytes."""
     if values.dtype.str not in ("<i8", "<i4"):
         return values.dtype
@@ -20,7 +22,7 @@ def narrowest(values: NDArray[Any]) -> np.dtype[Any]:
     return next((kind for kind, at in _LADDER if at.min <= low and high <= at.max), values.dtype)
 
 
-def rounded(values: Any, array: NDArray[Any]) -> int | None:
+def rounded(values: Any, array: Array) -> int | None:
     """Return the first integer among `values` that `array` does not hold exactly."""
     if array.dtype.kind not in "fc":
         return None

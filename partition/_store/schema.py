@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -128,9 +128,10 @@ class Filler:
     def __init__(self, target: Block, done: Schema) -> None:
         self.target, self.done = target, done
 
-    def append(self, block: Block, schema: Schema | None = None) -> None:
+    def append(self, block: Block, then: Schema | None = None) -> None:
+        """`then` is what will be done with this block, if the caller knows."""
         _fill(self.target, self.done, block)
-        self.done = merged(self.done, schema or schema_of(block))
+        self.done = then or merged(self.done, schema_of(block))
 
 
 def _fill(target: Block, done: Schema, block: Block) -> None:
@@ -173,11 +174,10 @@ def concatenate(blocks: Sequence[Block]) -> Block:
     """Return packed blocks as one."""
     if len(blocks) == 1:
         return blocks[0]
-    schemas = list(map(schema_of, blocks))
-    whole = lay_out(reduce(merged, schemas, Schema()), lambda dtype, shape: np.empty(shape, dtype))
-    filler = Filler(whole, {})
-    for block, schema in zip(blocks, schemas, strict=True):
-        filler.append(block, schema)
+    schemas = list(accumulate(map(schema_of, blocks), merged, initial=Schema()))
+    filler = Filler(lay_out(schemas[-1], lambda dtype, shape: np.empty(shape, dtype)), {})
+    for block, then in zip(blocks, schemas[1:], strict=True):
+        filler.append(block, then)
     return filler.target
 
 

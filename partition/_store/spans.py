@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
 Index = NDArray[np.integer[Any]]
 
 
@@ -26,7 +27,7 @@ def as_slice(rows: Index) -> Index | slice:
     return slice(first, first + len(rows)) if is_run else rows
 
 
-def as_cells(values: NDArray[Any]) -> NDArray[Any]:
+def as_cells(values: Array) -> Array:
     """Return each row as one element, which NumPy moves several times as fast."""
     if values.ndim == 1 or not values.size:
         return values
@@ -40,7 +41,7 @@ def ranges(starts: Index, lengths: Index) -> Index | slice:
     return as_slice(np.repeat(starts - edges[:-1], lengths) + np.arange(edges[-1]))
 
 
-def _spans(data: NDArray[Any], starts: Index, counts: Index, kind: pa.DataType) -> pa.Array:
+def _spans(data: Array, starts: Index, counts: Index, kind: pa.DataType) -> pa.Array:
     # Seen as Arrow offsets, these make every odd element a span. take() reads no others, but it
     # reserves memory by the mean of all, which the first and the last offset give.
     edges = np.zeros(2 * len(starts) + 2, np.int64)
@@ -55,7 +56,7 @@ def _spans(data: NDArray[Any], starts: Index, counts: Index, kind: pa.DataType) 
     return pc.call_function("take", [both, picks], memory_pool=pa.system_memory_pool())
 
 
-def joined(data: NDArray[Any], starts: Index, counts: Index) -> NDArray[Any]:
+def joined(data: Array, starts: Index, counts: Index) -> Array:
     """Return the runs back to back: a view, if they lie so already."""
     first, total = int(starts[0]) if len(starts) else 0, int(counts.sum())
     if not total or (starts[1:] == starts[:-1] + counts[:-1]).all():
@@ -65,7 +66,7 @@ def joined(data: NDArray[Any], starts: Index, counts: Index) -> NDArray[Any]:
     )
 
 
-def texts(data: NDArray[Any], starts: Index, counts: Index, kind: str) -> list[Any] | None:
+def texts(data: Array, starts: Index, counts: Index, kind: str) -> list[Any] | None:
     """Return the runs as str or bytes, or None for a lone surrogate, which Arrow refuses."""
     values = _spans(
         data, starts, counts, pa.large_string() if kind == "text" else pa.large_binary()

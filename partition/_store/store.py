@@ -16,12 +16,13 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from partition._store.batches import gatherer
 from partition._store.block import Block, Ragged, columns_of
+from partition._store.forms import Sample
 from partition._store.schema import Filler, Schema, from_plain, kinds_in, lay_out, to_plain
-from partition._store.spans import Index
+from partition._store.spans import Array, Index
 from partition._system.pages import HUGE
 from partition._system.pickles import Stored, released_names
 from partition._system.segment import PAGE, Segment
@@ -41,7 +42,7 @@ class _Region:
 
     def __init__(
         self,
-        act: Callable[[_Region, int, NDArray[Any]], None],
+        act: Callable[[_Region, int, Array], None],
         offset: int,
         dtype: DTypeLike,
         shape: tuple[int, ...],
@@ -54,10 +55,10 @@ class _Region:
         # A page is taken whole at its first write, so short arrays would take too much too soon.
         self.page = HUGE if self.end - offset > 8 * HUGE else PAGE
 
-    def __setitem__(self, rows: slice, values: NDArray[Any]) -> None:
+    def __setitem__(self, rows: slice, values: Array) -> None:
         self._act(self, self.offset + rows.start * self.stride, values)
 
-    def as_bytes(self, values: NDArray[Any]) -> memoryview:
+    def as_bytes(self, values: Array) -> memoryview:
         return np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8).data
 
 
@@ -85,7 +86,7 @@ def size_of(schema: Schema) -> int:
 def filler(segment: Segment, schema: Schema, done: Schema) -> Filler:
     """Return what writes the samples that follow `done` into a store that will hold `schema`."""
 
-    def write(region: _Region, offset: int, values: NDArray[Any]) -> None:
+    def write(region: _Region, offset: int, values: Array) -> None:
         content = region.as_bytes(values)
         if region.page == HUGE:
             segment.prefer_huge(offset, min(offset + len(content), region.end - HUGE))
@@ -145,14 +146,14 @@ class Store(Stored, stored_as="Store"):
         """Return the slots of some positions."""
         return positions if self.slots is None else self.slots[positions]
 
-    def offset(self, view: NDArray[Any]) -> int:
+    def offset(self, view: Array) -> int:
         """Return where a view of its arrays begins in the segment."""
         return view.ctypes.data - np.frombuffer(self._memory, np.uint8).ctypes.data
 
     def take(self, positions: Index | slice) -> Block:
         return self.rows.take(self.where(positions))
 
-    def sample(self, position: int) -> Any:
+    def sample(self, position: int) -> Sample:
         return self.rows.sample(position if self.slots is None else self.slots.item(position))
 
     @cached_property
@@ -187,7 +188,7 @@ class Store(Stored, stored_as="Store"):
     def release(self, block: Block, done: Schema) -> Schema:
         """Give back the memory of a block that follows `done`, and return the schema of both."""
 
-        def release(region: _Region, offset: int, values: NDArray[Any]) -> None:
+        def release(region: _Region, offset: int, values: Array) -> None:
             stop = offset + len(values) * region.stride
             start = max(region.offset, offset - offset % region.page)
             self.segment.release(start, stop - stop % region.page)
@@ -220,7 +221,7 @@ class Store(Stored, stored_as="Store"):
     def digest(self) -> bytes:
         hashes: dict[int, hashlib._Hash] = defaultdict(hashlib.sha256)
 
-        def update(region: _Region, offset: int, values: NDArray[Any]) -> None:
+        def update(region: _Region, offset: int, values: Array) -> None:
             hashes[region.offset].update(region.as_bytes(values))
 
         self._copy_to(Filler(_place(self.schema, 0, partial(_Region, update))[0], {}))

@@ -143,7 +143,7 @@ class Writer:
         self._schema: Schema = {}
         # The room that is left over must be holes, which a file on disk may not have.
         self._is_drafting = length > 0 and target.folder is None
-        self._waiting: deque[tuple[Block, Schema]] = deque()
+        self._waiting: deque[tuple[Block, Schema]] = deque()  # with all up to each
         self._room: Schema = {}
         self._draft: Filler | None = None
 
@@ -159,12 +159,11 @@ class Writer:
             self._add_to_draft(block.pack())
 
     def _add_to_draft(self, block: Block) -> None:
-        schema = schema_of(block)
-        self._schema = merged(self._schema, schema)
+        self._schema = merged(self._schema, schema_of(block))
         if self._draft is None and size_of(self._schema) < _TELLING_BYTES:
-            self._waiting.append((copy.deepcopy(block), schema))
+            self._waiting.append((copy.deepcopy(block), self._schema))
             return
-        self._waiting.append((block, schema))
+        self._waiting.append((block, self._schema))
         if self._draft is None:
             # As one block, so that whatever has been written has all the arrays of the room.
             first = concatenate([block for block, _ in self._waiting])
@@ -230,7 +229,7 @@ class Overwriter(Writer):
                 self._old.release(block, done)
 
     def _write(self, draft: Filler) -> None:
-        while self._waiting and is_within(merged(draft.done, self._waiting[0][1]), self._vacated):
+        while self._waiting and is_within(self._waiting[0][1], self._vacated):
             draft.append(*self._waiting.popleft())
 
 

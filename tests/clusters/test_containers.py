@@ -2,7 +2,6 @@ import os
 import sys
 import tempfile
 import warnings
-from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -10,8 +9,6 @@ import torch.distributed as dist
 
 from partition import PreloadedDataset
 from partition._comm import sharing
-from partition._comm.collective import together
-from partition._order.world import find_world
 from partition._system import limits
 from support.containers import MOUNT, PID, USER, enter, join, meet, mount, require_namespaces
 from support.data import assert_same, ragged
@@ -71,26 +68,19 @@ def test_containers_share_one_copy_or_say_that_they_cannot(tmp_path, kinds):
     assert "2 whole copies on this machine, since ranks 0, 1" in said[0][0]
 
 
-def offer_in_turn(rank, folder):
-    store, read = contained(rank, 4, folder, USER), []
+def share_on_two_machines(rank, folder):
+    store = contained(rank, 4, folder, USER)
     os.environ["GROUP_RANK"] = str(rank % 2)
-    with together(find_world(), "a test") as ranks:
-        mates = sharing.neighbours(ranks)
-        for leader in mates:
-            with ExitStack() as stack:
-                offered = sharing.open_segment(stack, "test") if rank == leader else None
-                if offered:
-                    offered[0].write(0, f"from {rank}".encode())
-                read.append(bytes(sharing.attach(ranks, leader, offered).map(6)))
+    dataset = PreloadedDataset(range(8), lambda row: rank, shared=True, freeze=True)
     meet(store, "done", 4)
     dist.destroy_process_group()
-    return mates, read
+    return list(dataset)
 
 
-def test_neighbours_agree_and_each_can_offer_what_it_has_written(tmp_path):
+def test_the_containers_of_each_machine_fill_one_copy_together(tmp_path):
     require_namespaces()
-    even, odd = ([0, 2], [b"from 0", b"from 2"]), ([1, 3], [b"from 1", b"from 3"])
-    assert on_ranks(4, offer_in_turn, tmp_path, group=False) == [even, odd] * 2
+    even, odd = [0] * 4 + [2] * 4, [1] * 4 + [3] * 4
+    assert on_ranks(4, share_on_two_machines, tmp_path, group=False) == [even, odd] * 2
 
 
 def load_in_turn(rank, folder, kinds):
