@@ -29,6 +29,12 @@ def slots_of(fold: Fold, length: int) -> Index | None:
     if (rows[1:] >= rows[:-1]).all():
         return None
     slots: Index = np.arange(length, dtype=index_type(length))
+    if fold.total <= 8 * len(rows):  # a table is then several times as fast as a sort, and smaller
+        before = np.zeros(fold.total + 1, index_type(fold.total))
+        before[1:][rows] = 1
+        if np.cumsum(before, out=before, dtype=before.dtype)[-1] == len(rows):  # none is repeated
+            slots[: len(rows)] = before[rows]
+            return slots
     slots[np.argsort(rows)] = slots[: len(rows)].copy()
     return slots
 
@@ -41,9 +47,9 @@ class FoldPlan:
         self._keeps_cut = keeps_cut and spec.sharding.drop_last
         self.length = spec.sharding.real(fold.rank) if self._keeps_cut else len(fold.indices)
         self.fold_slots = slots_of(fold, self.length)
-        self.rows = fold.indices
+        self.rows: Index = fold.indices
         if self.fold_slots is not None:
-            self.rows = np.empty_like(fold.indices)
+            self.rows = np.empty_like(fold.indices, index_type(fold.total))
             self.rows[self.fold_slots[: len(self.rows)]] = fold.indices
 
     def destinations(self) -> Destinations:

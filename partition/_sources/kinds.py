@@ -134,7 +134,8 @@ def _are_columns(source: Sequence[Any]) -> bool:
     if len(set(map(len, source))) > 1 or not len(source[0]):
         return False
     # Samples in a list are alike, where features and their labels are not.
-    return type(source) is tuple or len(set(map(_kind_of_rows, source))) > 1
+    kinds = set(map(_kind_of_rows, source))
+    return type(source) is tuple or (len(kinds) > 1 and min(kinds)[0] == 1)
 
 
 def _kind_of_rows(column: Any) -> tuple[int, bool]:

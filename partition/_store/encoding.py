@@ -267,10 +267,8 @@ def _alike(form: Form, values: Sequence[Any]) -> Block:
         return Struct(form, len(values), list(map(_column, zip(*contents, strict=True))))
     members, lengths = _column(list(chain.from_iterable(contents))), _lengths(contents)
     if isinstance(members, Dense) and members.form.kind in NUMBERS and form.type is None:
-        values = members.values
-        return _leaves(
-            Form("numbers", members.form.kind, 1), values.astype(narrowest(values)), lengths
-        )
+        numbers = members.values.astype(narrowest(members.values))
+        return _leaves(Form("numbers", members.form.kind, 1), numbers, lengths)
     return Lists(form, members, edges_of(lengths[:, 0])[:-1], lengths[:, 0])
 
 

@@ -43,7 +43,7 @@ def _entry(sample: Sample, key: Hashable) -> Sample:
     elif key in getattr(sample, "_fields", ()) or (
         is_dataclass(sample) and hasattr(sample, str(key))
     ):
-        return getattr(sample, key)
+        return getattr(sample, str(key))
     elif isinstance(sample, tuple | list):
         if isinstance(key, int) and -len(sample) <= key < len(sample):
             return sample[key]

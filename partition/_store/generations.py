@@ -71,7 +71,7 @@ class Generations:
         self.current()
         return self._note
 
-    def expect(self, number: int) -> None:
+    def expect(self, number: int | None) -> None:
         """Raise unless this still holds that generation, whole."""
         if self._header[0] == _TORN:
             raise RuntimeError(

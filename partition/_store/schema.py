@@ -142,7 +142,8 @@ def _fill(target: Block, done: Schema, block: Block) -> None:
     if isinstance(target, Union):
         numbers = {part.form: number for number, part in enumerate(target.parts)}
         ours = np.array([numbers[part.form] for part in parts])
-        tags, slots = np.zeros(len(block), np.intp), np.arange(len(block))
+        tags: Index = np.zeros(len(block), np.intp)
+        slots: Index = np.arange(len(block))
         if isinstance(block, Union):
             tags, slots = block.tags, block.slots
         at = slice(length_of(done), length_of(done) + len(block))

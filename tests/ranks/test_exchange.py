@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from partition._comm import moving
 from partition._store import writer
 from partition._system import pages
 from partition._system.segment import Segment
-from support.data import assert_same, ids, ragged, sampler_rows, segments
+from support.data import assert_same, frame, ids, ragged, sampler_rows, segments
 from support.ranks import on_ranks
 
 CASES = [
@@ -43,7 +45,8 @@ def exchange_all(rank, has_memfd, sample, is_drafted):
     for count, options in CASES:
         loads = []
         load = lambda row: loads.append(row) or sample(row)  # noqa: B023, E731
-        dataset = PreloadedDataset(range(count), load, fold=partition(count, **options))
+        fold = partition(count, **options)
+        dataset = PreloadedDataset(range(count), load, fold=fold, freeze=True)
         first = len(loads)
         for epoch in (1, 7, 7, 0):
             dataset.exchange(epoch)
@@ -214,3 +217,34 @@ def test_each_data_parallel_group_works_on_its_own():
     for rank, (exchanged, shared) in enumerate(on_ranks(4, in_subgroups)):
         assert exchanged == sampler_rows(20 + rank % 2, rank // 2, 2, 1 + rank % 2)
         assert shared == list(range(20 + rank % 2))
+
+
+def in_order(count, rank, world):
+    """Return DistributedSampler's rows, ascending and with the padding last."""
+    rows, real = sampler_rows(count, rank, world), len(range(rank, count, world))
+    return sorted(rows[:real]) + rows[real:]
+
+
+def own_and_given_folds(rank, world, path):
+    for count in (0, 1, 41):
+        own = path / f"{count}.parquet"
+        for options in ({}, {"cooperative": True}, {"max_errors": 1}, {"cache": path / "cache"}):
+            dataset = PreloadedDataset(own, **options)
+            found = [row["id"] for row in dataset]
+            assert found == list(dataset.fold) == in_order(count, rank, world)
+            given = PreloadedDataset(own, fold=partition(count), **options)
+            assert [row["id"] for row in given] == sampler_rows(count, rank, world)
+            dataset.exchange(1)
+            copied = pickle.loads(pickle.dumps(dataset))
+            for each in (dataset, copied):
+                assert [row["id"] for row in each] == sampler_rows(count, rank, world, 1)
+    whole = PreloadedDataset(range(41), shared=True)
+    assert list(whole.fold) == list(DistributedSampler(range(41), shuffle=False))
+    return True
+
+
+@pytest.mark.parametrize("world", [1, 3])
+def test_an_own_fold_ascends_and_a_given_or_exchanged_one_has_the_samplers_order(tmp_path, world):
+    for count in (0, 1, 41):
+        frame(count).to_parquet(tmp_path / f"{count}.parquet", row_group_size=9)
+    assert all(on_ranks(world, own_and_given_folds, world, tmp_path))

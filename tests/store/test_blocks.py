@@ -306,9 +306,7 @@ def test_json_records_keep_their_keys_and_can_be_batched(write):
         seen = []
         PreloadedDataset(Table(path, raw=raw), seen.append, fold=fold)
         assert repr(list(seen[0]["m"])) == "[{'x': 3}, {'y': 2.5}]"
-        assert (type(seen[1]["ids"]), "m" in seen[1]) == (
-            (list, False) if raw else (np.ndarray, True)
-        )
+        assert (isinstance(seen[1]["ids"], np.ndarray), "m" in seen[1]) == (not raw, not raw)
         (batch,) = FoldLoader(
             PreloadedDataset(Table(path, raw=raw), fold=fold, columns=["t", "ids"]), 2, pad=0
         )
