@@ -152,16 +152,17 @@ class SamplerPass(Pass):
 
 def _checked(batch: Any, length: int) -> Run:
     """Return a sampler's batch as indices, or else as the keys that a dataset may yet know."""
-    indices: Index = np.empty(0, np.int64)
-    with contextlib.suppress(TypeError, OverflowError):
+    try:
         if type(batch) is not list:
             batch = batch.tolist() if isinstance(batch, np.ndarray | torch.Tensor) else list(batch)
         indices = np.frombuffer(array("q", batch), np.int64)
+    except (TypeError, OverflowError):
+        indices = np.empty(0, np.int64)
     cuts = (slice(0, len(indices)),)
     if not len(indices):
         problem = f"A sampler must yield integers, and a batch at least one, not {batch!r:.80}."
         return Run(indices, cuts, keys=batch, error=TypeError(problem))
-    if indices.view(np.uint64).max() >= length:
+    if np.maximum.reduce(indices.view(np.uint64)) >= length:
         for index in indices[(indices < -length) | (indices >= length)]:
             problem = (
                 f"The sampler gave index {index}, which is out of range for {length} samples. "

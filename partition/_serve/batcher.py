@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -21,8 +21,9 @@ from partition._store.block import Block
 from partition._store.collate import Place, collate, collates_as_usual
 from partition._store.schema import interleave
 
-_MOST_AT_ONCE = 2048
-_AT_ONCE_BYTES = 576 << 10  # what stays in the processor's cache
+_MOST_AT_ONCE = 4096
+_AT_ONCE_BYTES = 1152 << 10  # what stays in the processor's cache
+Caught = tuple[type[BaseException], ...]
 
 
 class Failure:
@@ -93,20 +94,30 @@ class Batcher(Dataset[Any]):
     def __getitem__(self, run: Run) -> list[object]:
         return list(self.outcomes(run))
 
-    def outcomes(
-        self, run: Run, caught: tuple[type[BaseException], ...] = (Exception,)
-    ) -> Iterator[object]:
-        """Yield each batch of a run, or its Failure."""
-        together = None
+    def outcomes(self, run: Run, caught: Caught = (Exception,)) -> Iterable[object]:
+        """Give each batch of a run, or its Failure."""
         if len(run.cuts) > 1:
-            with suppress(Exception):  # each batch alone will show whose fault it is
-                together = self._batches(run)
-        for cut in run.cuts:
+            return self._in_turn(run, caught)
+        try:
+            return (next(self._batches(run)),)
+        except caught as error:
+            return (Failure(error),)
+
+    def _in_turn(self, run: Run, caught: Caught) -> Iterator[object]:
+        try:
+            together = self._batches(run)
+        except Exception:  # each batch alone will show whose fault it is
+            rest = run.cuts
+        else:
+            left = iter(run.cuts)
             try:
-                yield next(together or self._batches(self._one_of(run, cut)))
+                for _ in left:
+                    yield next(together)
             except caught as error:
-                together = None
                 yield Failure(error)
+            rest = list(left)
+        for cut in rest:
+            yield from self.outcomes(self._one_of(run, cut), caught)
 
     def refusal(self, run: Run) -> Exception | None:
         """Return a run's error, unless the dataset or `collate_fn` may make sense of its keys."""
@@ -114,8 +125,6 @@ class Batcher(Dataset[Any]):
         return run.error if is_sure else None
 
     def _one_of(self, run: Run, cut: slice) -> Run:
-        if len(run.cuts) == 1:
-            return run
         fetched = {}
         for number, which, _ in self.parts.locate(run.indices) if run.fetched else ():
             if number in run.fetched:

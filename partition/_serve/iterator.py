@@ -166,18 +166,17 @@ def _turns(
     """Do what is due before each batch. An error here is not one batch's, and ends the pass."""
     current, guard, check = begun
     first, last = current.received, (steps or 0) - 1
-    is_sampled, poll = current.steps is None, check.poll
+    while current.steps is not None and current.received < last:  # the common case, in short
+        guard()
+        check.poll()
+        yield
     while True:
-        if is_sampled:
-            current.keep_up(current.received + 1 + depth)
-            for placement in remote:
-                placement.check(current.received - first)
+        current.keep_up(current.received + 1 + depth)
+        for placement in remote:
+            placement.check(current.received - first)
         if current.received != steps:
             guard()
-        if current.received == last:
-            check.finish()
-        else:
-            poll()
+        (check.finish if current.received == last else check.poll)()
         yield
 
 
