@@ -18,7 +18,7 @@ _STEP_BYTES, _STEP_CELLS = 4 << 20, 1 << 16
 _TIMES = (pd.arrays.DatetimeArray, pd.arrays.TimedeltaArray, pd.arrays.PeriodArray)
 
 
-def parts_of_array(value: Any) -> Iterable[Any] | None:
+def parts_of_array(value: Any) -> Iterable[object] | None:
     """Return None for any other value, and for an array that is best known by its pickle."""
     kind = type(value)
     if issubclass(kind, np.ndarray):
@@ -46,7 +46,7 @@ def _runs(array: Any) -> Iterator[Any]:
     return (array[start : start + step] for start in range(0, len(array), step))
 
 
-def _array(array: Any, extra: Any) -> Iterator[Any]:
+def _array(array: Any, extra: Any) -> Iterator[object]:
     yield from ("array", str(array.dtype), array.shape, extra)
     for run in _runs(array):
         if array.dtype.hasobject:
@@ -55,7 +55,7 @@ def _array(array: Any, extra: Any) -> Iterator[Any]:
             yield Raw(hashlib.sha256(run.tobytes()).digest())
 
 
-def _tensor(tensor: Any) -> Iterator[Any]:
+def _tensor(tensor: Any) -> Iterator[object]:
     yield from (type(tensor), str(tensor.dtype), vars(tensor))
     if torch.nn.parameter.is_lazy(tensor):
         return
@@ -71,7 +71,7 @@ def _tensor(tensor: Any) -> Iterator[Any]:
         yield from (Raw(hashlib.sha256(as_array(r)[0].tobytes()).digest()) for r in _runs(tensor))
 
 
-def _column(column: Any) -> Iterable[Any] | None:
+def _column(column: Any) -> Iterable[object] | None:
     dtype = column.dtype
     if type(column) is pd.arrays.NumpyExtensionArray:
         return _array(np.asarray(column), None)
@@ -86,7 +86,7 @@ def _column(column: Any) -> Iterable[Any] | None:
     return None
 
 
-def _cells(column: Any, dtype: Any, filler: Any) -> Iterator[Any]:
+def _cells(column: Any, dtype: Any, filler: Any) -> Iterator[object]:
     """What lies under a missing cell is arbitrary, so it is replaced."""
     yield repr(column.dtype)
     for start in range(0, len(column), _STEP_CELLS):

@@ -63,7 +63,7 @@ class Identity(NamedTuple):
     facts: object
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: object) -> str:
     """Return a digest that is the same in every process, or raise Opaque.
 
     >>> fingerprint(lambda x: x + 1) == fingerprint(lambda x: x + 2)
@@ -72,7 +72,7 @@ def fingerprint(value: Any) -> str:
     return Walk(Watch()).whole_digest(value)
 
 
-def full_fingerprint(value: Any) -> str:
+def full_fingerprint(value: object) -> str:
     """Return a digest that also changes with the modules and libraries that the value reaches."""
     watch = Watch()
     digest = Walk(watch).whole_digest(value)
@@ -95,21 +95,21 @@ class Walk:
         self._graph = Graph(self._parts)
         # What has a name is digested apart and in the order of the names, so that the order in
         # which a set leads to it does not matter.
-        self._named: list[tuple[tuple[Any, ...], Iterable[Any]]] = []
+        self._named: list[tuple[tuple[object, ...], Iterable[object]]] = []
         self._namesakes = Counter[tuple[str, ...]]()
         # Code can take any attribute of a module that it holds as a value. Those count whose
         # name is among the words, which are the names and short texts that the visit has met.
         self._held: dict[int, Module] = {}
         self._words = self._graph.words
 
-    def whole_digest(self, value: Any) -> str:
+    def whole_digest(self, value: object) -> str:
         """Return the digest, or raise Opaque if it would have gaps."""
         digest = self.digest(value)
         if self.gaps:
             raise Opaque(self.gaps[0])
         return digest
 
-    def digest(self, value: Any) -> str:
+    def digest(self, value: object) -> str:
         digest = hashlib.sha256(self._graph.digest(value))
         taken: set[tuple[int, str]] = set()
         while True:
@@ -130,16 +130,16 @@ class Walk:
                     self._watch.add_with_submodules(found)
         return digest.hexdigest()
 
-    def _label(self, *name: str) -> tuple[Any, ...]:
+    def _label(self, *name: str) -> tuple[object, ...]:
         """Number what shares a name, as the contents of two files that were run by path can."""
         self._namesakes[name] += 1
         return *name, self._namesakes[name]
 
-    def _defer(self, name: tuple[str, ...], parts: Iterable[Any]) -> tuple[Any, ...]:
+    def _defer(self, name: tuple[str, ...], parts: Iterable[object]) -> tuple[object, ...]:
         heapq.heappush(self._named, (label := self._label(*name), parts))
         return label
 
-    def _parts(self, value: Any) -> Iterable[Any]:
+    def _parts(self, value: Any) -> Iterable[object]:
         value = unhooked(value)
         kind = type(value)
         if kind is FunctionType and value.__code__ is _DISPATCHER:  # whose cache comes and goes
@@ -169,7 +169,7 @@ class Walk:
             return [kind, *inner]
         return parts_of_array(value) or self._pickled(value)
 
-    def _ours(self, value: Any) -> list[Any]:
+    def _ours(self, value: Any) -> list[object]:
         kind = type(value)
         others = {name: held for name, held in vars(value).items() if name not in value._packed}
         if isinstance(value, Table):
@@ -181,7 +181,7 @@ class Walk:
         _, *parts = value.__reduce_ex__(4)
         return ["stored", *parts]
 
-    def _store(self, store: Store) -> Iterator[Any]:
+    def _store(self, store: Store) -> Iterator[object]:
         if "pickle" in kinds_in(store.schema):  # equal objects can have other pickles
             for start in range(0, len(store), _FEW):
                 samples = store.take(slice(start, start + _FEW)).samples()
@@ -190,7 +190,7 @@ class Walk:
             yield to_plain(store.schema)
             yield Raw(store.digest())
 
-    def _pickled(self, value: Any) -> list[Any]:
+    def _pickled(self, value: Any) -> list[object]:
         """Return what pickle would rebuild the value from."""
         kind = type(value)
         try:
@@ -213,7 +213,7 @@ class Walk:
         self._watch.add(module, with_imports=module.name != SCRIPT)
         return module
 
-    def _hold(self, module: Module) -> tuple[Any, ...]:
+    def _hold(self, module: Module) -> tuple[object, ...]:
         self._watch.add_with_submodules(module)
         self._take_named_attributes(module)
         return self._label(module.name)
@@ -222,7 +222,7 @@ class Walk:
         if self._follows_names and self._watch.library(module) is None:
             self._held[id(module.scope)] = module
 
-    def _class(self, kind: type) -> Iterable[Any]:
+    def _class(self, kind: type) -> Iterable[object]:
         module, name = self._meet(_module_of(kind)), kind.__qualname__
         if module.name.startswith("partition."):
             return ["class", self._own_name(name)]
@@ -239,7 +239,7 @@ class Walk:
     def _own_name(self, name: str) -> str:
         return name
 
-    def _members(self, kind: type) -> Iterator[Any]:
+    def _members(self, kind: type) -> Iterator[object]:
         yield from (kind.__qualname__, kind.__bases__, type(kind), _field_types(kind))
         for name, member in list(vars(kind).items()):
             is_code = type(member) is FunctionType or name in _SPECIAL_MEMBERS
@@ -247,7 +247,7 @@ class Walk:
             if name not in _IGNORED and not is_slot and (is_code or not name.startswith("__")):
                 yield from (name, member)
 
-    def _function(self, function: FunctionType) -> Iterable[Any]:
+    def _function(self, function: FunctionType) -> Iterable[object]:
         module, name = self._meet(Module.of(function.__globals__)), function.__qualname__
         if module.name.startswith("partition.") and "<" not in name:
             return ["function", name]  # its code changes from release to release
@@ -256,7 +256,7 @@ class Walk:
         is_named = is_followed and module.scope.get(name) is function
         return self._defer((module.name, name), parts) if is_named else parts
 
-    def _definition(self, function: FunctionType, module: Module | None) -> Iterator[Any]:
+    def _definition(self, function: FunctionType, module: Module | None) -> Iterator[object]:
         code, enclosed = function.__code__, {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # not assigned yet
@@ -312,7 +312,7 @@ class Walk:
             return {k: v for k, v in held.items() if not hasattr(getattr(kind, k, 0), "__set__")}
         return {}
 
-    def _import(self, statement: Import) -> Iterator[Any]:
+    def _import(self, statement: Import) -> Iterator[object]:
         """Yield what an import inside a function gives it. Only the user's modules are run."""
         name, taken = statement
         if (module := Module.named(name)) is None:
@@ -342,7 +342,7 @@ def unhooked(value: Any) -> Any:
     return getattr(value, "__wrapped__", value) if is_ours else value
 
 
-def _module_of(value: Any) -> Module:
+def _module_of(value: object) -> Module:
     name = str(getattr(value, "__module__", None))
     module = sys.modules.get(name)
     return Module.of(vars(module)) if hasattr(module, "__dict__") else Module(name)
@@ -357,7 +357,7 @@ def _field_types(kind: type) -> dict[str, str]:
     return {name: repr(each) for name, each in types.items() if type(each) in (type, str)}
 
 
-def _wrapped(value: Any) -> list[Any] | None:
+def _wrapped(value: Any) -> list[object] | None:
     """Return what a method or a decorator's result calls, which its pickle would only name."""
     kind = type(value)
     if kind is MethodType:
@@ -371,7 +371,7 @@ def _wrapped(value: Any) -> list[Any] | None:
     return None
 
 
-def _in_order(values: Any) -> list[Any]:
+def _in_order(values: Any) -> list[object]:
     """Sort a set's members by what they hold, since its own order differs between processes."""
     if SCALARS.issuperset(map(type, values)):
         return sorted(values, key=ascii)

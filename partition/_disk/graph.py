@@ -35,7 +35,7 @@ class Unordered(list[Any]):
 class _Frame:
     __slots__ = ("cost", "is_bulk", "number", "parts", "spelled", "value")
 
-    def __init__(self, value: Any, parts: Iterator[Any], is_bulk: bool) -> None:
+    def __init__(self, value: Any, parts: Iterator[object], is_bulk: bool) -> None:
         self.value, self.parts, self.is_bulk = value, parts, is_bulk
         self.spelled: list[bytes] = []
         self.cost, self.number = 1, 0
@@ -58,13 +58,13 @@ class Graph:
     `words` gains each text that is met outside of long containers.
     """
 
-    def __init__(self, parts_of: Callable[[Any], Iterable[Any]]) -> None:
+    def __init__(self, parts_of: Callable[[Any], Iterable[object]]) -> None:
         self.words: set[str] = set()
         self._parts_of, self._cycles = parts_of, 0
         self._done: dict[int, tuple[bytes, Any]] = {}  # with the value, lest its id be reused
         self._open: dict[int, _Frame] = {}
 
-    def digest(self, root: Any) -> bytes:
+    def digest(self, root: object) -> bytes:
         stack = [_Frame(None, iter([root]), False)]
         while True:
             frame = stack[-1]
@@ -116,7 +116,7 @@ class Graph:
         frame = self._open[id(value)] = _Frame(value, self._parts(value), is_bulk or is_long)
         return frame
 
-    def _parts(self, value: Any) -> Iterator[Any]:
+    def _parts(self, value: Any) -> Iterator[object]:
         kind = type(value)
         if kind in SCALARS:
             yield Raw(_hashed(marshal.dumps(value, _MARSHAL)))
@@ -134,13 +134,13 @@ def _hashed(content: bytes) -> bytes:
     return b"\1" + hashlib.sha256(content).digest()
 
 
-def _is_flat(values: Collection[Any]) -> bool:
+def _is_flat(values: Collection[object]) -> bool:
     if not SCALARS.issuperset(map(type, values)):
         return False
     return max(map(length_hint, values), default=0) < _LONG
 
 
-def members(values: Iterable[Any]) -> Iterator[Any]:
+def members(values: Iterable[object]) -> Iterator[object]:
     """Yield the values as parts, with whole runs of scalars spelled at once."""
     values = iter(values)
     while run := list(islice(values, _RUN)):

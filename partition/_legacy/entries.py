@@ -26,18 +26,18 @@ from partition._disk.key import columns_in, digest_of, key_of
 from partition._legacy.format1 import migrate, samples_in
 from partition._legacy.key1 import released_fingerprint
 from partition._legacy.key2 import Walk2
-from partition._legacy.tables import reads_alike, released_readers
+from partition._legacy.tables import ReleasedReader, reads_alike, released_readers
 from partition._load import uneven
 from partition._load.caching import Cache, warn
 from partition._load.plan import stretch
 from partition._load.probe import FIRST_SAMPLES, Probe
 from partition._load.reading import BATCH_ROWS
-from partition._memo.reads import FOLDER
-from partition._memo.sameness import Repeater, difference, snapshot, spreads_of
+from partition._memo.reads import FOLDER, VARIABLE
+from partition._memo.sameness import Repeater, difference, snapshot
 from partition._order.fold import Fold, spec_of
 from partition._sources.frames import FrameSource
 from partition._sources.kinds import parse_source
-from partition._sources.objects import Deferred, HuggingFace, Indexed, is_plain
+from partition._sources.objects import Deferred, HuggingFace, is_plain
 from partition._sources.source import columns_of
 from partition._sources.tables import Table, TableReader, reader_of
 from partition._sources.tabular import TableSource
@@ -52,7 +52,7 @@ Mates = tuple[int, ...] | None
 
 class _Readers(NamedTuple):
     today: TableReader
-    released: TableReader
+    released: ReleasedReader
     columns: Sequence[str] = ()
 
 
@@ -64,7 +64,7 @@ class _Name(NamedTuple):
 def open_released(cache: Cache, found: Found | None, mates: Mates) -> Found | None:
     """Return what was `found`, or else a released entry that still holds. Collective."""
     of_format_2 = list(_entries_of_format_2(cache))
-    if found is not None or cache.has_seen_reads_change:
+    if found is not None or cache.causes:
         return found
     of_format_1 = list(_names_of_format_1(cache))  # before `load` runs, and changes what it holds
     for entry, name in of_format_2:
@@ -203,7 +203,7 @@ def _holds(
     if isinstance(source, Deferred):
         with generators_kept(), contextlib.suppress(Exception):
             _try_make(cache)
-        is_same = not recording.reads.to_plain().get("environment variable")
+        is_same = VARIABLE not in recording.reads.to_plain()
     else:
         is_same = len(source) == note["total"] and _is_same(cache, note, stored, mates)
     has_folders = any(recording.reads.to_plain().get(FOLDER, {}).values())
@@ -239,10 +239,8 @@ def _is_same(cache: Cache, note: Note, stored: Callable[[Index], list[Any]], mat
     probe.read(rows)
     fresh = probe.where_load_runs(partial(_fresh, cache, probe, rows))
     positions = np.flatnonzero(np.isin(held, list(fresh)))[: 4 * _COMPARED]
-    ours = [snapshot(sample) for sample in stored(positions)]
-    spreads = spreads_of(ours) if arguments.batched else None
-    pairs = zip(ours, held[positions].tolist(), strict=True)
-    return not any(difference(one, snapshot(fresh[n]), True, spreads) for one, n in pairs)
+    now = snapshot([fresh[number] for number in held[positions].tolist()])
+    return difference(snapshot(list(stored(positions))), now, True, arguments.batched) is None
 
 
 def _held(cache: Cache, given: Fold, note: Note, mates: Mates) -> Index:
@@ -263,23 +261,23 @@ def _fresh(cache: Cache, probe: Probe, rows: Sequence[int]) -> dict[int, Any]:
     """Return the samples by their numbers, as they would be stored."""
     arguments, source = cache.arguments, cache.pipeline.source
     fresh: dict[int, Any] = {}
+    data = source.data if cache.pipeline.users_fetch else None
     for some in [rows] if arguments.batched else [[row] for row in rows]:
-        call = partial(probe.batch, some) if arguments.batched else partial(probe.sample, some[0])
+        call = partial(probe.samples, some)
         try:
-            data = source.data if isinstance(source, Indexed) else None
             if arguments.freeze and Repeater(arguments.load, data).difference(call):
                 return {}  # a frozen draw cannot be made again
             with generators_kept():
-                made = call() if arguments.batched or arguments.flatten else [call()]
-            samples = [sample for block in encode(made) for sample in block.samples()]
+                by_row = call()
+            blocks = encode(by_row[some[0]] if arguments.flatten else by_row.values())
+            samples = [sample for block in blocks for sample in block.samples()]
         except Exception:
             if arguments.flatten:
                 break
             continue
-        if not arguments.flatten:
-            fresh |= zip(some, samples, strict=True)
-            continue
-        fresh |= enumerate(samples, len(fresh))
-        if len(samples) >= FIRST_SAMPLES:  # the row may have had more
+        fresh |= (
+            enumerate(samples, len(fresh)) if arguments.flatten else zip(some, samples, strict=True)
+        )
+        if arguments.flatten and len(samples) == FIRST_SAMPLES:  # the row may have had more
             break
     return fresh

@@ -43,7 +43,9 @@ _BOOKKEEPING = {
 _STEPS, _STEPS_EACH = 10_000_000, 20
 
 
-def released_fingerprint(value: Any, hidden: Collection[str] = (), has_facts: bool = False) -> str:
+def released_fingerprint(
+    value: object, hidden: Collection[str] = (), has_facts: bool = False
+) -> str:
     """Return the digest, or raise Opaque. The modules in `hidden` count as not yet imported."""
     try:
         return _Walk(_Visit(hidden, has_facts)).of(value)
@@ -78,7 +80,7 @@ class _Walk:
         self._open: dict[int, int] = {}  # what is being walked, to cut cycles
         self._done: set[Any] = set()  # functions and classes, which many others refer to
 
-    def of(self, value: Any) -> str:
+    def of(self, value: object) -> str:
         walk = _Walk(self._visit)
         walk.add(value)
         return walk.digest.hexdigest()
@@ -86,7 +88,7 @@ class _Walk:
     def _say(self, text: str) -> None:
         self.digest.update(f"{len(text)}:{text}".encode("utf-8", "surrogatepass"))
 
-    def add(self, value: Any) -> None:
+    def add(self, value: object) -> None:
         value = unhooked(value)
         kind = type(value)
         if kind in _SPELLED:
@@ -104,7 +106,7 @@ class _Walk:
             self._say(")")
             del self._open[id(value)]
 
-    def _parts(self, value: Any) -> Iterable[Any]:
+    def _parts(self, value: Any) -> Iterable[object]:
         kind = type(value)
         if kind in (list, tuple):
             return value  # type: ignore[no-any-return]
@@ -147,7 +149,7 @@ class _Walk:
             raise Opaque("readers and records that no longer exist")
         return _pickled(value)
 
-    def _array(self, array: Any) -> Iterator[Any]:
+    def _array(self, array: Any) -> Iterator[object]:
         yield str(array.dtype), tuple(array.shape)
         array = array.reshape(1) if array.ndim == 0 else array
         step = max(1, (4 << 20) * len(array) // max(1, array.nbytes))
@@ -203,7 +205,7 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
-def _function(function: types.FunctionType, hidden: Collection[str]) -> Iterator[Any]:
+def _function(function: types.FunctionType, hidden: Collection[str]) -> Iterator[object]:
     code, scope = function.__code__, function.__globals__
     yield code, function.__defaults__, function.__kwdefaults__
     used = []
@@ -231,7 +233,7 @@ def _function(function: types.FunctionType, hidden: Collection[str]) -> Iterator
     yield from (vars(function), used)
 
 
-def _class(kind: type) -> Iterator[Any]:
+def _class(kind: type) -> Iterator[object]:
     if _is_library(kind.__module__):
         yield (*_name(kind), _version(kind.__module__))
         return
@@ -243,7 +245,7 @@ def _class(kind: type) -> Iterator[Any]:
             yield name, member
 
 
-def _pickled(value: Any) -> list[Any]:
+def _pickled(value: Any) -> list[object]:
     """Return what pickle would rebuild the value from."""
     try:
         reducer = copyreg.dispatch_table.get(type(value))

@@ -41,7 +41,7 @@ class _Called:
     def __init__(self, *arguments: object) -> None:
         self.arguments = arguments
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), self.arguments
 
 
@@ -92,7 +92,7 @@ class Walk2(Walk):
     def _own_name(self, name: str) -> str:
         return RELEASED_NAMES.get(name, name)
 
-    def _ours(self, value: Any) -> list[Any]:
+    def _ours(self, value: Any) -> list[object]:
         kind = type(value)
         others = {name: held for name, held in vars(value).items() if name not in value._packed}
         state = self._state(value)

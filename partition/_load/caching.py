@@ -9,12 +9,12 @@ import json
 import os
 import sys
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
-from partition._comm.collective import Collective
 from partition._disk.entry import Entry, prepare_folder
 from partition._disk.entry_file import VERSION, Found, Record
 from partition._disk.fingerprint import Opaque, Walk
@@ -63,20 +63,14 @@ class Cache:
         self.recipe = Recipe(source, identity, fields, load, arguments.cache_key, held, read_row)
         self.key = key_of(self.recipe, pipeline.ranks.all_gather)
         self.recording.reads.written.update(self.key.evidence.paths)  # watched as it is
+        self._ranks = pipeline.ranks
         self._checks = checks
         self._memos = _digest_of_memos([load, source.data])
         self._parts: list[str] | None = None  # each rank's reads, once they have loaded
-        self._causes: list[str] = []  # what had changed, for each entry that was stale
+        self.causes: list[str] = []  # what had changed, for each entry that was stale
         prepare_folder(pipeline.folder)
-        self.entry = Entry(pipeline.folder, self.key.name, self, threads)
-
-    @property
-    def _ranks(self) -> Collective:
-        return self.pipeline.ranks
-
-    @property
-    def has_seen_reads_change(self) -> bool:
-        return bool(self._causes)
+        # Without the proxy, an entry's mapping would last until the next garbage collection.
+        self.entry = Entry(pipeline.folder, self.key.name, weakref.proxy(self), threads)
 
     def open(self, mates: tuple[int, ...] | None) -> Found | None:
         """Return this rank's samples, or None if they must be loaded. Collective.
@@ -143,7 +137,7 @@ class Cache:
         if recorded["memos"] not in (None, self._memos):
             cause = cause or "what a function under functools.cache had remembered"
         if cause is not None:
-            self._causes.append(cause)
+            self.causes.append(cause)
         return set() if cause is None else {_READS}
 
     def change_in(self, part: str) -> str | None:
@@ -182,10 +176,10 @@ class Cache:
                 "length, and none with this one's attributes, so it gets a further entry. If they "
                 "are all the same data, pass range(len(dataset)) and load=dataset.__getitem__."
             )
-        if len(self._causes) > 2:
+        if len(self.causes) > 2:
             warn(
                 f"The samples are loaded again, into a further entry in {folder}, since "
-                f"{self._causes[0]} has changed. If it does so at every start, have load do "
+                f"{self.causes[0]} has changed. If it does so at every start, have load do "
                 "without it."
             )
 

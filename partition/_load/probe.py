@@ -32,17 +32,15 @@ _DEEPEST, _MOST_BYTES = 4, 64 << 20
 class Probe:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._load = pipeline.load
-        self.fetch = pipeline.users_fetch
         self._rows: Index = np.empty(0, np.int64)
         self._items: dict[int, Any] = {}
         self._frame: pd.DataFrame | None = None
 
     def read(self, rows: Sequence[int]) -> None:
         """Read rows in one pass over a file, and before `load` has had a chance to edit them."""
-        source, ascending = self._pipeline.source, np.unique(np.array(rows, np.int64))
-        self._rows = ascending
-        if self.fetch is not None or not len(ascending):
+        source = self._pipeline.source
+        self._rows = ascending = np.array(sorted(set(rows) - self._items.keys()), np.int64)
+        if self._pipeline.users_fetch or not len(ascending):
             return
         with contextlib.suppress(Exception):  # a load that meets this row will report it
             if self._pipeline.apply.batched and isinstance(source, TableSource | FrameSource):
@@ -61,32 +59,35 @@ class Probe:
                     self._items[row] = copied(source[row])
 
     def item(self, row: int) -> Any:
-        if self.fetch is None:
-            return copied(self._items[row])
-        return self.fetch(row) if self._load is None else copied(self.fetch(row))
+        fetch = self._pipeline.users_fetch
+        item = self._items[row] if fetch is None else fetch(row)
+        return item if self._pipeline.load is None else copied(item)
 
-    def sample(self, row: int) -> Any:
-        """Return a row's sample, or with `flatten=True` a list of its first."""
-        return self.apply(self.item(row))
+    def samples(self, rows: Sequence[int]) -> dict[int, Any]:
+        """Call `load` once. With `flatten=True`, the first row gets a list of the first samples."""
+        load, apply = self._pipeline.load, self._pipeline.apply
+        if load is not None and apply.batched:
+            items = [self.item(row) for row in rows] if self._frame is None else self._part(rows)
+            index = items.index if isinstance(items, pd.DataFrame) else None
+            made = returned_block(
+                load(items), None if apply.flatten else len(rows), index
+            ).samples()
+            return (
+                {rows[0]: made[:FIRST_SAMPLES]}
+                if apply.flatten
+                else dict(zip(rows, made, strict=True))
+            )
+        made = self.item(rows[0]) if load is None else load(self.item(rows[0]))
+        if apply.flatten:
+            made = [copied(each) for each in islice(() if made is None else made, FIRST_SAMPLES)]
+        return {rows[0]: made}
 
-    def apply(self, item: Any) -> Any:
-        made = item if self._load is None else self._load(item)
-        if self._pipeline.apply.flatten:
-            return [copied(each) for each in islice(() if made is None else made, FIRST_SAMPLES)]
-        return made
-
-    def batch(self, rows: Sequence[int]) -> list[Any]:
-        """Return the samples of one call of a batched load."""
-        assert self._load is not None
-        length = None if self._pipeline.apply.flatten else len(rows)
-        if self._frame is None:
-            made = self._load([self.item(row) for row in rows])
-            return returned_block(made, length, None).samples()
+    def _part(self, rows: Sequence[int]) -> pd.DataFrame:
+        assert self._frame is not None
         frame = self._frame.take([self._items[row] for row in rows])
         for name in frame.columns[frame.dtypes == object]:  # noqa: E721
             frame[name] = pd.Series(list(map(copied, frame[name])), frame.index, object)
-        index = frame.index
-        return returned_block(self._load(frame), length, index).samples()
+        return frame
 
     def where_load_runs(self, function: Callable[[], _T]) -> _T:
         """Call in a worker, if there are any: a file that `load` opens here, they would share."""

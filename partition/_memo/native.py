@@ -81,12 +81,14 @@ class Meter:
         # A file that Python opens excuses a whole call, so a few calls are followed step by step.
         is_chosen = self._calls <= _FIRST_CALLS or self._calls.bit_count() == 1
         self._events = _MOST_EVENTS if is_chosen and sys.getprofile() is None else 0
-        if self._events:
+        self._is_following = bool(self._events)
+        if self._is_following:
             sys.setprofile(self._step)
 
     def end(self) -> str | None:
         """Return what has read something unknown, if that is beyond doubt."""
-        self.stop_following()
+        if self._is_following:
+            sys.setprofile(None)
         if self.opens == self._opens:
             self._account()
         allowed = sum(self._looked.values())
@@ -100,9 +102,7 @@ class Meter:
         return self._culprit if is_habit or self._is_certain else None
 
     def stop_following(self) -> None:
-        if self._events:
-            self._events = 0
-            sys.setprofile(None)
+        self._events = 0
 
     def _account(self) -> int:
         """Return how many bytes have been read since the last look that no known file explains."""
@@ -116,6 +116,10 @@ class Meter:
         return read
 
     def _step(self, frame: FrameType, event: str, callee: Any) -> None:
+        if self._events <= 0:
+            sys.setprofile(None)
+            return
+        self._events -= 1
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         if event.startswith("c_"):
             owner = type(getattr(callee, "__self__", None))
@@ -130,9 +134,6 @@ class Meter:
                 self._culprit = module.partition(".")[0] if self._is_certain else f"{name}()"
         if self._was_open or self.opens != self._opens:
             self._was_open, self._opens = self._has_known_file_open(), self.opens
-        if self._events == 1:
-            self.stop_following()
-        self._events = max(0, self._events - 1)
 
     def _has_known_file_open(self) -> bool:
         if self._descriptor is not None and self._is_known(self._descriptor):

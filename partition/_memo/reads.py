@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -359,6 +360,8 @@ _WRAPPED: list[tuple[Any, str, Callable[[Any], Any]]] = [
     *((os, name, functools.partial(_noting, FILE, 0)) for name in ("stat", "lstat", "access")),
     (os, "readlink", functools.partial(_noting, LINK, 0)),
     (type(os.environ), "__getitem__", functools.partial(_noting, VARIABLE, 1)),
+    # Python 3.10's pathlib holds on to the original os.stat.
+    *[(Path, "stat", functools.partial(_noting, FILE, 0))] * (sys.version_info < (3, 11)),
     (threading.Thread, "start", _starting),
     (ThreadPoolExecutor, "submit", _submitting),
 ]

@@ -10,11 +10,11 @@ import random
 import sys
 import sysconfig
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -31,16 +31,23 @@ _DEEPEST, _MOST_FIELDS, _MOST_OBJECTS = 32, 100_000, 20_000
 # Shares of an array's largest value, and of a field's spread, that count as rounding.
 _ROUNDING, _ROUNDING_OF_HALVES, _ROUNDING_OF_SPREAD = 1e-5, 0.02, 0.03
 _SECONDS_OF_REPEATS = 1.0
+_BRIEF = 64  # fields of a call, and numbers of a field
 _STANDARD = sysconfig.get_path("stdlib")
+
+Array = NDArray[Any]
+Outline = dict[str, list[float]]  # by path, as JSON holds it
 
 
 @dataclass
 class Snapshot:
     """A sample's values under their paths, such as `sample[0]['x']`. Later calls leave it alone."""
 
-    fields: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, object] = field(default_factory=dict)
     kinds: dict[str, str] = field(default_factory=dict)
-    objects: dict[str, object] = field(default_factory=dict)  # which may have an `==` of their own
+    objects: dict[str, object] = field(default_factory=dict)  # that have an `==` of their own
+
+    def objects_around(self, path: str) -> list[str]:
+        return [start for start in self.objects if path.startswith((f"{start}.", f"{start}<"))]
 
 
 def snapshot(sample: object) -> Snapshot:
@@ -61,13 +68,20 @@ def _take(taken: Snapshot, value: Any, path: str, above: tuple[int, ...]) -> Non
     elif isinstance(value, set | frozenset):
         taken.fields[path] = sorted(ascii(snapshot(member).fields) for member in value)
     else:
-        if not isinstance(value, dict | list | tuple):
+        if isinstance(value, list | tuple):
+            taken.fields[path] = f"{len(value)} members"
+        elif _has_own_equality(value):
             taken.objects[path] = value
         for step, member in _members(value):
             _take(taken, member, path + step, (*above, id(value)))
 
 
-def _as_array(value: Any) -> NDArray[Any] | None:
+def _has_own_equality(value: object) -> bool:
+    is_looked_into = isinstance(value, Mapping) or is_dataclass(value) or is_image(value)
+    return not is_looked_into and any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
+
+
+def _as_array(value: Any) -> Array | None:
     """Return a copy of the numbers, or None for anything but numbers in a regular shape."""
     if isinstance(value, torch.Tensor):
         if value.is_nested or value.is_meta or value.is_quantized or value.layout != torch.strided:
@@ -82,11 +96,15 @@ def _as_array(value: Any) -> NDArray[Any] | None:
     return np.array(value) if isinstance(value, float | complex) else None
 
 
-def _members(value: Any) -> Iterable[tuple[str, Any]]:
+def _members(value: Any) -> Iterable[tuple[str, object]]:
     if isinstance(value, Mapping):
         return [(_step(key, place), value[key]) for place, key in enumerate(value)]
     if isinstance(value, list | tuple):
         return [(f"[{place}]", member) for place, member in enumerate(value)]
+    if is_dataclass(value) and not isinstance(value, type):
+        counts = dict.fromkeys(getattr(value, "__dict__", ()), True)
+        counts |= {each.name: each.compare for each in fields(value)}
+        return [(f".{name}", getattr(value, name, None)) for name in counts if counts[name]]
     if is_image(value):
         pixels = np.frombuffer(value.tobytes(), np.uint8)
         return [(".mode", value.mode), (".size", value.size), (".pixels", pixels)]
@@ -112,7 +130,7 @@ def _step(key: object, place: int) -> str:
     return f"[{key!r}]" if is_spelled else f"[key {place}]"
 
 
-def _pickled_parts(value: object) -> Iterator[tuple[str, Any]]:
+def _pickled_parts(value: object) -> Iterator[tuple[str, object]]:
     try:
         parts = value.__reduce_ex__(4)
     except Exception:  # an open file or a lock says nothing of the sample
@@ -125,32 +143,29 @@ def _pickled_parts(value: object) -> Iterator[tuple[str, Any]]:
 
 
 def difference(
-    first: Snapshot,
-    second: Snapshot,
-    rounding: bool = False,
-    spreads: Mapping[str, float] | None = None,
+    first: Snapshot, second: Snapshot, rounding: bool = False, loosely: bool = False
 ) -> str | None:
     """Return the path of the first field that differs, or None.
 
-    With `rounding`, the last digits of floats do not count. With `spreads`, nor does a difference
-    that is small beside those between samples, or one in a number's type.
+    With `rounding`, the last digits of floats do not count. `loosely` is for samples from another
+    batch or machine: fields that only one has do not count either, nor does the type of a number,
+    nor a difference that is small beside those between the samples in `first`.
 
     >>> nan = float("nan")
     >>> difference(snapshot({"x": nan, "y": [1, "a"]}), snapshot({"x": nan, "y": [2, "a"]}))
     "sample['y'][0]"
     """
     for path in first.kinds | second.kinds:
-        kind = first.kinds.get(path)
+        kind, other_kind = first.kinds.get(path, ""), second.kinds.get(path, "")
         one, other = first.fields.get(path), second.fields.get(path)
-        if spreads is not None:  # pandas turns a column of integers into floats, for one gap
+        if loosely:  # pandas turns a column of integers into floats, for one gap
             one, other = _as_number(one), _as_number(other)
-        is_other_kind = spreads is None and kind != second.kinds.get(path)
-        if kind is None or path not in second.kinds or is_other_kind:
-            is_same = False
+        if not (kind and other_kind) or (kind != other_kind and not loosely):
+            is_same = loosely
         elif isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
             is_same = _is_equal(one, other)
-            if rounding and not is_same:
-                spread = None if spreads is None else spreads.get(path, 0.0)
+            if not is_same and (rounding or loosely):
+                spread = _spread(first, path) if loosely else None
                 is_same = _is_close(one, other, kind.endswith("float16"), spread)
         else:
             is_same = type(one) is type(other) and one == other
@@ -163,11 +178,12 @@ def _as_number(value: object) -> object:
     return np.array(np.nan if value is None else value) if isinstance(value, int | None) else value
 
 
-def _is_equal(one: NDArray[Any], other: NDArray[Any]) -> bool:
-    return np.array_equal(one, other, equal_nan={one.dtype.kind, other.dtype.kind} <= set("fcmM"))
+def _is_equal(one: Array, other: Array) -> bool:
+    may_be_nan = {one.dtype.kind, other.dtype.kind} <= set("fcmM")
+    return np.array_equal(one, other) or (may_be_nan and np.array_equal(one, other, True))
 
 
-def _is_close(one: NDArray[Any], other: NDArray[Any], is_half: bool, spread: float | None) -> bool:
+def _is_close(one: Array, other: Array, is_half: bool, spread: float | None) -> bool:
     if one.shape != other.shape or not {one.dtype.kind, other.dtype.kind} <= set("fc"):
         return False
     is_finite = np.isfinite(one) & np.isfinite(other)
@@ -184,27 +200,56 @@ def _is_close(one: NDArray[Any], other: NDArray[Any], is_half: bool, spread: flo
     return bool(np.sqrt(np.mean(errors**2)) <= allowed and errors.max() <= 10 * allowed)
 
 
+def _spread(samples: Snapshot, path: str) -> float:
+    """Return the standard deviation of a field, over all samples."""
+    inside = path.partition("]")[2]
+    alike = [held for each, held in samples.fields.items() if each.partition("]")[2] == inside]
+    parts = [held.ravel()[:: 1 + held.size // 4096] for held in alike if _is_numeric(held, "f")]
+    values = np.concatenate([np.zeros(0), *parts])
+    return float(values[np.isfinite(values)].std()) if np.isfinite(values).any() else 0.0
+
+
+def _is_numeric(value: object, kinds: str) -> TypeGuard[Array]:
+    return isinstance(value, np.ndarray) and value.dtype.kind in kinds
+
+
 def _lies_in_equal_objects(path: str, first: Snapshot, second: Snapshot) -> bool:
     """Say whether the field is a detail, such as a memo, that an object's own `==` leaves out."""
-    for start, one in first.objects.items():
-        other = second.objects.get(start, one)
-        is_inside = path.startswith(start) and path[len(start) : len(start) + 1] in (".", "<", "[")
-        if is_inside and other is not one:
-            with contextlib.suppress(Exception):
-                if (one == other) is True:
-                    return True
+    for start in first.objects_around(path):
+        one, other = first.objects[start], second.objects.get(start)
+        with contextlib.suppress(Exception):
+            if one is not other and (one == other) is True:
+                return True
     return False
 
 
-def spreads_of(samples: Iterable[Snapshot]) -> dict[str, float]:
-    """Return the standard deviation of each field of floats."""
-    pooled = defaultdict(list)
-    for sample in samples:
-        for path, values in sample.fields.items():
-            if isinstance(values, np.ndarray) and values.dtype.kind == "f":
-                pooled[path].append(values[np.isfinite(values)].astype(np.float64))
-    joined = {path: np.concatenate(parts) for path, parts in pooled.items()}
-    return {path: float(values.std()) for path, values in joined.items() if values.size}
+def outline_of(calls: Iterable[Snapshot | None], only_short: bool = False) -> Outline:
+    """Return some samples' numbers, in brief. Texts may hold paths, which differ by machine."""
+    outline: Outline = {}
+    for samples in filter(None, calls):
+        numbers = {
+            path: _as_number(held) for path, held in samples.fields.items() if held is not None
+        }
+        arrays = {
+            path: held.ravel()
+            for path, held in numbers.items()
+            if _is_numeric(held, "biuf") and not samples.objects_around(path)
+        }
+        for path in sorted(arrays, key=lambda path: arrays[path].size)[:_BRIEF]:
+            if arrays[path].size <= _BRIEF:
+                outline[path] = arrays[path].tolist()
+            elif not only_short:
+                parts = np.array_split(arrays[path], _BRIEF)
+                outline[path] = [float(part.mean(dtype=np.float64)) for part in parts]
+    return outline
+
+
+def outlines_differ(*outlines: Outline) -> str | None:
+    one, other = (
+        Snapshot({path: np.array(each[path]) for path in each}, dict.fromkeys(each, "array"))
+        for each in outlines
+    )
+    return difference(one, other, loosely=True)
 
 
 class Repeater:
@@ -215,7 +260,8 @@ class Repeater:
     """
 
     def __init__(self, *functions: object) -> None:
-        self._own = [each for each in reachable(functions) if isinstance(each, _GENERATORS)]
+        self.reached = list(reachable(functions))
+        self._own = [each for each in self.reached if isinstance(each, _GENERATORS)]
         self._seeds = itertools.count()
         self.moved: dict[int, object] = {}  # where the last call left the generators that it used
 
@@ -223,7 +269,7 @@ class Repeater:
         """Return the states of the global generators, and of those that the functions hold."""
         return [*GeneratorStates.now(), *map(_state_of, self._own)]
 
-    def run(self, call: Callable[[], Any]) -> Snapshot:
+    def run(self, call: Callable[[], object]) -> Snapshot:
         with generators_kept(next(self._seeds)):
             before = self.states()
             result = snapshot(call())
@@ -232,7 +278,7 @@ class Repeater:
         return result
 
     def difference(
-        self, call: Callable[[], Any], first: Snapshot | None = None, tries: int = 64
+        self, call: Callable[[], object], first: Snapshot | None = None, tries: int = 64
     ) -> str | None:
         """Return the field in which a further call differs from the first, or None.
 

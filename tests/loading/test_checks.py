@@ -330,5 +330,7 @@ def on_one_of_two_ranks(rank, cache):
 def test_labels_that_ranks_number_differently_are_refused(tmp_path):
     (refused, passed), (others, passed_too) = on_ranks(2, on_one_of_two_ranks, tmp_path)
     for outcomes in zip(refused, others, strict=True):
-        assert re.search(rf"samples for row \d+: sample\[1\] differs{ADVICE}", str(outcomes))
+        assert re.search(
+            rf"row \d+ on rank . than on rank .: sample\[1\] differs{ADVICE}", str(outcomes)
+        )
     assert passed == passed_too == [50] * 4
