@@ -22,6 +22,8 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from partition._system.pages import trim_heap
+
 Main = Callable[[list[int]], None]
 
 # Beyond its imports, a process of this size holds about what a new interpreter's would take.
@@ -40,6 +42,7 @@ run(main, {descriptors}, {parent})
 def start_helper(main: Main, descriptors: list[int]) -> Callable[[], None]:
     """Run `main(descriptors)` in a new process, and return the function that ends it."""
     parent = os.getpid()
+    trim_heap()  # or a fork would keep what is already free
     if _private_bytes() > _MOST_FORKED:
         program = _PROGRAM.format(
             path=list(map(str, sys.path)),
