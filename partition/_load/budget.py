@@ -100,12 +100,10 @@ class Budget:
 
     def check(self, sizes: Index) -> None:
         """Count more samples, and raise MemoryError if all will not fit. Most calls are quick."""
-        smallest = int(sizes.min())
-        if smallest + _INDEX < self._limits.row_peak:
-            sizes = np.maximum(sizes, self._limits.row_peak - _INDEX)
-        self._smallest = min(self._smallest, smallest + _INDEX)
+        self._smallest = min(self._smallest, int(sizes.min()) + _INDEX)
         self._done += len(sizes)
-        self._held += int(sizes.sum()) + _INDEX * len(sizes)
+        least = self._limits.row_peak * len(sizes)
+        self._held += max(least, int(sizes.sum()) + _INDEX * len(sizes))
         if self._done < self._next_count and self._held < self._next_bytes:
             return
         if self._done >= self._next_count:
