@@ -34,6 +34,7 @@ def column(write, cells, sep=","):
         pd.DataFrame(np.arange(10, 16).reshape(2, 3)).to_csv(index=False),
         pd.DataFrame(np.arange(10, 14).reshape(2, 2)).to_csv(index=False),
         pd.Series([0.5, 1.5]).to_csv(index=False),
+        "Hello\tHallo\nHow are you today\tWie geht es dir\nSee you next week\tBis zur Woche\n",
         "2019,2020\n7,9\n8,3\n",
     ],
 )
@@ -53,6 +54,7 @@ def test_a_first_row_that_could_be_names_or_data(write, text):
         "Frage;Antwort\nWer bist du?;Ein Freund.\nWo ist es?;Im Haus.\n",
         "first_name,last_name\nann,lee\nbob,ray\n",
         "Fruit,Colour\nlime,green\nplum,blue\n",
+        "utterance,Mood\n" + "".join(f"Sentence {'la ' * n}ends,M{'m' * n}\n" for n in range(20)),
         "src\ttgt\nthe cat\tdie katze\nthe dog\tder hund\n",
     ],
 )
@@ -61,7 +63,9 @@ def test_text_under_a_header_needs_no_keyword(write, text):
     assert content(path) == pd.read_csv(path, sep=None, engine="python").to_dict("list")
 
 
-@pytest.mark.parametrize("text", ["1,2,3\n4,5,6\n", "0,1\n1,0\n2,1\n", "0 1\n0 2\n", "0\n3\n1\n"])
+@pytest.mark.parametrize(
+    "text", ["1,2,3\n4,5,6\n", "0,1\n1,0\n2,1\n", "0 1\n0 2\n", "0\n3\n1\n", "Ray,4\nLee,NA\n"]
+)
 def test_numbers_without_a_header_need_no_keyword(write, text):
     assert len(Table(write(text))) == text.count("\n")
 

@@ -7,6 +7,7 @@ from itertools import filterfalse, pairwise
 from partition._sources.tables.infer.spellings import MISSING, SPACED
 
 SURE = 2  # a score this far from 0 is not a guess
+_MANY = 20  # rows, below which the first may well differ from all others by chance
 
 _NUMBER = re.compile(
     rf"[-+]?(\d[\d.,]*|[.,]\d+|{SPACED}(,\d+)?)([eE][-+]?\d+)?|(?i:[-+]?inf|true|false)"
@@ -14,7 +15,8 @@ _NUMBER = re.compile(
 _is_missing = frozenset(MISSING).__contains__
 _NAME = re.compile(r"[^\W\d][\w ()%/.-]{0,39}")
 _USUAL_NAME = re.compile(
-    r"(?i)(.*[ _-])?(id|idx|index|key|name|(file|image|img)?_?(path|name)?|url|uri|audio|wav|video"
+    r"(?i)(?=.*[a-z])(.*[ _-])?"
+    r"(id|idx|index|key|name|(file|image|img)?_?(path|name)?|url|uri|audio|wav|video"
     r"|mask|label|class|category|target|source|src|tgt|split|text|sentence|caption|prompt|title"
     r"|question|answer|input|output|response|transcript(ion)?|description|speaker|date|value"
     r"|review|sentiment|comment|content|summary|document|query|premise|hypothesis|instruction"
@@ -29,7 +31,6 @@ _TRAITS: tuple[Callable[[str], object], ...] = (
 # What sets names apart from the values below them, if none of those is so.
 _NAME_TRAITS: tuple[Callable[[str], object], ...] = (
     lambda text: text[:1].islower(),
-    lambda text: " " not in text,
     lambda text: text[-1:].isalnum(),
     lambda text: "_" in text,
     str.isascii,
@@ -63,7 +64,7 @@ def header_score(row: Sequence[str], body: Sequence[Sequence[str]]) -> int:
     columns = [[r[n].strip() for r in body if n < len(r)] for n in range(len(cells))]
     score, numbers = 0, []
     for cell, column in zip(cells, columns, strict=True):
-        if is_number(cell) and (not column or is_numeric(column)):
+        if is_number(cell) and (all(map(_is_missing, column)) or is_numeric(column)):
             numbers.append((cell, column))
         elif cell not in MISSING:
             score += 2 * SURE if is_numeric(column) else _text_score(cell, column)
@@ -102,12 +103,13 @@ def _text_score(cell: str, column: list[str]) -> int:
         return -SURE if all(trait(cell) for trait in shared) else SURE
     if not _NAME.fullmatch(cell) or len(cell.split()) > 4:
         return -1 if len(cell) < 20 else -SURE
-    is_prose = _share(lambda text: len(text.split(None, 3)) > 3, column) > 0.5
+    hints = sum(bool(trait(cell)) and not any(map(trait, column)) for trait in _NAME_TRAITS)
+    if len(column) < _MANY:
+        return min(hints, SURE) if len(column) > 1 else 0
+    is_above_prose = " " not in cell and _share(lambda text: " " in text, column) > 0.9
     # In a column of few labels, the first would most likely come again.
-    is_labels = len(column) >= 20 and len(set(column)) <= len(column) / 5
-    own = sum(bool(trait(cell)) and not any(map(trait, column)) for trait in _NAME_TRAITS)
-    hints = ((is_prose and " " not in cell) or is_labels) + own * (len(column) > 1)
-    return min(hints, SURE)
+    is_above_labels = len(set(column)) <= len(column) / 5
+    return SURE if hints else is_above_prose + is_above_labels
 
 
 def _share(test: Callable[[str], object], column: Sequence[str]) -> float:
