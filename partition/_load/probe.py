@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import io
+import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -90,8 +91,8 @@ class Probe:
         return frame
 
     def where_load_runs(self, function: Callable[[], _T]) -> _T:
-        """Call in a worker, if there are any: a file that `load` opens here, they would share."""
-        if not self._pipeline.workers:
+        """Call in a worker, if any are forked: a file that `load` opens here, they would share."""
+        if not self._pipeline.workers or "fork" not in multiprocessing.get_all_start_methods():
             return function()
         chunks = iter([Chunk(0, self._rows, None)])
         with closing(
