@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.utils.data import DataLoader
@@ -145,7 +145,7 @@ class LoaderIterator(Iterator[Any]):
         """Give persistent workers to a newer pass."""
         workers, self._pool = self._pool, None
         if workers is not None and (self._turns is None or self._outcomes is workers):
-            self._turns, self._outcomes = _taken_over(), iter(())
+            self._turns, self._outcomes = (_taken_over() for _ in range(1)), iter(())
         return workers
 
 
@@ -180,6 +180,5 @@ def _turns(
         yield
 
 
-def _taken_over() -> Iterator[None]:
+def _taken_over() -> NoReturn:
     raise RuntimeError("A newer pass has taken over this loader's persistent workers.")
-    yield

@@ -74,8 +74,8 @@ def gathered(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[Any]
         return (block.sample(cut.start) for cut in cuts)
     if isinstance(block, Lists) and _is_record(block, is_padded):
         starts = block.starts.astype(np.intp)
-        members = [block.members.take(starts + n) for n in range(block.lengths[0])]
-        return map(list, _by_member(range(len(members)), members, cuts, place, True))
+        columns = [block.members.take(starts + n) for n in range(block.lengths[0])]
+        return map(list, _by_member(range(len(columns)), columns, cuts, place, True))
     if isinstance(block, Struct) and block.columns and not has_own_collate(block.form.type):
         is_tuple, keys = kind in ("tuple", "namedtuple"), [*block.form.detail, None]
         rows = _by_member(keys, block.columns, cuts, place, is_tuple)

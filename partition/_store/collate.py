@@ -31,10 +31,8 @@ _USUAL: dict[Any, Any] = {
     str: stock.collate_str_fn,
     bytes: stock.collate_str_fn,
 }
-_IN_COLUMNS: tuple[type, ...] = (
-    *(torch.Tensor, np.ndarray, *np.sctypeDict.values()),
-    *(bool, int, float, str, bytes, type(None), list, tuple, dict, OrderedDict),
-)
+_IN_COLUMNS: list[type] = [torch.Tensor, np.ndarray, *np.sctypeDict.values(), type(None)]
+_IN_COLUMNS += [bool, int, float, str, bytes, list, tuple, dict, OrderedDict]
 
 
 class Place(NamedTuple):

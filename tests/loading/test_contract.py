@@ -184,6 +184,7 @@ def test_an_older_pass_says_that_its_persistent_workers_have_gone():
     assert ids(loader) == list(range(12))
     with pytest.raises(RuntimeError, match="newer pass"):
         next(older)
+    loader._iterator = None
 
 
 def doomed(pipe):

@@ -81,6 +81,8 @@ def walk(build, number, may_resume):
             except (OSError, RuntimeError, StopIteration) as error:
                 seen.append(type(error).__name__)
             seen.append(torch.rand(1))
+    if not isinstance(loader, FoldLoader) and loader.num_workers:
+        batches._shutdown_workers()  # an error has left it to the collector, which takes seconds
     return seen
 
 
