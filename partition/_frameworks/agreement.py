@@ -246,7 +246,10 @@ class Check:
             self._compare(is_whole=False)
 
     def finish(self) -> None:
-        """Call before the last batch is handed out."""
+        """Call before the last batch is handed out, and again when asked for one more."""
+        if not self._batches:  # so far it may be a look at the only batch
+            self._batches = 1
+            return
         self._compare(is_whole=True)
         self._comparison = None
 

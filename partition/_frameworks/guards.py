@@ -103,21 +103,28 @@ def _refusal(world: World | None, who: str, parts: int) -> str | None:
 
 def check_subset(subset: Subset[object]) -> None:
     """Raise unless the indices of a new Subset mean the source's rows."""
-    for world, fold in folds_in(subset.dataset) if are_on() else ():
+    if refusal := wrong_choice(subset.dataset, "Subset or random_split"):
+        raise ValueError(refusal)
+    if are_on() and any(folds_in(subset.dataset)):
+        _SUBSETS[id(subset)] = subset
+
+
+def wrong_choice(dataset: object, what: str) -> str | None:
+    """Return the refusal of what picks some indices, unless those mean the source's rows."""
+    for world, fold in folds_in(dataset) if are_on() else ():
         if world.size > 1:
-            raise ValueError(
-                "A Subset or random_split of this dataset would choose among rank "
-                f"{world.rank}'s 1/{world.size} of the rows, and so take other rows on another "
-                "number of ranks. Choose them before the split, with partition(source, "
-                f"rows=...), or {_WHOLE}."
+            return (
+                f"A {what} of this dataset would choose among rank {world.rank}'s 1/{world.size} "
+                "of the rows, and so take other rows on another number of ranks. Choose them "
+                f"before the split, with partition(source, rows=...), or {_WHOLE}."
             )
         if fold is not None and not _is_ascending(fold):
-            raise ValueError(
-                "A Subset or random_split of this dataset would not hold the rows that its "
-                "indices name, since the dataset's fold is not in the order of the source. Choose "
-                "the rows with partition(source, rows=...), or make the fold with shuffle=False."
+            return (
+                f"A {what} of this dataset would not hold the rows that its indices name, since "
+                "the dataset's fold is not in the order of the source. Choose the rows with "
+                "partition(source, rows=...), or make the fold with shuffle=False."
             )
-        _SUBSETS[id(subset)] = subset
+    return None
 
 
 def _is_ascending(fold: Fold) -> bool:

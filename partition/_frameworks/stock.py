@@ -10,6 +10,8 @@ from collections.abc import Callable, Sized
 from itertools import islice
 from typing import Any
 
+import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import (
     BatchSampler,
@@ -18,6 +20,7 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     Subset,
+    SubsetRandomSampler,
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -61,8 +64,7 @@ def _reporting(kind: Any) -> type:
         try:
             batch = kind.__next__(self)
         except StopIteration:
-            if not self._num_yielded:  # other ranks may have a row or a batch more
-                passes.begin()
+            passes.ending(self)
             raise
         passes.delivering(self)
         return batch
@@ -70,16 +72,24 @@ def _reporting(kind: Any) -> type:
     return type(kind.__name__, (kind,), {"__next__": deliver})
 
 
+def _names_some_rows(sampler: object, dataset: Any) -> bool:
+    """Whether it stands for a Subset, as in the usual split into training and validation."""
+    kinds = SubsetRandomSampler | range | list | np.ndarray | torch.Tensor
+    return isinstance(sampler, kinds) and len(sampler) < len(dataset)
+
+
 class _Passes:
     """Follows a stock iterator, which persistent workers keep for several passes."""
 
     def __init__(self, loader: DataLoader[object]) -> None:
         batches: Any = loader.batch_sampler
-        self.refusal = guards.second_split(loader)
         self._dataset = loader.dataset
         self._sampler: Any = loader.sampler
         if batches is not None:  # any but torch's own may do anything with its sampler
             self._sampler = batches.sampler if type(batches) is BatchSampler else None
+        self.refusal = guards.second_split(loader)
+        if self.refusal is None and _names_some_rows(self._sampler, loader.dataset):
+            self.refusal = guards.wrong_choice(loader.dataset, "sampler of some indices")
         self._check = agreement.Check(None, "")
         self._steps = 0
         self._step = -1
@@ -88,14 +98,20 @@ class _Passes:
         before, self._step = self._step, iterator._num_yielded
         if self._step != before + 1:
             self._steps = len(iterator) if isinstance(self._sampler, Sized) else self._step
-            self._check = self.begin()
+            self._check = self._begin()
         if self._step == self._steps:
             usage.note_pass(self._dataset, self._indices())
             self._check.finish()
         else:
             self._check.poll()
 
-    def begin(self) -> agreement.Check:
+    def ending(self, iterator: _BaseDataLoaderIter) -> None:
+        if iterator._num_yielded:
+            self._check.finish()
+        else:  # other ranks may have a row or a batch more
+            self._begin()
+
+    def _begin(self) -> agreement.Check:
         if guards.is_fold_sampler(self._sampler):
             world, facts, epoch = self._sampler._pass_facts()
             last = self._sampler._cursor.last  # which workers may have read to its end

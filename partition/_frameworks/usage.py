@@ -25,7 +25,7 @@ class _Use(NamedTuple):
 
 
 _USES: dict[int, _Use] = {}  # by the dataset's id, the latest last
-_COLUMNS: dict[int, weakref.ref[Fold]] = {}  # by the array's id
+_COLUMNS: dict[int, NDArray[np.int64]] = {}  # the first rows of what column() returned, by its id
 
 
 def note_dataset(dataset: _Dataset) -> None:
@@ -56,17 +56,17 @@ def is_known(dataset: _Dataset) -> bool:
 
 
 def note_column(values: NDArray[np.generic], fold: Fold) -> None:
-    _COLUMNS[id(values)] = weakref.ref(fold)
+    _COLUMNS[id(values)] = fold.indices[:FIRST].copy()
     weakref.finalize(values, _COLUMNS.pop, id(values), None)
 
 
-def is_column(values: object, fold: Fold) -> bool:
-    """Whether `column()` returned these very values, in this fold's order."""
-    return id(values) in _COLUMNS and _COLUMNS[id(values)]() == fold
-
-
-def other_order(fold: Fold) -> str | None:
-    """Return why values for this fold may well be in another order than its own."""
+def other_order(fold: Fold, arrays: list[object]) -> str | None:
+    """Return why these values for a fold may well be in another order than its own."""
+    columns = [_COLUMNS[id(each)] for each in arrays if id(each) in _COLUMNS]
+    if not all(np.array_equal(first, fold.indices[:FIRST]) for first in columns):
+        return "column() returned them for another fold, such as the one before an exchange"
+    if len(columns) == len(arrays):
+        return None
     if _other_order(fold) is None:
         return None
     gc.collect()

@@ -49,8 +49,7 @@ def gather(values: Values, fold: Fold | DataLoader[Values], *, by_position: bool
     if not isinstance(fold, Fold):
         return _gather_pass(values, fold)
     with _over_fold("gather()", fold) as ranks:
-        is_sure = by_position or all(usage.is_column(leaf, fold) for leaf in _leaves(values))
-        if not is_sure and (doubt := usage.other_order(fold)):
+        if not by_position and (doubt := usage.other_order(fold, tree_leaves(values, _is_leaf))):
             raise ValueError(
                 f"gather() would put the values in the order of the fold on its rows, but {doubt}. "
                 "For a loader's outputs, call gather(values, loader). If the values are in the "
@@ -111,10 +110,6 @@ def _is_leaf(values: Values) -> bool:
 def _is_sequence(values: Values) -> bool:
     is_sized = hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
     return is_sized and not isinstance(values, str | bytes)
-
-
-def _leaves(values: Values) -> list[Values]:
-    return tree_leaves(values, _is_leaf)
 
 
 def _checked(purpose: str, count: int, whose: str, values: Values) -> Values:

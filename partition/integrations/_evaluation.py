@@ -65,9 +65,11 @@ class Evaluation(GatheredLoader):
         super().__init__(loader, accelerator, accelerator.process_index == first)
 
     def _steps(self) -> Iterator[tuple[Values, bool]]:
+        check = agreement.begin_over(self._spec)
+        check.poll()
         for self._step, batch in enumerate(self.base_dataloader):  # noqa: B020
             if is_last := self._step == len(self) - 1:
-                agreement.begin_over(self._spec).finish()
+                check.finish()
             yield batch, is_last
 
     def _batch(self) -> tuple[range, range]:

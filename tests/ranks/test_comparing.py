@@ -66,9 +66,9 @@ def predicted_from_other_orders(rank):
     list(loader(listed(rank), shuffle=False))
 
 
-def validated_alone(rank, kind=FoldLoader, **options):
+def validated_alone(rank, kind=FoldLoader, size=2, **options):
     held_out = PreloadedDataset(range(100, 112), **options)
-    train(loader(), after=on_rank_0(rank, lambda: kind(held_out, 2)))
+    train(loader(), after=on_rank_0(rank, lambda: kind(held_out, size)))
 
 
 def validated_alone_without_collectives(rank):
@@ -113,6 +113,8 @@ MISTAKES = {
     "epochs, stock loader": ("about the epoch", lambda r: other_epochs(r, True)),
     "one pass more": ("about the epoch", one_pass_more),
     "alone": ("Rank 0 made a whole pass alone", validated_alone),
+    "alone, one batch": ("pass alone", lambda r: validated_alone(r, size=99)),
+    "alone, one stock batch": ("pass alone", lambda r: validated_alone(r, DataLoader, 99)),
     "alone, whole": ("pass alone", lambda r: validated_alone(r, shared=True)),
     "alone, stock loader": ("pass alone", lambda r: validated_alone(r, DataLoader)),
     "alone, no collective": ("pass alone", validated_alone_without_collectives),
@@ -124,7 +126,13 @@ def peeks(rank):
     stock = DataLoader(Lists(range(12)), 2, num_workers=1)
 
     def peek():
-        for each in (training, held_out, stock) * (rank == 0):
+        for each in (
+            training,
+            held_out,
+            stock,
+            loader(range(5), 9),
+            DataLoader(Lists(range(4)), 9),
+        ) * (rank == 0):
             next(iter(each))
         list(islice(held_out, 5 * (rank == 1)))
 

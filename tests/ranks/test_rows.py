@@ -13,6 +13,7 @@ from torch.utils.data import (
     DistributedSampler,
     RandomSampler,
     Subset,
+    SubsetRandomSampler,
     random_split,
 )
 
@@ -74,6 +75,11 @@ def subsets(rank, world):
             assert split(data) == split(list(data))
         else:
             assert "rows=...), or make the datasets whole, with shared=" in failure(split, data)
+    for some in (SubsetRandomSampler([0, 1, 2]), range(3), np.arange(3)):
+        loader = DataLoader(folds[0], sampler=some)
+        assert sorted(ids(loader)) == [0, 1, 2] if world == 1 else "rows=" in failure(ids, loader)
+    every = SubsetRandomSampler(range(len(folds[0])))
+    assert sorted(ids(DataLoader(folds[0], sampler=every))) == sorted(folds[0])
     for data in (Lists(ROWS), PreloadedDataset(ROWS, fold=partition(ROWS))):
         assert "rows=" in failure(split, data)
 
@@ -153,6 +159,11 @@ def gathered_by_fold(rank, world):
     for shuffle in (False, True):
         refusal = failure(gather, outputs(DataLoader(data, shuffle=shuffle)), data.fold)
         assert (refusal is not None) == shuffle
+    before = data.column("id")
+    moving = FoldLoader(data, 4, True, exchange=1.0, pad=0)
+    moving.set_epoch(1)
+    list(moving)
+    assert "before an exchange" in failure(gather, before, data.fold)
     own = Lists(ROWS)  # whose first shuffled epoch is in the order of its fold
     assert gather(ids(FoldLoader(own, 4, shuffle=True)), own.fold) == ROWS
     part = Subset(whole, [20, 7, 12, 3, 9, 1, 15])
