@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -140,7 +139,7 @@ def list_offsets(array: pa.Array) -> NDArray[np.int64]:
     return offsets
 
 
-def objects(values: Sequence[Any]) -> NDArray[np.object_]:
+def objects(values: Sequence[object]) -> NDArray[np.object_]:
     """Return a 1-d array of these objects, even if they are arrays of one shape."""
     return np.fromiter(values, object, len(values))
 

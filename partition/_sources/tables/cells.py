@@ -7,7 +7,6 @@ object the keys of all others, in one order, and each key one type.
 import json
 from datetime import datetime, time, timedelta
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -29,7 +28,7 @@ _PYTHON_NUMBERS = (pa.int64(), pa.float64(), pa.bool_())
 _DTYPES = {BOOL: np.bool_, INT: np.int64, LONG: np.int64, FLOAT: np.float64}
 
 
-def cells(array: pa.Array) -> list[Any]:
+def cells(array: pa.Array) -> list[object]:
     """Return a scanned column's values. A cell's type never depends on which rows are read.
 
     >>> cells(pa.array([1.5, None])), cells(pa.array([[1, 2], None]))
@@ -63,11 +62,11 @@ def cells(array: pa.Array) -> list[Any]:
         return [_moment(array.slice(row, 1)) for row in range(len(array))]
 
 
-def _numpy(array: pa.Array) -> NDArray[Any]:
+def _numpy(array: pa.Array) -> NDArray[np.generic]:
     return np.asarray(array.to_numpy(zero_copy_only=False))
 
 
-def _lists(array: pa.Array) -> list[Any]:
+def _lists(array: pa.Array) -> list[object]:
     dense = _dense(array)
     if dense is not None:
         return [row.copy() for row in dense]
@@ -88,7 +87,7 @@ def _is_numeric(kind: pa.DataType) -> bool:
     return _is_numeric(kind.value_type) if types.is_fixed_size_list(kind) else is_plain(kind)
 
 
-def _dense(array: pa.Array) -> NDArray[Any] | None:
+def _dense(array: pa.Array) -> NDArray[np.generic] | None:
     """Return the column as one numeric array, where it is one."""
     shape = [len(array)]
     while types.is_fixed_size_list(array.type) and not array.null_count:
@@ -99,7 +98,7 @@ def _dense(array: pa.Array) -> NDArray[Any] | None:
     return _numpy(array).reshape(shape)
 
 
-def _moment(single: pa.Array) -> Any:
+def _moment(single: pa.Array) -> object:
     try:
         return single[0].as_py()
     except (OverflowError, ValueError):
@@ -123,7 +122,7 @@ def is_json(kind: pa.DataType) -> bool:
     return bool(pa.types.is_struct(kind) and kind.num_fields == 1 and kind[0].metadata)
 
 
-def encoded(values: list[Any], kind: pa.DataType) -> pa.Array:
+def encoded(values: list[object], kind: pa.DataType) -> pa.Array:
     """Return parsed JSON values as a column of a `json_type`."""
     encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
     missing = pa.array([value is None for value in values], pa.bool_())
@@ -131,7 +130,7 @@ def encoded(values: list[Any], kind: pa.DataType) -> pa.Array:
     return pa.StructArray.from_arrays([texts], fields=list(kind), mask=missing)
 
 
-def decoded(array: pa.Array) -> list[Any]:
+def decoded(array: pa.Array) -> list[object]:
     """Return the values of such a column, with each list as an array.
 
     >>> decoded(encoded([{"a": [1]}, {"b": 2.5}], json_type({"a": ["int"], "b": "float"})))
@@ -141,7 +140,7 @@ def decoded(array: pa.Array) -> list[Any]:
     return [_with_arrays(json.loads(text), form) for text in array.field(0).to_pylist()]
 
 
-def _with_arrays(value: Any, form: Form) -> Any:
+def _with_arrays(value: object, form: Form) -> object:
     if type(value) is dict:
         forms = form if isinstance(form, dict) else {}
         for key, held in value.items():

@@ -13,9 +13,9 @@ from partition._sources.tables.arrow_types import unify
 from partition._sources.tables.keywords import AskedType, Layout
 
 Indices = NDArray[np.int64]
-RawRows = Generator[list[Any], None, None]
+RawRows = Generator[list[object], None, None]
 RecordBatches = Generator[pa.RecordBatch, None, None]
-_Rows = TypeVar("_Rows", pa.RecordBatch, NDArray[Any])
+_Rows = TypeVar("_Rows", pa.RecordBatch, NDArray[np.generic])
 
 
 class FileReader(ABC):
@@ -82,7 +82,7 @@ class FileReader(ABC):
         return {"format": self.format}
 
 
-def as_record(row: Any) -> dict[str, Any]:
+def as_record(row: object) -> dict[str, object]:
     """Return a raw row by column. A JSON row that is no object is the column `value`."""
     return row if isinstance(row, dict) else {"value": row}
 

@@ -83,7 +83,7 @@ def _frame(
     return pd.DataFrame(found, index=index, copy=False)
 
 
-def _raw_frame(found: list[Any], rows: Indices, names: Sequence[str]) -> pd.DataFrame:
+def _raw_frame(found: list[object], rows: Indices, names: Sequence[str]) -> pd.DataFrame:
     """Return raw rows as columns of objects, with None where a row lacks a key."""
     records = list(map(as_record, found))
     values = np.empty((len(rows), len(names)), object)

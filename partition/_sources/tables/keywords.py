@@ -106,7 +106,7 @@ def ambiguous(finding: str, readings: Mapping[str, Layout]) -> AmbiguousError:
     return error
 
 
-def _spelled(keyword: tuple[str, Any]) -> str:
+def _spelled(keyword: tuple[str, object]) -> str:
     name, value = keyword
     if name == "quoting":
         return f"quoting=csv.QUOTE_{'NONE' if value == csv.QUOTE_NONE else 'MINIMAL'}"
@@ -143,7 +143,7 @@ class AskedType(NamedTuple):
     pandas: Any = None
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> object:
         """What to pass as `dtype=` for this."""
         return self.arrow if self.pandas is None else self.pandas
 

@@ -315,8 +315,8 @@ class TableReader:
             return readers[number].scan_types(start, stop, unsettled(number))
 
         files = [reader.file for reader in readers]
-        for number, found in share(files, index, part, parts, all_gather).items():
-            readers[number].accept_indexes(found)
+        for number, indexes in share(files, index, part, parts, all_gather).items():
+            readers[number].accept_indexes(indexes)
         if not self.raw:
             for number, found in share(files, scan_types, part, parts, all_gather).items():
                 readers[number].accept_types(found, unsettled(number))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from partition._io import File, brief
 from partition._sources.tables import limits
@@ -19,7 +19,8 @@ from partition._sources.tables.file_reader import FileReader, Indices, RecordBat
 from partition._sources.tables.keywords import Layout
 from partition._sources.tables.names import match, numbered
 
-Picks = Generator[NDArray[Any], None, None]
+Picks = Generator[NDArray[np.generic], None, None]
+Values = NDArray[np.generic] | torch.Tensor
 _LONGEST_LIST = 16
 
 
@@ -47,7 +48,7 @@ class Arrays(FileReader):
             )
         self._length = max(lengths.values())
 
-    def _type(self, name: str, array: Any) -> pa.DataType:
+    def _type(self, name: str, array: object) -> pa.DataType:
         if isinstance(array, Mapping):
             raise ValueError(
                 f"{self.file.label}: {name!r} is a group, not an array of rows. To read what it "
@@ -70,7 +71,7 @@ class Arrays(FileReader):
     def _below(self, name: str) -> str:
         return f"{self.record_path.rstrip('/')}/{name}" if self.record_path else name
 
-    def _arrow(self, name: str, rows: Any) -> pa.Array:
+    def _arrow(self, name: str, rows: Values) -> pa.Array:
         return column_of(rows)
 
     def decisions(self) -> Layout:
@@ -107,7 +108,7 @@ class Streamed(Arrays):
                 yield pa.RecordBatch.from_arrays(columns, names=names)
 
 
-def outline(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+def outline(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[np.generic]:
     """Return an array that has this shape and type, and takes no memory."""
     return np.broadcast_to(np.empty((), dtype), shape)
 
@@ -196,7 +197,7 @@ class Pt(_Mapped):
         return dict(zip(numbered(len(held)), held, strict=True))
 
 
-def _descend(held: Any, path: str, label: str) -> Any:
+def _descend(held: object, path: str, label: str) -> object:
     """Return what lies under a key, or under several with slashes between them."""
     members: Any = enumerate(held) if isinstance(held, list | tuple) else ()
     members = {str(k): v for k, v in (held.items() if isinstance(held, dict) else members)}
@@ -219,7 +220,7 @@ def pickled(label: str) -> ValueError:
     )
 
 
-def column_of(rows: Any, item: pa.DataType | None = None) -> pa.Array:
+def column_of(rows: Values, item: pa.DataType | None = None) -> pa.Array:
     """Return an array's rows as an Arrow column, with a fixed-size list for each further axis.
 
     `item` is the type of the values, if they are objects.
@@ -239,7 +240,7 @@ def column_of(rows: Any, item: pa.DataType | None = None) -> pa.Array:
     return column
 
 
-def _numpy(rows: Any) -> NDArray[Any]:
+def _numpy(rows: Values) -> NDArray[np.generic]:
     if not isinstance(rows, torch.Tensor):
         return np.asarray(rows)
     if rows.is_floating_point() and rows.element_size() < 4 and rows.dtype != torch.float16:

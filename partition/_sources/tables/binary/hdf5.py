@@ -11,6 +11,7 @@ from partition._io import File
 from partition._sources.tables.binary.arrays import (
     Picks,
     Streamed,
+    Values,
     column_of,
     no_such_key,
     outline,
@@ -44,7 +45,7 @@ class Hdf5(Streamed):
             source = file.local_path() if is_copied else stack.enter_context(file.open())
             yield stack.enter_context(h5py.File(source, "r"))
 
-    def _outlines(self, opened: Any) -> dict[str, Any]:
+    def _outlines(self, opened: Any) -> dict[str, object]:
         h5py, node = _h5py(self.file), opened
         for key in filter(None, (self.record_path or "").split("/")):
             keys = list(node) if isinstance(node, h5py.Group) else []
@@ -62,7 +63,7 @@ class Hdf5(Streamed):
                 )
         group = node if isinstance(node, h5py.Group) else node.parent
         names = list(group) if group is node else [node.name.rpartition("/")[2]]
-        outlines: dict[str, Any] = {}
+        outlines: dict[str, object] = {}
         for name in names:
             is_link = isinstance(group.get(name, getlink=True), h5py.ExternalLink)
             held: Any = None if is_link else group[name]
@@ -94,7 +95,7 @@ class Hdf5(Streamed):
             "were missing that would go unseen. Pass those files, or leave it out with columns=."
         )
 
-    def _type(self, name: str, array: Any) -> pa.DataType:
+    def _type(self, name: str, array: object) -> pa.DataType:
         if name in self._outside:
             raise self._elsewhere(name)
         if getattr(array, "dtype", None) == np.dtype(object) and name not in self._ragged:
@@ -103,7 +104,7 @@ class Hdf5(Streamed):
             )
         return super()._type(name, array)
 
-    def _arrow(self, name: str, rows: Any) -> pa.Array:
+    def _arrow(self, name: str, rows: Values) -> pa.Array:
         item = pa.large_string() if name in self.fixed_text else self._ragged.get(name)
         with self.file.read_as("HDF5", (pa.ArrowInvalid,)):
             return column_of(rows, item)

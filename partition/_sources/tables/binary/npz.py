@@ -5,9 +5,10 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from tokenize import TokenError
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple, cast
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from partition._io import File
@@ -30,13 +31,13 @@ class _Array(NamedTuple):
     member: zipfile.ZipInfo
     start: int  # of its values, in the member
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     is_fortran: bool
     field: str | None = None
 
-    def outline(self) -> NDArray[Any]:
+    def outline(self) -> NDArray[np.generic]:
         whole = outline(self.shape, self.dtype)
-        return whole if self.field is None else whole[self.field]
+        return whole if self.field is None else cast(NDArray[np.void], whole)[self.field]
 
 
 class Npz(Streamed):
@@ -70,16 +71,16 @@ class Npz(Streamed):
             raise self.file.damaged(".npz", f"{member.filename} is shorter than its shape {shape}")
         return _Array(member, start, shape, dtype, is_fortran and len(shape) > 1)
 
-    def _type(self, name: str, array: Any) -> Any:
+    def _type(self, name: str, array: object) -> pa.DataType:
         if self._arrays[name].dtype.hasobject:
             raise pickled(f"{self.file.label}: {name!r}")
         return super()._type(name, array)
 
-    def _open(self) -> AbstractContextManager[Any]:
+    def _open(self) -> AbstractContextManager[zipfile.ZipFile]:
         return open_zip(self.file)
 
     @contextmanager
-    def _values(self, archive: Any, array: _Array, checks: bool) -> Iterator["_Values"]:
+    def _values(self, archive: zipfile.ZipFile, array: _Array, checks: bool) -> Iterator["_Values"]:
         if array.member.compress_type == zipfile.ZIP_STORED and not checks:
             with self.file.open() as stream:
                 member = array.member
@@ -89,7 +90,7 @@ class Npz(Streamed):
             with archive.open(array.member.filename) as stream:
                 yield _Values(stream, array.start, array.dtype, can_jump=False)
 
-    def _pick(self, opened: Any, name: str, rows: Indices, room: int) -> Picks:
+    def _pick(self, opened: zipfile.ZipFile, name: str, rows: Indices, room: int) -> Picks:
         array = self._arrays[name]
         checks = name not in self._checked and len(rows) * _GLANCE >= self._length
         with self._values(opened, array, checks) as values:
@@ -99,16 +100,18 @@ class Npz(Streamed):
                 if checks and not left:
                     values.finish()
                     self._checked.add(name)
-                yield part if array.field is None else part[array.field]
+                yield part if array.field is None else cast(NDArray[np.void], part)[array.field]
 
 
 class _Values:
     """An array's values in the order of the file, read forwards."""
 
-    def __init__(self, stream: IO[bytes], start: int, dtype: Any, can_jump: bool) -> None:
+    def __init__(
+        self, stream: IO[bytes], start: int, dtype: np.dtype[np.generic], can_jump: bool
+    ) -> None:
         self._stream, self._start, self._dtype, self._can_jump = stream, start, dtype, can_jump
 
-    def read(self, first: int, count: int) -> NDArray[Any]:
+    def read(self, first: int, count: int) -> NDArray[np.generic]:
         offset, stream = self._start + first * self._dtype.itemsize, self._stream
         if self._can_jump:
             stream.seek(offset)

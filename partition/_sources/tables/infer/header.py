@@ -34,7 +34,7 @@ _NAME_TRAITS: tuple[Callable[[str], object], ...] = (
     lambda text: text[-1:].isalnum(),
     lambda text: "_" in text,
     str.isascii,
-    str.istitle,
+    lambda text: text[:1].isupper(),
 )
 
 

@@ -25,7 +25,7 @@ _TYPES |= dict.fromkeys((INT, LONG), pa.int64()) | dict.fromkeys((FLOAT, ROUNDED
 _MOST_FIELDS = 256
 
 
-def by_key(records: list[dict[str, Any]]) -> dict[str, list[Any]]:
+def by_key(records: list[dict[str, object]]) -> dict[str, list[object]]:
     """Return the values under each key, in the order that the keys first appear."""
     if len(set(map(len, records))) == 1:  # then all have the first one's keys, or one lacks some
         with suppress(KeyError):
@@ -107,7 +107,7 @@ def arrow_type(form: Form) -> pa.DataType:
     return _TYPES.get(form, TEXT)
 
 
-def column(values: list[Any], form: Form) -> pa.Array:
+def column(values: list[object], form: Form) -> pa.Array:
     """Return the values as `arrow_type(form)`."""
     try:
         return pa.array(values, arrow_type(form))
@@ -115,7 +115,7 @@ def column(values: list[Any], form: Form) -> pa.Array:
         return pa.array([_fitted(value, form) for value in values], arrow_type(form))
 
 
-def _fitted(value: Any, form: Form) -> Any:
+def _fitted(value: Any, form: Form) -> object:
     if value is None:
         return None
     if isinstance(form, list):

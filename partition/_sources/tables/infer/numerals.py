@@ -6,7 +6,6 @@ number if its marker arrives at the separator.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,7 +65,7 @@ def _bits_at(places: Indices, words: int) -> Bits:
     return np.packbits(flags, bitorder="little").view(_WORD)
 
 
-def _stream(view: Bytes, test: Callable[[Bytes], Any]) -> Bits:
+def _stream(view: Bytes, test: Callable[[Bytes], NDArray[np.bool_]]) -> Bits:
     """Return the stream of the bytes that pass a test."""
     pieces = (view[start : start + _PIECE] for start in range(0, len(view), _PIECE))
     parts = [np.packbits(test(piece), bitorder="little") for piece in pieces]
@@ -77,8 +76,8 @@ def _stream(view: Bytes, test: Callable[[Bytes], Any]) -> Bits:
 def _on(view: Bytes, markers: Bits, letter: str) -> Bits:
     """Return the markers that stand on a letter, of either case. Few need no look at all bytes."""
 
-    def test(piece: Bytes) -> Any:
-        return (piece | np.uint8(32) if letter.isalpha() else piece) == ord(letter)
+    def test(piece: Bytes) -> NDArray[np.bool_]:
+        return np.asarray((piece | np.uint8(32) if letter.isalpha() else piece) == ord(letter))
 
     is_held = markers != 0
     if np.count_nonzero(is_held) > len(markers) // 4:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import chain, islice, takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,7 @@ from partition._sources.tables.text.stream import ForwardReader, Text
 from partition._sources.tables.text.syntax import Syntax
 
 AllGather = Callable[[Any], list[Any]]
+_Result = TypeVar("_Result")
 _MOST_JOINED = 2.2  # blocks, each of which is a little longer or shorter than its limit
 
 
@@ -126,7 +127,7 @@ class ChunkReader(FileReader):
             found = self.scan_types(0, self.file.size, names)
         self.accept_types([found], names)
 
-    def scan_types(self, start: int, stop: int, names: Sequence[str]) -> Any:
+    def scan_types(self, start: int, stop: int, names: Sequence[str]) -> object:
         """Gather evidence of types from a range of the file's bytes."""
 
     def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
@@ -220,11 +221,11 @@ class Lines(ChunkReader):
 
 def share(
     files: Sequence[File],
-    work: Callable[[int, int, int], Any],
+    work: Callable[[int, int, int], _Result],
     part: int,
     parts: int,
     all_gather: AllGather,
-) -> dict[int, list[Any]]:
+) -> dict[int, list[_Result]]:
     """Run `work(file, start, stop)` on this part of the files' bytes, laid end to end.
 
     Calls `all_gather` exactly once, and returns the results of all parts by file, in order.

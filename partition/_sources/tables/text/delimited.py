@@ -4,7 +4,6 @@ import csv
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -155,7 +154,7 @@ class Delimited(ChunkReader):
             found.add(rest, columns, partial(_line, chunk, spans))
         return found.cell_counts()
 
-    def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
+    def accept_types(self, found: list[list[CellCounts]], names: Sequence[str]) -> None:
         for name, *parts in zip(names, *found, strict=True):
             self.cells[name] = sum(parts, CellCounts())
 

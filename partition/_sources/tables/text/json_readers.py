@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import reduce
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -49,10 +49,12 @@ class JsonRows(ChunkReader):
     def _spans(self, data: bytes) -> tuple[Indices, Indices]:
         """Return where each row of a chunk starts and stops."""
 
-    def _row_parser(self) -> Callable[[bytes], Any]:
+    def _row_parser(self) -> Callable[[bytes], object]:
         return _loads
 
-    def _parse(self, chunk: TextChunk, data: bytes, rows: Indices | slice) -> Iterator[list[Any]]:
+    def _parse(
+        self, chunk: TextChunk, data: bytes, rows: Indices | slice
+    ) -> Iterator[list[object]]:
         """Yield these rows of a chunk, a few thousand at a time."""
         starts, stops = (edges[rows] for edges in self._spans(data))
         for at in range(0, len(starts), _MOST_ROWS):
@@ -61,7 +63,7 @@ class JsonRows(ChunkReader):
 
     def _parse_spans(
         self, chunk: TextChunk, data: bytes, spans: Iterable[tuple[int, int]]
-    ) -> list[Any]:
+    ) -> list[object]:
         def where(start: int, within: int = 1) -> str:
             line = chunk.lines + data.count(b"\n", 0, start) + within
             return f"{self.file.label}, line {line}"
@@ -115,7 +117,7 @@ class JsonRows(ChunkReader):
                 limits.check_width(len(columns), self.file.label)
         return columns
 
-    def accept_types(self, found: list[Any], names: Sequence[str]) -> None:
+    def accept_types(self, found: list[dict[str, _Column]], names: Sequence[str]) -> None:
         self.columns = {}
         for part in found:
             for name, more in part.items():
@@ -158,7 +160,7 @@ class JsonRows(ChunkReader):
                     del found[:step]
                     yield batch
 
-    def _batch(self, records: list[dict[str, Any]], schema: pa.Schema) -> pa.RecordBatch:
+    def _batch(self, records: list[dict[str, object]], schema: pa.Schema) -> pa.RecordBatch:
         columns = []
         for name, kind in zip(schema.names, schema.types, strict=True):
             values, form = [record.get(name) for record in records], (self.columns or {})[name].form
@@ -171,7 +173,7 @@ class JsonRows(ChunkReader):
         return pa.RecordBatch.from_arrays(columns, names=schema.names)
 
 
-def _loads(data: bytes) -> Any:
+def _loads(data: bytes) -> object:
     """Return what `json.loads` does, without its two searches for spaces where there are none."""
     text = data.decode()
     if text[:1] != "{" or text[-1] != "}":
@@ -180,8 +182,8 @@ def _loads(data: bytes) -> Any:
     return value if end == len(text) else _DECODER.decode(text)
 
 
-def _keyed_row(member: bytes) -> dict[str, Any]:
-    value = _loads(b"{" + member + b"}")
+def _keyed_row(member: bytes) -> dict[str, object]:
+    value = as_record(_loads(b"{" + member + b"}"))
     if not value:
         raise ValueError("a comma with no member after it")
     ((key, held),) = value.items()
@@ -191,9 +193,9 @@ def _keyed_row(member: bytes) -> dict[str, Any]:
     return {"key": key, **fields}
 
 
-def _drained(parts: Iterable[list[Any]]) -> list[Any]:
+def _drained(parts: Iterable[list[object]]) -> list[object]:
     """Move the rows into one list, so that their parser does not keep a long one alive."""
-    rows: list[Any] = []
+    rows: list[object] = []
     for part in parts:
         rows += part
         part.clear()
@@ -232,7 +234,7 @@ class JsonDocument(JsonRows):
         commas = commas_in(data, self.file.label)
         return np.append(0, commas + 1), np.append(commas, len(data))
 
-    def _row_parser(self) -> Callable[[bytes], Any]:
+    def _row_parser(self) -> Callable[[bytes], object]:
         return _keyed_row if self._is_keyed else _loads
 
     def decisions(self) -> Layout:
