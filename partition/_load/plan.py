@@ -20,12 +20,12 @@ def stretch(count: int, part: int, parts: int) -> Index:
     return np.arange(count * part // parts, count * (part + 1) // parts)
 
 
-def slots_of(fold: Fold, length: int) -> Index | None:
-    """Return where a store in the source's order has the fold's positions, unless that is there.
+def slots_of(fold: Fold, count: int, length: int) -> Index | None:
+    """Return where a store of `length` has the fold's positions, unless each is in its place.
 
-    `length` is the store's. Padding, or the row that `drop_last` cut, stays last.
+    The first `count` lie in the source's order. Padding, or the row that `drop_last` cut, is last.
     """
-    rows = fold.indices[: spec_of(fold).real]
+    rows = fold.indices[:count]
     if (rows[1:] >= rows[:-1]).all():
         return None
     slots: Index = np.arange(length, dtype=index_type(length))
@@ -46,7 +46,7 @@ class FoldPlan:
         self._spec = spec = spec_of(fold)
         self._keeps_cut = keeps_cut and spec.sharding.drop_last
         self.length = spec.sharding.real(fold.rank) if self._keeps_cut else len(fold.indices)
-        self.fold_slots = slots_of(fold, self.length)
+        self.fold_slots = slots_of(fold, spec.real, self.length)
         self.rows: Index = fold.indices
         if self.fold_slots is not None:
             self.rows = np.empty_like(fold.indices, index_type(fold.total))

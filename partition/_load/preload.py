@@ -240,12 +240,14 @@ class _Preload:
         fold = self._final_fold(self.arguments.fold_of(note["total"]), note)
         if self.arguments.shared:
             return fold, store, note
-        if note["fold"] == _fold_name(fold):
-            return fold, store.with_slots(slots_of(fold, len(store))), note
+        if not isinstance(note["fold"], str):
+            name, count = note["fold"]
+            held = store.with_slots(slots_of(fold, count, len(store)))
+            return (fold, held, note) if name == digest(fold.indices) else None
         from partition._legacy.datasets import in_sampler_order
 
-        held = in_sampler_order(store, fold, note["fold"])
-        return None if held is None else (fold, held, note)
+        released = in_sampler_order(store, fold, note["fold"])
+        return None if released is None else (fold, released, note)
 
     def _agree_on(self, fold: Fold) -> None:
         self.ranks.require_equal({**spec_of(fold).sharding.identity, "epoch": fold.epoch})
@@ -273,7 +275,8 @@ class _Preload:
         if arguments.load is None and isinstance(self.source, TableSource):
             note["lists"] = self.source.list_fields()
         if cache is not None:
-            note["fold"] = None if arguments.shared else _fold_name(fold)
+            # Two folds may have the same rows, of which only one ends in padding.
+            note["fold"] = None if arguments.shared else (digest(fold.indices), spec_of(fold).real)
         return fold, self._fill(pipeline, fold, unrouted, cache, note), note
 
     def _fold_of_source(self, pipeline: Pipeline) -> Fold:
@@ -373,7 +376,3 @@ class _Preload:
         if len(store) < spec_of(fold).sharding.real(fold.rank):
             placement.pipeline = replace(pipeline, ranks=alone(), progress=False, recording=None)
         return placement
-
-
-def _fold_name(fold: Fold) -> str:
-    return f"{digest(fold.indices)} in the source's order"

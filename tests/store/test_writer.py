@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
@@ -207,6 +208,15 @@ def test_a_cached_fold_keeps_its_order(tmp_path, kind, rows, linux):
         dataset = PreloadedDataset(range(COUNT), KINDS[kind], fold=fold, cache=tmp_path)
         assert_same(list(dataset), list(map(KINDS[kind], fold)))
     assert len(os.listdir(tmp_path)) == 1
+
+
+def test_folds_of_the_same_rows_share_an_entry_though_one_ends_in_padding(tmp_path):
+    padded = partition(3, rank=1, world_size=2, shuffle=False)
+    for folds in permutations([padded, partition(3, rows=[1, 0], shuffle=False)]):
+        cache = tmp_path / str(folds[0].world_size)
+        for fold in folds:
+            assert list(PreloadedDataset(range(3), fold=fold, cache=cache)) == [1, 0]
+        assert len(os.listdir(cache)) == 1
 
 
 def test_an_array_of_a_shuffled_fold_is_in_its_order_and_is_held_once(linux):
