@@ -141,10 +141,8 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
 
     @property
     def _is_sorted(self) -> bool:
-        """Whether the dataset shows in the source's order a fold that is dealt shuffled."""
-        spec = spec_of(self.rows.fold)
-        is_own_whole = self.rows.is_whole and self.rows.is_default and not self.by_row
-        return spec.ascending or (is_own_whole and not spec.sharding.shuffle)
+        """Whether the dataset made its own fold, so that only `shuffle=True` may shuffle it."""
+        return self.rows.is_default and not self.by_row
 
     @property
     def _dealing(self) -> Sharding:
@@ -276,7 +274,9 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
         history = self._history_at(epoch) if self.exchange else spec.history
         state = LoaderState(epoch, history, seed=seed)
         if not self.shuffle:
-            return replace(state, ascending=self._is_sorted and not self.exchange)
+            is_sorted = self._is_sorted and not self.exchange
+            history = sharding.start(0) if is_sorted and self.rows.is_whole else history
+            return replace(state, history=history, ascending=is_sorted)
         # A fold's own order serves for the one epoch and seed that it was shuffled for.
         is_dealt = epoch == history[-1].epoch and sharding.seed == spec.sharding.seed
         is_dealt = is_dealt or self.exchange > 0
@@ -310,9 +310,18 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
             self.has_repeated_end = True
             nothing = Order(np.empty(0, np.int64), 0)
             return SchedulePass(self.resume, nothing, batching, self.rows.fold)
+        is_unasked = self.epoch != self._next_epoch
         self.epoch = self._next_epoch
         self.current = self.last = self.reached = None
-        self._settle()
+        try:
+            self._settle()
+        except RuntimeError as error:
+            if not is_unasked:
+                raise
+            raise RuntimeError(
+                "Without set_epoch, a new pass begins with an exchange, in which every rank must "
+                f"take part. To look at a batch on one rank, call set_epoch on all first. {error}"
+            ) from error
         start = self._start()
         self.resume = None
         if not (

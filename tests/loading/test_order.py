@@ -1,7 +1,7 @@
 """Only a loader shuffles, and it does so in every pass."""
 
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Distribute
 from partition import CachedDataset, FoldLoader, FoldSampler, PreloadedDataset, partition
 from support.data import Own, ids, sampler_rows
 from support.loaders import assert_resumes
-from support.ranks import on_machines, on_ranks
+from support.ranks import failure, on_machines, on_ranks
 
 COUNT = 41
 
@@ -29,6 +29,14 @@ def orders(rank, world):
         loader = FoldLoader(dataset, 4, shuffle=True, exchange=exchange)
         for epoch in range(3):  # with no set_epoch
             assert ids(loader) == sampler_rows(COUNT, rank, world, epoch)
+    for options, fraction in product(({}, {"shared": True}), (1.0, 0.5)):
+        dataset = PreloadedDataset(range(COUNT), **options)
+        dataset.exchange(2, fraction)
+        rows = list(dataset.fold)
+        expected = sorted(rows[:real]) + rows[real:]
+        if options:
+            expected = sampler_rows(COUNT, rank, world, shuffle=False)
+        assert ids(FoldLoader(dataset, 4)) == expected
     found = {}
     for exchange in (0, 1.0):
         unshuffled = PreloadedDataset(range(COUNT), fold=partition(COUNT, shuffle=False))
@@ -111,6 +119,16 @@ def test_only_a_finished_pass_begins_the_next_epoch_and_only_without_set_epoch(k
     iter(untold)
     assert ids(islice(untold, len(untold))) == epochs[0]
     assert [ids(untold), ids(untold)] == epochs[1:]
+
+
+def peek_alone(rank):
+    loader = FoldLoader(PreloadedDataset(range(COUNT)), 4, True, exchange=1.0)
+    ids(loader)
+    return failure(next, iter(loader)) if rank == 0 else None
+
+
+def test_a_lone_look_into_an_epoch_that_exchanges_names_set_epoch():
+    assert "call set_epoch on all" in on_ranks(2, peek_alone, group_timeout=3)[0]
 
 
 def test_epochs_go_on_from_a_loaded_state():
