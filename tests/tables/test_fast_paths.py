@@ -11,12 +11,20 @@ from partition import Table
 from partition._sources.tables import limits
 from partition._sources.tables.infer import json_types
 from partition._sources.tables.text import chunk_reader, delimited, json_readers
+from support.tables import content
 
 INTEGERS = st.integers(0, 127).map(str)
 FLOATS = st.floats(-1e30, 1e30).map(repr) | st.integers(0, 10**25).map("{0}.{0}".format)
 ODD = st.text("019.-+eEx ", max_size=5) | st.sampled_from(
     ["inf", "Nan", "nan(1)", "1e999", "1e39", "0x1F", "9" * 19, "-0", "\ufeff1", "true", "?", "-99"]
 )
+
+
+@settings(max_examples=60)
+@given(st.lists(st.integers(0, 400), max_size=12), st.sampled_from(["\n", "\r", "\r\n"]))
+def test_line_ends_are_found_whether_rare_or_common(write, lengths, end):
+    lines = ["y", *("x" * length for length in lengths), "z"]
+    assert content(write(end.join(lines)), format="lines") == {"text": lines}
 
 
 @settings(max_examples=40)

@@ -124,6 +124,8 @@ def classify(
 
 def has_decimal_commas(column: Sequence[str]) -> bool:
     """Whether these cells are numbers, of which some can only have a decimal comma."""
+    if "," not in "".join(column):
+        return False
     cells = [text.strip().lstrip("+-") for text in column if text.strip() not in MISSING]
     number = rf"\d+|{_COMMA}|{_GROUP}([.{_SPACES}]\d{{3}})+(,\d+)?"
     return all(re.fullmatch(number, text) for text in cells) and any(

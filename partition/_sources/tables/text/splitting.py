@@ -57,9 +57,9 @@ class RowSpans:
         syntax = self.syntax
         self.data, self._view = data, np.frombuffer(data, np.uint8, size)
         self._has_cr = data.find(_CR, 0, size) >= 0
-        self.breaks = np.flatnonzero(self._view == _LF)
+        self.breaks = _find_rare(self._view, _LF)
         if self._has_cr and syntax.cr_ends_line:
-            returns = np.flatnonzero(self._view == _CR)
+            returns = _find_rare(self._view, _CR)
             alone = returns[self._view.take(returns + 1, mode="clip") != _LF]
             if len(alone):
                 self.breaks = np.union1d(self.breaks, alone)
@@ -214,6 +214,25 @@ def _copied(view: Bytes, starts: Indices, stops: Indices) -> pa.Array:
     edges = np.column_stack([starts, stops]).ravel()
     buffers = [None, pa.py_buffer(edges), pa.py_buffer(view)]
     return pa.Array.from_buffers(BYTES, len(edges) - 1, buffers).take(np.arange(0, len(edges), 2))
+
+
+def _find_rare(view: Bytes, byte: int) -> Indices:
+    r"""Return where a byte is. Where it is rare, this passes over eight places at a time.
+
+    >>> _find_rare(np.frombuffer(b"a" * 99 + b"\n\n", np.uint8), ord("\n")).tolist()
+    [99, 100]
+    """
+    if len(view) > _PIECE:
+        starts = range(0, len(view), _PIECE)
+        return np.concatenate([_find_rare(view[at : at + _PIECE], byte) + at for at in starts])
+    words = np.empty(len(view) // 8 + 1, np.uint64)
+    words[-1] = 0
+    np.equal(view, byte, out=words.view(bool)[: len(view)])
+    held = np.flatnonzero(words != 0)
+    if len(held) > len(words) // 8:
+        return np.flatnonzero(words.view(bool))
+    within = np.flatnonzero(words[held].view(bool))
+    return np.asarray(held[within >> 3] * 8 + (within & 7))
 
 
 def _whole_lines(data: bytes, syntax: Syntax) -> int:
