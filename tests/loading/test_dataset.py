@@ -230,7 +230,8 @@ def test_one_bar_a_machine_and_none_off_a_terminal(capsys, monkeypatch):
     assert capsys.readouterr().err == ""
     PreloadedDataset(range(5), ragged, progress=True)
     assert "5/5" in capsys.readouterr().err
-    monkeypatch.setenv("LOCAL_RANK", "1")
+    for name, value in {"RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}.items():
+        monkeypatch.setenv(name, str(value))
     PreloadedDataset(range(5), ragged, progress=True)
     assert capsys.readouterr().err == ""
 

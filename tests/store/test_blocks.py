@@ -304,7 +304,7 @@ def test_json_records_keep_their_keys_and_can_be_batched(write):
     fold = partition(2, shuffle=False)
     for raw in (False, True):
         seen = []
-        PreloadedDataset(Table(path, raw=raw), seen.append, fold=fold)
+        PreloadedDataset(Table(path, raw=raw), seen.append, fold=fold, freeze=True)
         assert repr(list(seen[0]["m"])) == "[{'x': 3}, {'y': 2.5}]"
         assert (isinstance(seen[1]["ids"], np.ndarray), "m" in seen[1]) == (not raw, not raw)
         (batch,) = FoldLoader(
