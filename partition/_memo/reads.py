@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import linecache
 import os
 import stat
 import sys
@@ -31,9 +32,8 @@ FILE, FOLDER, LINK, VARIABLE = "file", "folder", "link", "environment variable"
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 _WRITES = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
 # What these modules read, and whatever they call, is no part of a sample.
-_BYSTANDERS = frozenset(
-    {"importlib._bootstrap", "_frozen_importlib", "linecache", "logging", "tempfile", "warnings"}
-)
+_IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")
+_BYSTANDERS = frozenset({*_IMPORTERS, "inspect", "logging", "tempfile", "traceback", "warnings"})
 _NETWORK = ("socket.connect", "socket.sendto", "http.client.send")
 _PROCESSES = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork")
 _NAMES = (str, bytes, os.PathLike)
@@ -362,6 +362,7 @@ _WRAPPED: list[tuple[Any, str, Callable[[Any], Any]]] = [
     (type(os.environ), "__getitem__", functools.partial(_noting, VARIABLE, 1)),
     # Python 3.10's pathlib holds on to the original os.stat.
     *[(Path, "stat", functools.partial(_noting, FILE, 0))] * (sys.version_info < (3, 11)),
+    (linecache, "getlines", functools.partial(_noting, FILE, 0)),  # which may have read it before
     (threading.Thread, "start", _starting),
     (ThreadPoolExecutor, "submit", _submitting),
 ]

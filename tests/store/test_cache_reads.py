@@ -7,11 +7,13 @@ import functools
 import glob
 import http.server
 import json
+import linecache
 import os
 import sqlite3
 import subprocess
 import tempfile
 import threading
+import traceback
 import urllib.request
 import zipfile
 import zlib
@@ -49,6 +51,12 @@ def as_text(path, value):
 
 def from_text(path):
     return int(Path(path).read_text())
+
+
+def as_remembered_line(path, value):
+    as_text(path, value)
+    linecache.clearcache()
+    linecache.getline(path, 1)
 
 
 def as_image(path, value):
@@ -124,6 +132,7 @@ def as_array(path, value):
 
 KINDS = {
     "text": (as_text, from_text),
+    "linecache": (as_remembered_line, lambda path: linecache.getline(path, 1)),
     "numpy": (as_array, lambda path: np.load(path)[0]),
     "mapped": (as_array, lambda path: np.load(path, mmap_mode="r+")[0]),
     "torch": (lambda path, value: torch.save([value], path), lambda path: torch.load(path)[0]),
@@ -314,6 +323,7 @@ def with_parquet(row):
 def computing(row):
     import colorsys
 
+    traceback.format_stack()
     images = torch.nn.functional.conv2d(torch.ones(1, 3, 64 + row, 64), torch.ones(4, 3, 3, 3))
     return images.sum(), colorsys.rgb_to_hsv(row, 1, 1), os.cpu_count()
 
