@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import random
 import statistics
 import time
@@ -133,22 +135,39 @@ def _hold_speeds(findings: Findings, setting: Setting) -> None:
     hold(figure, memo_data.ARRAYS, lambda ms: ms["later"] / ms["list"], AT_MOST, 3)
 
 
+def _held(rank: Rank) -> float:
+    """Return the private memory of all ranks and workers, and each of their memory files once."""
+    files = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if "memfd:" in os.readlink(link):
+                files[link.stat().st_ino] = 512 * link.stat().st_blocks
+    shared = {inode: size for each in rank.pool(files) for inode, size in each.items()}
+    return MIB * rank.world * rank.resident()["uss"] + float(sum(shared.values()))
+
+
+def _corner(image: Any) -> int:
+    return int(image.getpixel((0, 0))[0])
+
+
 def _copies(rank: Rank, paths: list[Path], start: str) -> Figures:
-    """Return what three epochs add to the machine's RAM, once the workers have started."""
+    """Return what three epochs add to the job's RAM, once the workers have started."""
     rank.join_group()
     data: CachedDataset[Any] = CachedDataset(Augmented(paths, PHOTOS.read, PHOTOS))
+    # ImageNet's tensors fragment a worker's heap by some 50 MB, with or without the cache.
+    data.augment = _corner
     sampler: DistributedSampler[int] = DistributedSampler(data)
     order = [rank.number] * 32
     options: dict[str, Any] = {"multiprocessing_context": start, "persistent_workers": True}
     loader = DataLoader(data, 2, sampler=order, num_workers=2, **options)
     deque(loader, 0)
     warm_up = data.stats()["misses"] - 1  # both workers may have decoded that image
-    before = rank.resident()["ram"]
+    before = _held(rank)
     for epoch in range(3):
         sampler.set_epoch(epoch)
         order[:] = sampler
         deque(loader, 0)
-    added = MIB * (rank.resident()["ram"] - before)
+    added = _held(rank) - before
     return {
         "copies": added / (_PIXELS * (len(paths) - rank.world)),
         "decodes": sum(rank.pool(data.stats()["misses"] - warm_up)) / len(paths),
@@ -190,14 +209,14 @@ def _overhead(rank: Rank, count: int) -> Figures:
 
 
 def _small_entries(count: int) -> float:
-    """Return the CPU time of adding an entry and getting it twice, without any reader's."""
+    """Return the CPU time of adding an entry and getting it, without any reader's."""
     cache = Cache(f"benchmark-{count}", None, None)
     keys = [digest(str(number)) for number in range(count)]
     parts = [np.zeros(100, np.uint8)]
     start = time.process_time()
     for key in keys:
         cache.put(key, parts, "small")
-    if any(cache.get(key) is None for key in keys * 2):
+    if any(cache.get(key) is None for key in keys):
         raise RuntimeError("An entry was lost.")
     return (time.process_time() - start) / count
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import itertools
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar
 
@@ -84,6 +86,13 @@ class CachedDataset(Stored, Dataset[_T_co], stored_as="CachedDataset"):
     def __getitem__(self, index: Any) -> _T_co:
         sample: _T_co = self._memo_run(self._memo_dataset.__getitem__, index, (index,))
         return sample
+
+    def __iter__(self) -> Iterator[_T_co]:
+        if isinstance(self._memo_dataset, Iterable):
+            yield from self._memo_dataset
+            return
+        with contextlib.suppress(IndexError):  # as Python iterates a class without __iter__
+            yield from map(self.__getitem__, itertools.count())
 
     def _memo_run(self, fetch: Callable[[Any], Any], asked: Any, indices: Iterable[Any]) -> Any:
         cache = self._memo_cache

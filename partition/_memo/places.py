@@ -122,6 +122,8 @@ class Directory:
     is_on_disk = True
 
     def open(self, name: str) -> Segment:
+        if os.path.isfile(self.path):
+            raise NotADirectoryError(f"{self.path} is a file. Pass directory= a folder.")
         os.makedirs(self.path, mode=0o700, exist_ok=True)
         self._refuse_foreign(self.path)
         path = os.path.join(self.path, _PREFIX + name)

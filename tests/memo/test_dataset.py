@@ -76,6 +76,17 @@ def test_a_copy_can_be_given_its_own_transform(folder):
         assert twin.stats()["misses"] in (0, 24)
 
 
+class Backwards(Reading):
+    def __iter__(self):
+        return reversed(self.items)
+
+
+@pytest.mark.filterwarnings("ignore:CachedDataset")
+@pytest.mark.parametrize("kind", [Reading, Backwards])
+def test_iterating_gives_what_the_class_gives(kind):
+    assert list(CachedDataset(kind(float, range(3)))) == list(kind(float, range(3)))
+
+
 class Batched(Photos):
     def __getitems__(self, indices):
         return [(self[index][0], len(indices)) for index in indices]
@@ -238,6 +249,11 @@ def test_what_is_no_map_style_dataset_is_refused(wrong):
 def test_a_size_that_is_none_is_refused():
     with pytest.raises(ValueError, match="max_memory='lots' is not a size"):
         CachedDataset([0], max_memory="lots")
+
+
+def test_a_directory_that_is_a_file_is_refused():
+    with pytest.raises(NotADirectoryError, match="Pass directory= a folder"):
+        CachedDataset([0], directory=__file__)
 
 
 def with_another_pillow(_, folder):
