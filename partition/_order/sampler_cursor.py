@@ -62,8 +62,7 @@ class SamplerPass(Pass):
             sampler_state.set_globals(self._to_replay[len(self.drawn)])
         before = sampler_state.global_states()
         yield
-        after = sampler_state.global_states()
-        self.drawn.append({name: state for name, state in before.items() if state != after[name]})
+        self.drawn.append(sampler_state.drawn_from(before))
 
     def _read_first(self) -> None:
         with self._noting_draws():

@@ -73,8 +73,7 @@ def state_of(generator: Any) -> Any:
     return _plain(generator.getstate() if is_pythons else generator.get_state(legacy=False))
 
 
-def _json_state_of(generator: object) -> Any:
-    state = state_of(generator)
+def _as_json(state: object) -> object:
     return _text(state) if isinstance(state, bytes) else state
 
 
@@ -99,7 +98,13 @@ def _plain(value: Any) -> Any:
 
 
 def global_states() -> Json:
-    return {name: _json_state_of(each) for name, each in _GLOBAL.items()}
+    return {name: state_of(each) for name, each in _GLOBAL.items()}
+
+
+def drawn_from(before: Json) -> Json:
+    """Return, as JSON values, those of the global states that have moved on."""
+    now = global_states()
+    return {name: _as_json(state) for name, state in before.items() if state != now[name]}
 
 
 def set_globals(states: Mapping[str, Any]) -> None:
@@ -155,7 +160,7 @@ def own_state(sampler: object) -> Json:
             found[f"{path}()"] = base64.b64encode(stream.getvalue()).decode()
     for key, _, _, held in attributes(sampler):
         if is_own_generator(held):
-            found[key] = _json_state_of(held)
+            found[key] = _as_json(state_of(held))
         elif type(held) is int:
             found[key] = held
         elif (indices := as_indices(held)) is not None:
