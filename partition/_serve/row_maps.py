@@ -79,7 +79,7 @@ class FixedRows(Stored, stored_as="FixedRows"):
         self.world = World(*values["world"])
 
 
-def row_map_of(dataset: Sized, shuffle: bool) -> RowMap:
+def row_map_of(dataset: Any, shuffle: bool) -> RowMap:
     if isinstance(dataset, PreloadedDataset):
         _require_length(dataset, placement_of(dataset).length)
         return placement_of(dataset)
