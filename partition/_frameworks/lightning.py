@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from partition._frameworks.guards import callers, is_fold_sampler
 from partition._frameworks.ranks import require_data_parallel
+from partition._order.cursors import Cursor, Pass
 from partition._order.world import World
 
 REPLACED_SAMPLER = (
@@ -21,6 +23,8 @@ REPLACED_SAMPLER = (
 _TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _FABRICS = ("lightning.fabric", "lightning_fabric")
 _FROZEN_AT_START = 10_000  # at most, without a call of gc.freeze()
+# By a loader's cursor: that of Lightning's copy, and the loader's last pass when it was copied.
+_COPIES: weakref.WeakKeyDictionary[Cursor, tuple[Cursor, Pass | None]] = weakref.WeakKeyDictionary()
 _GROUP = 'strategy.device_mesh["data_parallel"].get_group()'
 
 
@@ -92,9 +96,19 @@ def prediction_record(batch_sampler: Any) -> Prediction | None:
     return Prediction(batch_sampler.sampler, batch_sampler.batch_size, batches)
 
 
+def pass_of_copy(cursor: Cursor) -> Pass | None:
+    """Return the pass of Lightning's copy of a loader with the user's sampler, if that ran last."""
+    copy, before = _COPIES.get(cursor, (None, None))
+    return copy.last if copy is not None and cursor.last is before else None
+
+
 def adapt(attributes: dict[str, Any], methods: dict[str, Callable[..., object]]) -> None:
     """Adjust a new loader's attributes. `methods` must not keep it, or its workers, alive."""
     attributes.update(methods)  # Fabric's wrapper copies attributes, and no methods
+    for frame in callers(*modules("utilities.data")):
+        original = getattr(frame.f_locals.get("dataloader"), "_cursor", None)
+        if original is not None and original is not attributes["_cursor"]:
+            _COPIES[original] = attributes["_cursor"], original.last
     # To predict, Lightning repeats the call and adds `batch_size=`, so that must be a keyword.
     names = attributes.get("__pl_saved_arg_names", ())
     if len(names) == len(attributes.get("__pl_saved_args", ())) > 1:

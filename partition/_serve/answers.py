@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
 
 from partition._comm.collective import Collective, together
-from partition._frameworks import usage
+from partition._frameworks import lightning, usage
 from partition._order.fold import Fold, spec_of
 from partition._order.shuffles import Index
 from partition._serve.loader import FoldLoader, cursor_in, rows_of_last_pass
@@ -71,9 +71,11 @@ def _gather_pass(values: Values, loader: Any) -> Values:
     with together(cursor.world, "gather()") as ranks:
         # With samplers of their own, ranks may each have another Subset.
         ranks.require_equal(cursor.identity() if cursor.is_own_order else {})
-        if cursor.last is None:
+        if (copied := lightning.pass_of_copy(cursor)) is not None:
+            rows = source_rows(loader.dataset, copied.delivered())
+        elif cursor.last is None:
             raise ValueError("gather() found no pass of this loader. Call it after the pass.")
-        if isinstance(loader, FoldLoader):
+        elif isinstance(loader, FoldLoader):
             rows = rows_of_last_pass(loader)
         else:
             rows = _rows_of_stock_pass(loader, cursor.last)

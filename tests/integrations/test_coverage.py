@@ -128,7 +128,12 @@ def predictions():
         batches = FoldLoader(PreloadedDataset(range(11), sample, shared=shared), 4, pad=0)
         outputs = lightning_trainer(callbacks=[Writer()]).predict(Model(None), batches)
         gathered.append(gather(torch.cat(outputs), batches).tolist())
-    return pairs, gathered
+    whole = batches.dataset
+    batches = FoldLoader(whole, 4, sampler=RandomSampler(whole), pad=0)
+    list(batches)  # an earlier pass, in another order
+    lightning.seed_everything(1, verbose=False)
+    outputs = lightning_trainer().predict(Model(None), batches)
+    return pairs, [*gathered, gather(torch.cat(outputs), batches).tolist()]
 
 
 def start():
@@ -196,4 +201,4 @@ def test_a_resumed_run_covers_every_row_of_every_epoch_or_is_refused(worlds, wor
 def test_predictions_are_of_each_row_once_and_batch_indices_name_it(worlds, world):
     pairs = Counter(pair for (own, _), *_ in worlds[world] for pair in own)
     assert pairs == {(row, row): 2 for row in range(11)}
-    assert all(gathered == [list(range(11))] * 2 for (_, gathered), *_ in worlds[world])
+    assert all(gathered == [list(range(11))] * 3 for (_, gathered), *_ in worlds[world])
