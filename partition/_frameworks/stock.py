@@ -74,7 +74,7 @@ def _reporting(kind: Any) -> type:
 
 def _names_some_rows(sampler: object, dataset: Any) -> bool:
     """Whether it stands for a Subset, as in the usual split into training and validation."""
-    kinds = SubsetRandomSampler | range | list | np.ndarray | torch.Tensor
+    kinds = SubsetRandomSampler, range, list, np.ndarray, torch.Tensor
     return isinstance(sampler, kinds) and len(sampler) < len(dataset)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ class Evaluation(GatheredLoader):
     def __init__(
         self, dataset: Dataset[Values], size: int, accelerator: Accelerator, **options: Any
     ) -> None:
+        assert isinstance(dataset, Sized)
         rows = row_map_of(dataset, shuffle=False)
         spec = self._spec = spec_of(rows.fold)
         sharding = spec.sharding
