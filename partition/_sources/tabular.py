@@ -102,5 +102,6 @@ class TableSource:
     def survey(self, part: int, parts: int, all_gather: Callable[[Any], list[Any]]) -> None:
         """Do a part of the passes over the whole file that count its rows and decide its types."""
         names = None if self.fields is None else list(map(str, columns_of(self.fields)))
+        self._reader.expect_types(names)
         if parts > 1:
             self._reader.cooperate(part, parts, all_gather, names)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from partition import Table
-from partition._sources.tables import limits
+from partition import PreloadedDataset, Table
+from partition._sources.tables import limits, reader_of
 from partition._sources.tables.infer import json_types
 from partition._sources.tables.text import chunk_reader, delimited, json_readers
 from support.tables import content
@@ -64,18 +64,21 @@ def test_types_and_faults_are_the_same_if_numbers_are_counted_unparsed(write, da
         data.draw(st.sampled_from(rows))[data.draw(st.integers(0, len(columns) - 1))] = cell
     path = write("".join(",".join(row) + end for row in ["abcd"[: len(columns)], *rows]))
 
-    def outcome():
+    def outcome(is_expected):
         try:
-            taken = (table := Table(path, header=0, sep=",")).take(range(len(table)))
+            table = Table(path, header=0, sep=",")
+            if is_expected:
+                reader_of(table).expect_types(None)
+            taken = table.take(range(len(table)))
             return list(taken.dtypes), repr(taken.to_dict())
         except ValueError as error:
             return str(error)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "BLOCK_BYTES", block)
-        counted = outcome()
+        counted = outcome(True), outcome(False)
         patch.setattr(delimited, "count_numerals", lambda *arguments: None)
-        assert counted == outcome()
+        assert counted == (outcome(False),) * 2
 
 
 @pytest.mark.parametrize("cell", ["Nan", "+nan", "-nan(ind)"])
@@ -117,3 +120,10 @@ def test_values_by_key_are_the_same_whether_or_not_records_are_alike(records):
     keys = dict.fromkeys(key for record in records for key in record)
     expected = [(key, [record[key] for record in records if key in record]) for key in keys]
     assert list(json_types.by_key(records).items()) == expected
+
+
+def test_a_table_of_numbers_needs_no_pass_for_its_types(write, monkeypatch):
+    path = write("a,b\n" + "1,2.5\n" * 100)
+    monkeypatch.setattr(delimited, "count_numerals", None)
+    monkeypatch.setattr(delimited.TypeScan, "add", None)
+    assert list(PreloadedDataset(path)) == [{"a": 1, "b": 2.5}] * 100

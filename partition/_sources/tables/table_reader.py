@@ -27,6 +27,7 @@ from partition._sources.tables.infer.column_types import hive_type
 from partition._sources.tables.keywords import AskedType, Layout, Request
 from partition._sources.tables.names import match
 from partition._sources.tables.text.chunk_reader import AllGather, ChunkReader, share
+from partition._sources.tables.text.delimited import Delimited
 from partition._sources.tables.text.indexing import RowIndex
 from partition._system.stamps import LocalFile
 
@@ -289,6 +290,21 @@ class TableReader:
                     )
             rows = rows[len(batch) :]
             yield from _small(batch)
+
+    def expect_types(self, names: Sequence[str] | None) -> None:
+        """Let the count of rows gather what it can of these columns' types, to spare a pass.
+
+        Real names may need that count, so this goes by the user's. A miss costs only time.
+        """
+        asked = frozenset(self._columns or () if names is None else names)
+
+        def is_untyped(name: str) -> bool:
+            want = self._dtype.get(name, self._request.dtypes.get(None))
+            return (not asked or name in asked) and not (want and want.settles)
+
+        for reader in self._readers:
+            if isinstance(reader, Delimited):
+                reader.expect_types(is_untyped)
 
     def cooperate(
         self, part: int, parts: int, all_gather: AllGather, names: Sequence[str] | None

@@ -28,6 +28,7 @@ _UNCLEAR = {Kind.COMMA_3, Kind.POINT_3}
 _NUMBERS = {Kind.GROUPS} | _WHOLE | _POINTS | _COMMAS | _UNCLEAR
 _ODD = [*_WORDS, *(kind for kind in Kind if kind > Kind.FLOAT)]
 _NOTED = [*_ODD, Kind.CODE, *_LONG]  # whose first cell is remembered
+NUMERALS = [Kind.INT, Kind.FLOAT, Kind.BLANK]  # as `count_numerals` gives them
 _FEW_WORDS = 3
 
 
@@ -89,7 +90,7 @@ class TypeScan:
         Returns the other columns, which need `add`.
         """
         is_whole = ~self._slow & (counts.sum(axis=1) == rows)
-        self._counts[:, [Kind.INT, Kind.FLOAT, Kind.BLANK]] += counts * is_whole[:, None]
+        self._counts[:, NUMERALS] += counts * is_whole[:, None]
         return np.flatnonzero(~is_whole)
 
     def hides_long(self, which: Indices, columns: list[pa.Array]) -> bool:

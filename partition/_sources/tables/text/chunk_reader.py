@@ -51,6 +51,7 @@ class ChunkReader(FileReader):
         self._assumed = syntax  # ranks that count together start alike, whatever each knows
         self._start, self._lines, self._stop = start, lines, stop
         self._shape = Shape()
+        self._untyped: list[int] = []
         self._chunks: list[TextChunk] = []
         self._count: int | None = None
 
@@ -77,7 +78,7 @@ class ChunkReader(FileReader):
         return self._index(syntax, start, stop)
 
     def _index(self, syntax: Syntax, start: int, stop: int | None) -> RowIndex:
-        return build_index(self.text, syntax, self._shape, start, stop)
+        return build_index(self.text, syntax, self._shape, start, stop, self._untyped)
 
     def whole_index(self, syntax: Syntax) -> RowIndex:
         with self.file.unchanged():
@@ -138,11 +139,14 @@ class ChunkReader(FileReader):
         data = stream.read(chunk.size)
         return data.decode(WESTERN).encode() if self.text.is_western else data
 
-    def read_share(self, start: int, stop: int) -> Iterator[tuple[TextChunk, bytes]]:
-        """Yield the part of the chunks that this range is of the file."""
-        low, high = (len(self._chunks) * at // self.file.size for at in (start, stop))
+    def read_share(
+        self, start: int, stop: int, is_needed: Callable[[TextChunk], object] | None = None
+    ) -> Iterator[tuple[TextChunk, bytes]]:
+        """Yield the part of the needed chunks that this range is of the file."""
+        chunks = list(filter(is_needed, self._chunks))
+        low, high = (len(chunks) * at // self.file.size for at in (start, stop))
         with self.text.open(0) as stream:
-            for chunk in self._chunks[low:high]:
+            for chunk in chunks[low:high]:
                 yield chunk, self._read(stream, chunk)
 
     def read_rows(self, rows: Indices) -> Iterator[tuple[TextChunk, bytes, Indices]]:

@@ -1,7 +1,7 @@
 """CSV and its relatives."""
 
 import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -12,7 +12,7 @@ from partition._io import brief
 from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import is_plain
 from partition._sources.tables.file_reader import Indices, RecordBatches
-from partition._sources.tables.infer.column_types import CellCounts, TextColumn, TypeScan
+from partition._sources.tables.infer.column_types import NUMERALS, CellCounts, TextColumn, TypeScan
 from partition._sources.tables.infer.dialect import Dialect
 from partition._sources.tables.infer.encoding import lenient
 from partition._sources.tables.infer.numerals import count_numerals
@@ -51,6 +51,7 @@ class Delimited(ChunkReader):
         if keywords.has_marks:
             decimal = keywords.decimal or ("," if keywords.thousands == "." else dialect.decimal)
             self._notation = Notation(decimal, keywords.thousands or "")
+        self._numerals = np.zeros((self._width, 3), np.int64)  # that the row index has counted
         self.cells: dict[str, CellCounts] = {}
         self.notations: dict[str, Notation] = {}
 
@@ -74,6 +75,7 @@ class Delimited(ChunkReader):
             raise self._error(Fault(without_tail, RAGGED, width), width - tail)
         # Quotes and padding take many times a chunk's size to find.
         self._joins_chunks = not (index.seen["quoted"] or syntax.padded or syntax.sep == SPACES)
+        self._numerals[:] = index.numerals
         self.syntax, self._width = syntax, width if without_tail else width - tail
         return index
 
@@ -125,6 +127,11 @@ class Delimited(ChunkReader):
             "pass sep=, skiprows= or format='lines'."
         )
 
+    def expect_types(self, is_untyped: Callable[[str], bool]) -> None:
+        """Hear which columns' types will likely be asked for, before the rows are counted."""
+        if not (self._missing or self._notation or self.dialect.has_points_in_doubt):
+            self._untyped = [n for name, n in self._positions.items() if is_untyped(name)]
+
     def infer_types(self, names: Sequence[str]) -> None:
         if unknown := [name for name in names if name not in self.cells]:
             self._learn_types(unknown)
@@ -135,12 +142,12 @@ class Delimited(ChunkReader):
         positions = np.array([self._positions[name] for name in names], np.int64)
         commas = self.dialect.has_points_in_doubt
         found = TypeScan(self.file.label, len(positions), self._missing, self._notation, commas)
-        for chunk, data in self.read_share(start, stop):
+        for chunk, data in self.read_share(start, stop, lambda each: each.others(positions).size):
             spans = RowSpans(data, self.syntax, True)
-            rest = np.arange(len(positions))
-            counts = count_numerals(spans, self._shape.width) if found.takes_numerals else None
-            if counts is not None:
-                rest = found.add_numerals(counts[positions], chunk.rows)
+            rest = chunk.others(positions)
+            if found.takes_numerals and not chunk.plain:
+                counts = count_numerals(spans, self._shape.width)
+                rest = rest if counts is None else found.add_numerals(counts[positions], chunk.rows)
             if not len(rest):
                 continue
             plain = found.plain_types()
@@ -157,6 +164,7 @@ class Delimited(ChunkReader):
     def accept_types(self, found: list[list[CellCounts]], names: Sequence[str]) -> None:
         for name, *parts in zip(names, *found, strict=True):
             self.cells[name] = sum(parts, CellCounts())
+            self.cells[name].counts[NUMERALS] += self._numerals[self._positions[name]]
 
     def field(self, name: str) -> pa.Field:
         return self.settle([self], name, AskedType())

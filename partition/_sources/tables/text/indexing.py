@@ -1,14 +1,16 @@
 """The pass that counts a file's rows, checks their shape, and notes where its chunks lie."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from partition._sources.tables import limits
+from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.encoding import count_words
+from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.text.splitting import RowSpans, first_rows, without_blank_end
 from partition._sources.tables.text.stream import Text, line_of
 from partition._sources.tables.text.syntax import Syntax, among
@@ -24,6 +26,14 @@ class TextChunk(NamedTuple):
     size: int
     rows: int
     lines: int
+    # A bit for each column that is all plain numbers and blanks here, if those were counted.
+    plain: bytes = b""
+
+    def others(self, columns: Indices) -> Indices:
+        """Return which of these columns are not known to be plain."""
+        if not self.plain:
+            return np.arange(len(columns))
+        return np.flatnonzero(np.unpackbits(np.frombuffer(self.plain, np.uint8))[columns] == 0)
 
 
 class Fault(NamedTuple):
@@ -53,6 +63,8 @@ class RowIndex:
     foreign: bytes = b""  # the text from just before the first invalid byte on
     last_row: tuple[int, bytes] = (0, b"")  # its line and its start
     fault: Fault | None = None
+    # Each column's integers, floats and blanks, in the chunks where it is plain.
+    numerals: Indices | int = 0
 
     @property
     def rows(self) -> int:
@@ -63,6 +75,7 @@ class RowIndex:
         above = self.lines
         self.chunks += [chunk._replace(lines=chunk.lines + above) for chunk in later.chunks]
         self.seen += later.seen
+        self.numerals = self.numerals + later.numerals
         self.first = {what: line + above for what, line in later.first.items()} | self.first
         self.foreign = self.foreign or later.foreign
         if later.last_row[0]:
@@ -121,18 +134,29 @@ def chunks_of(
                 size = min(2 * len(data), limits.MAX_ROW_BYTES + 1)
 
 
-def build_index(text: Text, syntax: Syntax, shape: Shape, start: int, stop: int | None) -> RowIndex:
+def build_index(
+    text: Text, syntax: Syntax, shape: Shape, start: int, stop: int | None, untyped: Sequence[int]
+) -> RowIndex:
+    """While one of the `untyped` columns holds plain numbers, count those for the type scan."""
     # glibc returns freed memory to the system, to be faulted in again for the next chunk, until
     # it has once seen a larger piece freed. This one is never touched.
     np.empty(8 * limits.BLOCK_BYTES, np.uint8)
     index = RowIndex()
+    masks: dict[bytes, bytes] = {}  # mostly alike, and long for a wide table
     for offset, spans in chunks_of(text, syntax, start, stop):
-        if index.extend(_of_chunk(offset, spans, shape)).fault:
+        counts = count_numerals(spans, shape.width) if spans and untyped else None
+        if index.extend(_of_chunk(offset, spans, shape, is_even=counts is not None)).fault:
             break
+        if counts is not None:
+            is_plain = counts.sum(axis=1) == index.chunks[-1].rows
+            index.numerals = index.numerals + counts * is_plain[:, None]
+            mask = np.packbits(is_plain).tobytes()
+            index.chunks[-1] = index.chunks[-1]._replace(plain=masks.setdefault(mask, mask))
+            untyped = untyped if is_plain[untyped].any() else ()
     return index
 
 
-def _of_chunk(offset: int, spans: RowSpans | None, shape: Shape) -> RowIndex:
+def _of_chunk(offset: int, spans: RowSpans | None, shape: Shape, is_even: bool) -> RowIndex:
     if spans is None:
         return RowIndex(fault=Fault(1, TOO_LONG))
 
@@ -152,7 +176,7 @@ def _of_chunk(offset: int, spans: RowSpans | None, shape: Shape) -> RowIndex:
         index.seen["needless"] = int((~usual[targets]).sum())
     if len(quotes.opens) and len(breaks := spans.quoted_breaks):
         index.first["quoted break"] = line(breaks[0])
-    if shape.width and (row := spans.first_ragged(shape.width)) is not None:
+    if shape.width and not is_even and (row := spans.first_ragged(shape.width)) is not None:
         index.fault = Fault(line(spans.starts[row]), RAGGED, int(spans.widths()[row]))
     elif quotes.is_open:
         index.fault = Fault(line(quotes.opens[-1]), BROKEN if quotes.is_broken else UNCLOSED)
