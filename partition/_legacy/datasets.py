@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from partition._legacy.format1 import migrate
-from partition._legacy.stand_in import StandIn
 from partition._load.fold_placement import FoldPlacement
-from partition._load.job_placement import JobPlacement
 from partition._load.placement import Placement
 from partition._order.fold import Fold, spec_of
 from partition._order.sharding import digest
 from partition._order.shuffles import inverse
-from partition._serve.dataset import PreloadedDataset
 from partition._store.store import Store
 from partition._system.pickles import _restore
 
@@ -24,6 +21,10 @@ def dataset_attributes(state: dict[str, Any]) -> dict[str, Any]:
     if "_placement" not in state:  # the first release's
         state["_placement"] = state.pop("_shelf")(state)
     return state
+
+
+def shelf(store: Store, note: object) -> Callable[[dict[str, Any]], Placement]:
+    return partial(_placement, store)
 
 
 def _placement(store: Store, attributes: dict[str, Any]) -> Placement:
@@ -57,25 +58,5 @@ def in_sampler_order(store: Store, fold: Fold, name: str) -> Store | None:
     return store.with_slots(inverse(positions)) if name == digest(fold.indices[positions]) else None
 
 
-def _store(content: bytes, schema: list[Any]) -> Any:
+def store_from_bytes(content: bytes, schema: list[Any]) -> Any:
     return _restore("Store", {"content": content, "schema": schema})
-
-
-NAMES: dict[str, Any] = {
-    "_loading.dataset.PreloadedDataset": PreloadedDataset,
-    "_store.leaves.Leaf": StandIn,
-    "_store.leaves.Flat": StandIn,
-    "_store.leaves._Pickler": StandIn,
-    "_store.records.Lane": StandIn,
-    "_store.records.Layout": StandIn,
-    "_store.records.Records": StandIn,
-    "_store.shelf.Shelf": StandIn,
-    "_store.records._copy": migrate,
-    "_store.shelf._copy": lambda store, note: partial(_placement, store),
-    "_preload.fold_placement.FoldPlacement": FoldPlacement,
-    "_preload.job_placement.JobPlacement": JobPlacement,
-    "_preload.job_placement.Share": StandIn,
-    "_preload.machine_placement.MachinePlacement": Placement,
-    "_store.store.from_bytes": _store,
-    "_store.versioned.VersionedStore": lambda store: store,
-}

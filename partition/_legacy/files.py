@@ -18,7 +18,6 @@ from partition._io.tars import Tar
 from partition._io.zips import Zip
 from partition._legacy.stand_in import StandIn
 from partition._sources.files.catalog import decoded
-from partition._sources.files.rows import RowReader
 
 
 class _Upgrade:
@@ -112,18 +111,3 @@ def catalog_fields(old: dict[str, Any]) -> dict[str, Any]:
         "labels": old["labels"],
         "addresses": old["_entries"],
     }
-
-
-NAMES: dict[str, Any] = dict.fromkeys(
-    [
-        *("_tables.files.File", "_tables.listing.Entry"),
-        *("_tables.listing._Disk", "_tables.listing._Remote"),
-        *("_sources.files.archives.Zip", "_sources.files.archives.Tar"),
-        *("_sources.files.folders.LocalFolder", "_sources.files.folders.RemoteFolder"),
-        *("_sources.files.folders.RemoteFiles", "_sources.files.patterns.Pattern"),
-        *("_sources.tables.files.File", "_sources.tables.zipped.Zipped"),
-        *("_sources.tables.remote.blob.Blob", "_sources.tables.remote.spool.Spool"),
-        *("_sources.tables.remote.location.Remote", "_sources.tables.remote.location.Stat"),
-    ],
-    StandIn,
-) | {"_sources.files.reader.Reader": RowReader}

@@ -9,34 +9,9 @@ from partition._order.cursors import Batching, RowMap
 from partition._order.sampler_cursor import SamplerCursor
 from partition._order.schedule_cursor import ScheduleCursor
 from partition._order.state import LoaderState
-from partition._serve.loader import FoldLoader
 from partition._serve.row_maps import FixedRows, row_map_of
 from partition._serve.sampler import FoldSampler, cursor_of
 from partition._serve.schedules import Weights
-
-NAMES: dict[str, Any] = {
-    "_loading.bookmark.Bookmark": StandIn,
-    "_loading.dataset.Position": StandIn,
-    "_loading.dataset.Batches": StandIn,
-    "_loading.delivery.Delivery": StandIn,
-    "_loading.delivery._Feed": StandIn,
-    "_loading.delivery._Crossing": StandIn,
-    "_loading.delivery._AsArray": StandIn,
-    "_loading.loader.FoldLoader": FoldLoader,
-    "_loading.loader.Progress": StandIn,
-    "_loading.sampler.Visit": StandIn,
-    "_loading.sampler.FoldSampler": FoldSampler,
-    "_loading.sampler._Indices": StandIn,
-    "_order.cursor.Cursor": StandIn,
-    "_order.cursor.Pass": StandIn,
-    "_order.draws.WeightedSchedule": StandIn,
-    "_serve.delivery.Delivery": StandIn,
-    "_serve.ordering._Own": StandIn,
-    "_serve.ordering._View": StandIn,
-    "_serve.ordering._weights": StandIn,
-    "integrations._lightning_state.load_state_dict": StandIn,
-    "integrations._lightning_state.state_dict": StandIn,
-}
 
 
 def sampler_attributes(state: dict[str, Any]) -> dict[str, Any]:

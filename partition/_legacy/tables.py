@@ -18,7 +18,7 @@ import pyarrow as pa
 from partition._io import File
 from partition._legacy.files import released_files
 from partition._legacy.stand_in import StandIn
-from partition._sources.tables import Table, TableReader
+from partition._sources.tables import TableReader
 from partition._sources.tables.arrow_types import normalise
 from partition._sources.tables.binary.arrow_files import TypedReader
 from partition._sources.tables.binary.hdf5 import Hdf5
@@ -186,33 +186,3 @@ def _had_garbled_names(reader: FileReader) -> bool:
     if not isinstance(reader, Npz):
         return False
     return any(max(array.field or " ") > "\xff" for array in reader._arrays.values())
-
-
-_GONE = {
-    "_sources.tables.binary.ipc": "Ipc",
-    "_sources.tables.binary.parquet": "Parquet",
-    "_sources.tables.binary.read_ahead": "ReadAhead _Sweep",
-    "_sources.tables.dtypes": "Wanted",
-    "_sources.tables.infer.type_scan": "Evidence",
-    "_sources.tables.options": "Options",
-    "_sources.tables.text.lines": "Lines",
-    "_sources.tables.text.row_index": "Chunk Shape",
-    "_tables.binary.arrays": "_Arrays Npy Pt",
-    "_tables.binary.ipc": "Ipc",
-    "_tables.binary.parquet": "Parquet",
-    "_tables.dtypes": "Wanted",
-    "_tables.options": "Options",
-    "_tables.rows": "Rows",
-    "_tables.text.census": "Block Fault Shape Census",
-    "_tables.text.delimited": "Delimited",
-    "_tables.text.dialect": "Dialect",
-    "_tables.text.json_readers": "_Column _Json JsonLines JsonDocument",
-    "_tables.text.lines": "Lines",
-    "_tables.text.spellings": "Kind Notation",
-    "_tables.text.splitting": "Syntax Split",
-    "_tables.text.stream": "Cursor Text",
-    "_tables.text.survey": "Evidence Survey",
-}
-NAMES: dict[str, type] = {"_tables.table.Table": Table} | {
-    f"{module}.{name}": StandIn for module, names in _GONE.items() for name in names.split()
-}
