@@ -11,6 +11,7 @@ import sys
 import threading
 import types
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -105,19 +106,19 @@ def changes(monkeypatch):
     }
 
 
-@pytest.mark.parametrize("name", changes(pytest.MonkeyPatch()))
-def test_a_change_to_a_value_that_it_names_is_a_miss(monkeypatch, name):
+@pytest.mark.parametrize("name", changes(mock.Mock()))
+def test_a_change_to_a_value_that_it_names_is_a_miss(monkeypatch, tmp_path, name):
     function, change = changes(monkeypatch)[name]
-    function = cached(function)
-    data = CachedDataset(Reading(lambda _: function(), [0]))
+    # The argument keeps out the entries of other runs of these tests, which share this machine.
+    data = CachedDataset(Reading(cached(lambda _: function()), [tmp_path]))
     for size in (16, 32):
         change(size)
         assert [data[0], data[0]] == [size, size]
     assert counts(data.stats()) == (2, 2)
 
 
-def test_a_change_to_what_it_does_not_name_is_no_miss():
-    data = CachedDataset(Reading(cached(lambda number: number * ARGS.size), [5]))
+def test_a_change_to_what_it_does_not_name_is_no_miss(tmp_path):
+    data = CachedDataset(Reading(cached(lambda _: 5 * ARGS.size), [tmp_path]))
     for ARGS.step in range(3):
         assert data[0] == 5 * ARGS.size
     assert counts(data.stats()) == (2, 1)
