@@ -66,6 +66,7 @@ def _speeds(rank: Rank, kind: Kind, setting: Setting, count: int) -> Figures:
         return Augmented(kind.files(setting.data, count, copy), kind.read, kind)
 
     batch = None if kind is memo_data.ARRAYS else 8  # that target is for the hit and the crop alone
+    import_module(kind.needs)  # a reader that is imported inside an access is hooked at the next
     later: CachedDataset[Any] = CachedDataset(plain())
     _epoch(later)
     held = {
