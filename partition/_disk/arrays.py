@@ -13,6 +13,7 @@ import torch
 
 from partition._disk.graph import Raw, members
 from partition._store.encoding import as_array
+from partition._store.spans import Array
 
 _STEP_BYTES, _STEP_CELLS = 4 << 20, 1 << 16
 _TIMES = (pd.arrays.DatetimeArray, pd.arrays.TimedeltaArray, pd.arrays.PeriodArray)
@@ -46,7 +47,7 @@ def _runs(array: Any) -> Iterator[Any]:
     return (array[start : start + step] for start in range(0, len(array), step))
 
 
-def _array(array: Any, extra: Any) -> Iterator[object]:
+def _array(array: Array, extra: Any) -> Iterator[object]:
     yield from ("array", str(array.dtype), array.shape, extra)
     for run in _runs(array):
         if array.dtype.hasobject:
@@ -55,7 +56,7 @@ def _array(array: Any, extra: Any) -> Iterator[object]:
             yield Raw(hashlib.sha256(run.tobytes()).digest())
 
 
-def _tensor(tensor: Any) -> Iterator[object]:
+def _tensor(tensor: torch.Tensor) -> Iterator[object]:
     yield from (type(tensor), str(tensor.dtype), vars(tensor))
     if torch.nn.parameter.is_lazy(tensor):
         return
@@ -86,7 +87,7 @@ def _column(column: Any) -> Iterable[object] | None:
     return None
 
 
-def _cells(column: Any, dtype: Any, filler: Any) -> Iterator[object]:
+def _cells(column: Any, dtype: Any, filler: object) -> Iterator[object]:
     """What lies under a missing cell is arbitrary, so it is replaced."""
     yield repr(column.dtype)
     for start in range(0, len(column), _STEP_CELLS):

@@ -44,7 +44,7 @@ def code_digest(code: CodeType) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def _spell(constant: Any) -> Any:
+def _spell(constant: object) -> object:
     if isinstance(constant, CodeType):
         return {"code": code_digest(constant)}
     return sorted(map(ascii, constant)) if isinstance(constant, frozenset) else constant
@@ -74,7 +74,7 @@ def reads_in(code: CodeType) -> Iterator[Read]:
                 yield Read(first.argval, first.opname in _GLOBAL, tuple(_steps(listed, at + 1)))
 
 
-def _steps(listed: list[dis.Instruction], at: int) -> Iterator[tuple[bool, Any]]:
+def _steps(listed: list[dis.Instruction], at: int) -> Iterator[tuple[bool, object]]:
     while at + 1 < len(listed):
         this, following = listed[at : at + 2]
         is_subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"

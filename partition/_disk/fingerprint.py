@@ -190,7 +190,7 @@ class Walk:
             yield to_plain(store.schema)
             yield Raw(store.digest())
 
-    def _pickled(self, value: Any) -> list[object]:
+    def _pickled(self, value: object) -> list[object]:
         """Return what pickle would rebuild the value from."""
         kind = type(value)
         try:
@@ -290,7 +290,7 @@ class Walk:
             if names & {"import_module", "__import__"} or names >= {"sys", "modules"}:
                 self.may_reach_any_module = True
 
-    def _read(self, value: Any, read: Read) -> Any:
+    def _read(self, value: object, read: Read) -> object:
         """Return the part of a value that is read, so that `args.size` leaves out `args.lr`."""
         for is_attribute, key in read.steps:
             fields = self._fields(value) if is_attribute else value if type(value) is dict else {}
@@ -299,7 +299,7 @@ class Walk:
             value = fields[key]
         return value
 
-    def _fields(self, value: Any) -> Mapping[str, Any]:
+    def _fields(self, value: object) -> Mapping[str, object]:
         """Return the attributes that can be read without running any code."""
         kind = type(value)
         if kind is ModuleType and self._watch.library(module := Module.of(vars(value))) is None:
@@ -331,7 +331,7 @@ class Walk:
             yield from (getattr(imported, each) for each in taken)
 
 
-def unhooked(value: Any) -> Any:
+def unhooked(value: Any) -> object:
     """Return the function that a wrapper of ours stands in for, since both give the same."""
     kind = type(value)
     if kind is FunctionType:
@@ -376,7 +376,7 @@ def _in_order(values: Any) -> list[object]:
     if SCALARS.issuperset(map(type, values)):
         return sorted(values, key=ascii)
 
-    def outline(value: Any) -> str:
+    def outline(value: object) -> str:
         held = value if type(value) is tuple else getattr(value, "__dict__", {}).values()
         return ascii([each for each in held if type(each) in SCALARS])
 

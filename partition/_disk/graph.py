@@ -28,14 +28,14 @@ class Raw(bytes):
     """A part that is already spelled as bytes."""
 
 
-class Unordered(list[Any]):
+class Unordered(list[object]):
     """Parts whose order does not count, except for how cycles through them are numbered."""
 
 
 class _Frame:
     __slots__ = ("cost", "is_bulk", "number", "parts", "spelled", "value")
 
-    def __init__(self, value: Any, parts: Iterator[object], is_bulk: bool) -> None:
+    def __init__(self, value: object, parts: Iterator[object], is_bulk: bool) -> None:
         self.value, self.parts, self.is_bulk = value, parts, is_bulk
         self.spelled: list[bytes] = []
         self.cost, self.number = 1, 0
@@ -61,7 +61,7 @@ class Graph:
     def __init__(self, parts_of: Callable[[Any], Iterable[object]]) -> None:
         self.words: set[str] = set()
         self._parts_of, self._cycles = parts_of, 0
-        self._done: dict[int, tuple[bytes, Any]] = {}  # with the value, lest its id be reused
+        self._done: dict[int, tuple[bytes, object]] = {}  # with the value, lest its id be reused
         self._open: dict[int, _Frame] = {}
 
     def digest(self, root: object) -> bytes:

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -49,7 +49,11 @@ class DatasetState:
     """
 
     def __init__(
-        self, data: object, length: int, read_row: Callable[[int], Any] | None, walk_of: WalkMaker
+        self,
+        data: object,
+        length: int,
+        read_row: Callable[[int], object] | None,
+        walk_of: WalkMaker,
     ) -> None:
         self._data = data
         self._length = length
@@ -192,8 +196,8 @@ class Recipe:
     fields: Fields | None
     load: Callable[[Any], Any] | None
     cache_key: object
-    held: list[Any]  # which of the samples this rank holds
-    read_row: Callable[[int], Any] | None  # for a source that only its rows can tell apart
+    held: list[object]  # which of the samples this rank holds
+    read_row: Callable[[int], object] | None  # for a source that only its rows can tell apart
 
     @property
     def code(self) -> object:
@@ -220,7 +224,7 @@ def identity_of(source: Source) -> object:
     return data if is_plain(data) or isinstance(source, Deferred) else Unwatched(data)
 
 
-def columns_in(source: FrameSource) -> dict[Any, pd.Series[Any]]:
+def columns_in(source: FrameSource) -> dict[Hashable, pd.Series[Any]]:
     places = {label: place for place, label in enumerate(source.data.columns)}
     return {name: source.data.iloc[:, places[name]] for name in columns_of(source.fields)}
 

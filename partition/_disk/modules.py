@@ -174,7 +174,7 @@ class Module:
         return hashlib.sha256("".join([code_digest(code), *sorted(older)]).encode()).hexdigest()
 
 
-def _functions(scope: Mapping[str, Any]) -> Iterator[CodeType]:
+def _functions(scope: Mapping[str, object]) -> Iterator[CodeType]:
     for value in list(scope.values()):
         for member in vars(value).values() if issubclass(type(value), type) else [value]:
             if type(member) is FunctionType:

@@ -50,7 +50,7 @@ def _watch(iterator: Any, loader: DataLoader[object]) -> None:
     """Have the iterator of a stock loader over a fold report its passes, as FoldLoader does."""
     is_dealt = any(map(guards.is_fold_sampler, guards.samplers_of(loader)))
     if is_dealt or usage.is_known(loader.dataset) or any(folds_in(loader.dataset)):
-        iterator._partition_passes = _Passes(loader)
+        iterator._partition_passes = _IteratorWatch(loader)
         iterator.__class__ = _reporting(iterator.__class__)
         checkpoints.expect_late_state()
 
@@ -78,7 +78,7 @@ def _names_some_rows(sampler: object, dataset: Any) -> bool:
     return isinstance(sampler, kinds) and len(sampler) < len(dataset)
 
 
-class _Passes:
+class _IteratorWatch:
     """Follows a stock iterator, which persistent workers keep for several passes."""
 
     def __init__(self, loader: DataLoader[object]) -> None:

@@ -61,7 +61,7 @@ def without_secrets(url: str) -> str:
     return "::".join(links)
 
 
-def storable(url: str, storage: Mapping[str, Any]) -> tuple[str, dict[str, Any], set[str]]:
+def storable(url: str, storage: Mapping[str, object]) -> tuple[str, dict[str, object], set[str]]:
     """Return what a pickle may hold of both, and what that leaves out.
 
     >>> storable("s3://box/a.csv", {"anon": False, "client_kwargs": {"aws_session_token": "x"}})
@@ -76,7 +76,7 @@ def storable(url: str, storage: Mapping[str, Any]) -> tuple[str, dict[str, Any],
             withheld.add("the URL's password")
         return without_secrets(text)
 
-    def of_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    def of_options(options: Mapping[str, object]) -> dict[str, object]:
         kept: dict[str, Any] = {}
         for key, value in options.items():
             is_secret = _SECRET_OPTION.search(str(key))
@@ -96,7 +96,7 @@ def storable(url: str, storage: Mapping[str, Any]) -> tuple[str, dict[str, Any],
     return of_url(url), of_options(storage), withheld
 
 
-def scrubbed(text: str, url: str, storage: Mapping[str, Any]) -> str:
+def scrubbed(text: str, url: str, storage: Mapping[str, object]) -> str:
     """Return a library's message without them, also those of a URL to which it was redirected."""
     text = text.replace(url, without_secrets(url))
     text = re.sub(r"\w+://[^\s'\"]+", lambda found: without_secrets(found[0]), text)
@@ -115,7 +115,7 @@ def scrubbed(text: str, url: str, storage: Mapping[str, Any]) -> str:
     return text
 
 
-def _option_values(value: Any, is_secret: bool) -> Iterator[str]:
+def _option_values(value: object, is_secret: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, held in value.items():
             yield from _option_values(held, is_secret or bool(_SECRET_OPTION.search(str(key))))

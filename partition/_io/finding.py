@@ -70,7 +70,7 @@ def _numbered(location: str) -> list[str]:
     return [f"{head}{number:0{len(found[1])}}{tail}" for number in numbers for tail in tails]
 
 
-def find(typed: Sequence[str], storage: Mapping[str, Any] | None) -> Iterator[File | Folder]:
+def find(typed: Sequence[str], storage: Mapping[str, object] | None) -> Iterator[File | Folder]:
     """Yield the file or the folder that each location names. A name that exists is no glob."""
     spool = Spool()
     remote = {url: remote_root(url, dict(storage or {}), spool) for url in typed if is_url(url)}

@@ -13,7 +13,7 @@ class Record(Stored):
     def __getstate__(self) -> None:
         return None
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def _unpack(self, values: dict[str, Any]) -> None:

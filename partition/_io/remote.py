@@ -83,7 +83,7 @@ class Remote(Record, stored_as="Remote"):
     def __post_init__(self) -> None:
         self._sessions: dict[tuple[int, int], _Session] = {}
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         if get_spawning_popen() is not None:
             return super()._pack()
         url, storage, withheld = storable(self.url, self.storage)
@@ -271,7 +271,7 @@ class Remote(Record, stored_as="Remote"):
 ForkingPickler.register(Remote, lambda remote: (Remote, tuple(Record._pack(remote).values())))
 
 
-def _uncompressed(url: str, storage: Mapping[str, Any]) -> dict[str, Any]:
+def _uncompressed(url: str, storage: Mapping[str, Any]) -> dict[str, object]:
     """Return options that ask for plain bytes: a range would count the compressed ones."""
     options = dict(storage)
     for position, link in enumerate(url.split("::")):

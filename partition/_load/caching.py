@@ -13,7 +13,6 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable
 from types import FunctionType
-from typing import Any
 
 from partition._disk.entry import Entry, prepare_folder
 from partition._disk.entry_file import VERSION, Found, Record
@@ -48,7 +47,7 @@ class Cache:
         pipeline: Pipeline,
         arguments: Arguments,
         fields: Fields | None,
-        held: list[Any],
+        held: list[object],
         checks: LoadChecks,
         threads: int,
     ) -> None:
@@ -184,7 +183,7 @@ class Cache:
             )
 
 
-def _digest_of_memos(roots: Iterable[Callable[..., Any] | None]) -> str | None:
+def _digest_of_memos(roots: Iterable[Callable[..., object] | None]) -> str | None:
     """Return a digest of what the user's memoised functions hold, whose reads are long past."""
     memos = [each for each in reachable(roots) if type(each) is _MEMO]
     own = [m for m in memos if isinstance(f := m.__wrapped__, FunctionType) and not is_installed(f)]

@@ -6,9 +6,9 @@ import contextlib
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -94,7 +94,7 @@ class DatasetName(NamedTuple):
         ranks.require_equal(facts)
 
 
-def _frame_row(source: FrameSource, row: int) -> dict[Any, Any]:
+def _frame_row(source: FrameSource, row: int) -> dict[Hashable, object]:
     cells = source.cells(row)
     return {
         key: np.array([cells[name] for name in held]) if isinstance(held, list) else cells[held]

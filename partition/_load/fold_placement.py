@@ -166,7 +166,7 @@ class FoldPlacement(Placement, stored_as="FoldPlacement"):
             raise RuntimeError("A pickled dataset cannot load the row that drop_last left out.")
         return [block.pack() for block, _ in self.pipeline.samples(rows)]
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         values = super()._pack()
         if get_spawning_popen() is not None:  # a worker follows its rank's exchanges
             values["generations"] = self._generations, self._seen

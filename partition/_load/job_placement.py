@@ -47,7 +47,7 @@ class _Layout(NamedTuple):
     needs_decoding: bool
 
 
-class _Part(NamedTuple):
+class _StoreRows(NamedTuple):
     """Those of some indices that lie in one store."""
 
     holder: int
@@ -110,7 +110,7 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
             )
         return self._client
 
-    def _locate(self, indices: Index) -> list[_Part]:
+    def _locate(self, indices: Index) -> list[_StoreRows]:
         edges, holders, starts = self._layout[:3]
         size = len(holders)
         stretches = (indices.astype(np.int64) * size + (size - 1)) // self.length
@@ -119,7 +119,7 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
         positions = (indices + (starts - edges[:-1]).take(stretches)).take(order)
         stops = np.searchsorted(found.take(order), np.arange(size, dtype=found.dtype), "right")
         return [
-            _Part(holder, order[start:stop], positions[start:stop])
+            _StoreRows(holder, order[start:stop], positions[start:stop])
             for holder, (start, stop) in enumerate(pairwise([0, *stops.tolist()]))
             if stop > start
         ]
@@ -134,7 +134,7 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
             return self._connected().submit(partial(self._fetch, parts))()
         return self.store.take(parts[0].positions if parts else indices)
 
-    def _fetch(self, parts: list[_Part]) -> Block:
+    def _fetch(self, parts: list[_StoreRows]) -> Block:
         client = self._connected()
         remote = [part for part in parts if part.holder != self.world.rank]
         local = [part for part in parts if part.holder == self.world.rank]
@@ -228,7 +228,7 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
             if is_alongside and failure.step <= step and failure.rank != self.world.rank:
                 raise RuntimeError(failure.message)
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         return super()._pack() | {"layout": tuple(self._layout)}
 
     def _unpack(self, values: dict[str, Any]) -> None:

@@ -134,7 +134,7 @@ class Placement(Stored, stored_as="Placement"):
     def __getstate__(self) -> None:
         return None
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         split = self.split_among
         return {
             "fold": self.fold,

@@ -16,7 +16,6 @@ import os
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from partition._comm import sharing
 from partition._comm.collective import Collective, alone, together
@@ -50,7 +49,7 @@ from partition._system.pages import trim_heap
 from partition._system.sizes import parse_size
 
 
-def preload(data: Any, arguments: Arguments) -> Placement:
+def preload(data: object, arguments: Arguments) -> Placement:
     world = find_world() if arguments.fold is None else spec_of(arguments.fold).world
     purposes = {
         "build_once()": isinstance(data, Deferred),
@@ -80,7 +79,7 @@ def preload(data: Any, arguments: Arguments) -> Placement:
 class _Preload:
     def __init__(
         self,
-        data: Any,
+        data: object,
         arguments: Arguments,
         world: World,
         ranks: Collective,
@@ -101,7 +100,7 @@ class _Preload:
             require_support()
             self.folder = os.path.abspath(os.path.expanduser(arguments.cache))
 
-    def _parsed(self, data: Any) -> Source:
+    def _parsed(self, data: object) -> Source:
         load, flatten = self.arguments.load, self.arguments.flatten
         if not flatten:
             refuse_slips(data, self.arguments.transform if load is None else load)
@@ -191,12 +190,12 @@ class _Preload:
     def _is_remote(self) -> bool:
         return self.arguments.shared == "job" and len(self._machines) > 1
 
-    def _held(self) -> list[Any]:
+    def _held(self) -> list[object]:
         """Return what names this rank's samples in a cache key, without counting the source."""
         arguments, fold = self.arguments, self.arguments.fold
         identity = None if fold is None else spec_of(fold).sharding.identity
         chosen = identity and identity["rows"]
-        held: list[Any]
+        held: list[object]
         if self._is_remote:
             held = ["job", chosen, self.ranks.size, list(self._mates)]
         elif arguments.shared:

@@ -106,7 +106,7 @@ def _call(function: Callable[[], _T], chunk: Chunk) -> _T:
     return function()
 
 
-def copied(value: Any, depth: int = _DEEPEST) -> Any:
+def copied(value: Any, depth: int = _DEEPEST) -> object:
     """Return a copy that `load` may edit. Unlike `deepcopy`, it leaves out what is far or large."""
     if isinstance(value, np.ndarray | torch.Tensor):
         if getattr(value, "is_sparse", False) or value.nbytes > _MOST_BYTES:

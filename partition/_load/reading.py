@@ -208,7 +208,7 @@ def _mutable(value: Sample, depth: int) -> Iterator[Sample]:
         yield from _mutable(member, depth + 1)
 
 
-def _overlap(one: Any, other: Any) -> bool:
+def _overlap(one: object, other: object) -> bool:
     are_arrays = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
     return bool(np.may_share_memory(one, other)) if are_arrays else one is other
 

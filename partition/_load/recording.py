@@ -34,7 +34,7 @@ class Recording:
         recorder = Recorder(self._inodes)
         _import_readers(function)
 
-        def recorded(*arguments: Any) -> Any:
+        def recorded(*arguments: object) -> object:
             hooks.install()  # for what the last call has imported
             made = recorder.call(self.reads, function, *arguments)
             is_lazy = yields and isinstance(made, Iterator | Dataset)
@@ -51,7 +51,7 @@ class Recording:
     def sending(self, work: Callable[[Any], _T]) -> Callable[[Any], tuple[_T, Reads]]:
         """Return what a worker does, with what it has read for that."""
 
-        def work_and_reads(task: Any) -> tuple[_T, Reads]:
+        def work_and_reads(task: object) -> tuple[_T, Reads]:
             self.reads = Reads()
             return work(task), self.reads
 

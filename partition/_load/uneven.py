@@ -83,7 +83,7 @@ def load_share(
     return _numbered(pipeline.ranks, spool, counts, parts, list(errors.values()))
 
 
-def load_stream(pipeline: Pipeline, spool: Spool, samples: Iterable[Any]) -> Unrouted:
+def load_stream(pipeline: Pipeline, spool: Spool, samples: Iterable[object]) -> Unrouted:
     """Store what an iterable gives on rank 0, as it comes."""
     for block, _ in pipeline.budgeted(((block, None) for block in encode(samples)), 0):
         pipeline.ranks.check()
@@ -166,6 +166,6 @@ def built(make: Callable[[], Any], recording: Recording | None) -> Any:
     return made if recording is None or is_indexed(made) else recording.each_of(made)
 
 
-def is_indexed(made: Any) -> bool:
+def is_indexed(made: object) -> bool:
     has_index = hasattr(made, "__len__") and hasattr(made, "__getitem__")
     return has_index and not isinstance(made, IterableDataset)

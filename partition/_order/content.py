@@ -59,7 +59,7 @@ def _parts(data: Any, depth: int) -> Iterator[object]:
                     yield from _parts(member, depth + 1)
 
 
-def _has_length(value: Any, length: int) -> bool:
+def _has_length(value: object, length: int) -> bool:
     is_ours = hasattr(type(value), "_content_digest") or _is_packed_list(value)
     if not (is_ours or isinstance(value, (*_SEQUENCES, torch.utils.data.Dataset))):
         return False
@@ -111,7 +111,7 @@ def _common_folder(texts: list[str]) -> int:
 
 
 def _collect(
-    value: Any, path: tuple[object, ...], fields: dict[tuple[object, ...], list[Any]]
+    value: object, path: tuple[object, ...], fields: dict[tuple[object, ...], list[Any]]
 ) -> None:
     members: Any = None
     if isinstance(value, str | os.PathLike):

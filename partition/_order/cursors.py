@@ -188,7 +188,7 @@ class Cursor(Stored, ABC):
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         return {}
 
     def _unpack(self, values: dict[str, Any]) -> None:

@@ -139,7 +139,7 @@ class Fold(Stored, stored_as="Fold"):
     def __deepcopy__(self, memo: dict[int, object]) -> Fold:
         return self  # and so keeps its process group
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         sharding, world = self._spec.sharding, self._spec.world
         return {
             "sharding": {name: getattr(sharding, name) for name in _SHARDING},
@@ -220,7 +220,7 @@ def partition(
     return Fold(FoldSpec(sharding, world, sharding.start(whole_number("epoch", epoch)), content))
 
 
-def _has_length(data: Any) -> bool:
+def _has_length(data: object) -> bool:
     return isinstance(data, Sized) and getattr(data, "ndim", 1) != 0
 
 

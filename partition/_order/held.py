@@ -72,7 +72,7 @@ def _members(data: Any) -> Iterator[Any]:
             yield value
 
 
-def _is_fold(value: Any) -> bool:
+def _is_fold(value: object) -> bool:
     return hasattr(type(value), "is_padding")
 
 
@@ -80,7 +80,7 @@ def _has_every_row(length: int, fold: Fold) -> bool:
     return length != len(fold) and length in (fold.total, fold._spec.sharding.count)
 
 
-def split_among(data: Any) -> World | None:
+def split_among(data: object) -> World | None:
     """Return the ranks among which the rows of `data` are divided, unless all are here."""
     return next((held.world for held in folds_in(data) if held.world.size > 1), None)
 
@@ -92,7 +92,7 @@ def mark_taken(frame: pd.DataFrame, fold: Fold) -> None:
         frame.attrs[_TAKEN] = f"{os.getpid()} {world.rank} {world.size} {world.source}"
 
 
-def check_source(source: Any, world: World) -> World | None:
+def check_source(source: object, world: World) -> World | None:
     """Raise if one rank's fold is about to be divided again. If it is kept, return its world."""
     held = split_among(source)
     if held is not None and world.size > 1 and not world.is_chosen and are_on():

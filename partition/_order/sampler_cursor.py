@@ -172,12 +172,12 @@ def _checked(batch: Any, length: int) -> Run:
     return Run(indices, cuts)
 
 
-def _with_epochs(sampler: Any) -> list[Any]:
+def _with_epochs(sampler: object) -> list[Any]:
     parts = sampler, getattr(sampler, "sampler", None)
     return [part for part in parts if callable(getattr(part, "set_epoch", None))]
 
 
-def _keeper_of(sampler: Any) -> Any:
+def _keeper_of(sampler: object) -> Any:
     """Return the part of a sampler that keeps its epoch, or None."""
     parts = _with_epochs(sampler)
     return next((part for part in parts if type(getattr(part, "epoch", None)) is int), None)

@@ -33,7 +33,7 @@ def parts_of(sampler: object, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from parts_of(held, f"{path}.{name}")
 
 
-def attributes(sampler: object) -> Iterator[tuple[str, object, str, Any]]:
+def attributes(sampler: object) -> Iterator[tuple[str, object, str, object]]:
     """Yield the attributes of a sampler and of those that it wraps: key, owner, name and value."""
     for path, part in parts_of(sampler):
         for name, held in getattr(part, "__dict__", {}).items():
@@ -63,7 +63,7 @@ def _data(text: str) -> bytes:
     return zlib.decompress(base64.b64decode(text))
 
 
-def state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> object:
     """Return the state of any kind of generator, as bytes or JSON values."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
@@ -89,7 +89,7 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if isinstance(value, dict):
         return {key: _plain(held) for key, held in value.items()}
     if isinstance(value, tuple):
@@ -107,7 +107,7 @@ def drawn_from(before: Json) -> Json:
     return {name: _as_json(state) for name, state in before.items() if state != now[name]}
 
 
-def set_globals(states: Mapping[str, Any]) -> None:
+def set_globals(states: Mapping[str, object]) -> None:
     for name, state in states.items():
         set_state(_GLOBAL[name], state)
 
@@ -141,7 +141,7 @@ def what_moves(first: Json, then: Json, now: Json, has_epochs: bool) -> Json:
     return found
 
 
-def _reorder(held: Any, text: str) -> None:
+def _reorder(held: object, text: str) -> None:
     saved = _data(text)
     if not _are_same_indices(saved, as_indices(held)):
         raise ValueError(

@@ -386,7 +386,7 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
         self.current = self.reached = None
         self.has_repeated_end = False
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         current, reached = self.current, self.reached
         if current is not None and current.is_finished:
             reached = current.start.following

@@ -56,7 +56,7 @@ class LoaderState:
             return self.consumed[:-1], self.consumed[-1].samples
         return self.consumed, 0
 
-    def to_json(self, identity: Mapping[str, Any]) -> Json:
+    def to_json(self, identity: Mapping[str, object]) -> Json:
         """Return plain JSON values. Trades in consecutive epochs are written as one run."""
         runs: list[list[Any]] = []
         for epoch, fraction, world_size in self.history:
@@ -80,7 +80,7 @@ class LoaderState:
         return state
 
     @classmethod
-    def from_json(cls, state: Mapping[str, Any], identity: Mapping[str, Any]) -> LoaderState:
+    def from_json(cls, state: Mapping[str, Any], identity: Mapping[str, object]) -> LoaderState:
         """Read a state, refusing one that was saved for other rows."""
         with read_state(state, identity):
             history = tuple(
@@ -112,7 +112,7 @@ def read_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Iterato
         ) from None
 
 
-def _require_same(saved: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+def _require_same(saved: Mapping[str, object], identity: Mapping[str, object]) -> None:
     # A fact that a state lacks is None, so that a release can add one.
     for name in dict.fromkeys(["sampler", *identity, *saved]):
         theirs, ours = saved.get(name), identity.get(name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ import torch
 from partition._order.shuffles import CHUNK, Index, chunks, inverse, pick
 
 
-def class_codes(labels: Any, total: int, rows: Index | range | None) -> Index:
+def class_codes(labels: object, total: int, rows: Index | range | None) -> Index:
     """Number the classes of the dealt rows, giving the largest class the last number."""
     if isinstance(labels, str):
         raise TypeError(

@@ -53,10 +53,10 @@ class Batcher(Dataset[Any]):
     def __init__(
         self,
         dataset: Any,
-        collate_fn: Callable[[Any], Any],
+        collate_fn: Callable[[Any], object],
         is_batched: bool,
         pad: Any,
-        batch_transform: Callable[[Any], Any] | None,
+        batch_transform: Callable[[Any], object] | None,
     ) -> None:
         self.dataset = dataset
         self.parts = Parts(dataset)

@@ -189,7 +189,7 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
             placement.expect(generation)  # or the bytes were being replaced while they were read
         return sample if transform is None else transform(sample)
 
-    def _batch(self, index: Any) -> Any:
+    def _batch(self, index: Any) -> object:
         length, is_slice = self._placement.length, isinstance(index, slice)
         positions = np.arange(*index.indices(length)) if is_slice else np.asarray(index)
         if positions.ndim != 1 or not len(positions) or positions.dtype.kind not in "iu":
@@ -239,7 +239,7 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
             history = spec.sharding.extend(spec.history, epoch, fraction)
             self._placement.follow(history, spec.sharding.seed)
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         return {"placement": self._placement}
 
     def _unpack(self, values: dict[str, Any]) -> None:

@@ -45,7 +45,7 @@ class LoaderIterator(Iterator[Any]):
 
     def __init__(
         self,
-        loader: DataLoader[Any],
+        loader: DataLoader[object],
         batcher: Batcher,
         cursor: Cursor,
         batching: Batching,
@@ -149,7 +149,7 @@ class LoaderIterator(Iterator[Any]):
         return workers
 
 
-def _draw_seed(loader: DataLoader[Any], cursor: Cursor) -> torch.Generator:
+def _draw_seed(loader: DataLoader[object], cursor: Cursor) -> torch.Generator:
     """Draw what a stock loader's new iterator draws. Return the generator as it was before."""
     if loader.num_workers and not (cursor.is_own_order or cursor.has_loaded_state):
         iter(loader._index_sampler)  # as a stock loader with workers does, to no purpose

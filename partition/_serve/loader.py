@@ -185,7 +185,7 @@ class FoldLoader(Stored, DataLoader[Any], stored_as="FoldLoader"):
         """Make the next pass go on from `state`: for our own orders, in a world of any size."""
         checkpoints.load_state_dict(self._cursor, state)
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         return {}
 
     def _unpack(self, values: dict[str, Any]) -> None:

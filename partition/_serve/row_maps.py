@@ -72,7 +72,7 @@ class FixedRows(Stored, stored_as="FixedRows"):
 
     def follow(self, history: History, seed: int) -> None: ...
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         return {"world": (self.world.rank, self.world.size, self.world.source)}
 
     def _unpack(self, values: dict[str, Any]) -> None:

@@ -96,7 +96,7 @@ class FoldSampler(Stored, DistributedSampler[int], stored_as="FoldSampler"):
     def _pass_facts(self) -> tuple[World, Json, int | None]:
         return self._cursor.common_facts()
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         return {"rank": self.rank}
 
     def _unpack(self, values: dict[str, Any]) -> None:

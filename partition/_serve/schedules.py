@@ -21,7 +21,7 @@ from partition._serve.dataset import PreloadedDataset, placement_of
 from partition._serve.parts import Parts, fold_of
 from partition._serve.row_maps import source_rows
 from partition._store.encoding import encode
-from partition._store.lengths import Lengths, lengths_of, scattered
+from partition._store.lengths import FieldKey, Lengths, lengths_of, scattered
 from partition._system.pickles import Stored
 
 _BY_FIELD = "Store each row's weight in its sample, and pass the name of that field."
@@ -61,7 +61,7 @@ class Weights(Stored, stored_as="Weights"):
             )
         return weights
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         return {"given": self.given}
 
     def _unpack(self, values: dict[str, Any]) -> None:
@@ -208,7 +208,7 @@ def _of_all_rows(
     return by_item, weights
 
 
-def _measured(pooled: list[dict[Any, tuple[int, int]]], pad: object) -> Any:
+def _measured(pooled: list[dict[FieldKey, tuple[int, int]]], pad: object) -> FieldKey:
     """Return the field whose length counts: the first that `pad` names, or else that varies."""
     found = dict.fromkeys(key for extremes in pooled for key in extremes)
     keys, lack = sorted(found, key=lambda key: key[0]), "they have none"

@@ -28,7 +28,7 @@ OPTIONS = (
 )
 
 
-def are_needed(loader: DataLoader[Any], batcher: Batcher, batch_size: float) -> bool:
+def are_needed(loader: DataLoader[object], batcher: Batcher, batch_size: float) -> bool:
     """Whether workers could do more than slow the batches down."""
     if not batcher.is_pure or loader.worker_init_fn is not None:
         return True
@@ -44,7 +44,7 @@ def are_needed(loader: DataLoader[Any], batcher: Batcher, batch_size: float) -> 
 class Workers(Iterator[object]):
     """An inner DataLoader whose indices are Runs. Its processes end when it is dropped."""
 
-    def __init__(self, loader: DataLoader[Any], batcher: Batcher, generator: torch.Generator):
+    def __init__(self, loader: DataLoader[object], batcher: Batcher, generator: torch.Generator):
         options = {name: getattr(loader, name) for name in OPTIONS if hasattr(loader, name)}
         self._feed = _Feed()
         self._seeds = generator.get_state()

@@ -44,7 +44,7 @@ def vectors_of(
     return {key: _vector_dtype([schema[name] for name in held]) for key, held in lists.items()}
 
 
-def _vector_dtype(members: Sequence[pa.Field]) -> np.dtype[Any]:
+def _vector_dtype(members: Sequence[pa.Field]) -> np.dtype[np.generic]:
     """Return the type that holds all of a vector's columns, with NaN for missing values."""
     holed = any(member.nullable and has_no_nan(member.type) for member in members)
     kinds = {member.type for member in members}
@@ -69,7 +69,9 @@ def _numbers(column: pa.Array) -> Array:
     return column.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
 
 
-def _vector(names: list[Any], columns: Mapping[Hashable, pa.Array], dtype: Any) -> Block:
+def _vector(
+    names: list[Any], columns: Mapping[Hashable, pa.Array], dtype: np.dtype[np.generic]
+) -> Block:
     for name in names if dtype.kind == "f" else ():
         if columns[name].type in (pa.int64(), pa.uint64()):
             integers = _numbers(columns[name].drop_null())

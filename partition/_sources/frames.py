@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
 
@@ -56,7 +56,7 @@ class FrameSource:
     def __getitem__(self, row: int) -> Sample:
         return select(self.cells(row), self.fields)
 
-    def cells(self, row: int) -> dict[Any, Any]:
+    def cells(self, row: int) -> dict[Hashable, Any]:
         return {name: _plain(series.array[row]) for name, series in self._series.items()}
 
     def fetching(self, rows: Index) -> contextlib.AbstractContextManager[None]:
@@ -78,7 +78,7 @@ class FrameSource:
         return concatenate(list(encode(map(self.__getitem__, rows.tolist()))))
 
     @cached_property
-    def _vectors(self) -> dict[Any, Any]:
+    def _vectors(self) -> dict[Hashable, object]:
         names = columns_of(
             {key: held for key, held in self.fields.items() if isinstance(held, list)}
         )
@@ -97,7 +97,7 @@ class FrameSource:
 def with_fields(columns: Any, fields: Fields) -> pd.DataFrame:
     """Return a frame with a column for each field, in which a vector is a column of arrays."""
 
-    def column(key: Any, held: Any) -> Any:
+    def column(key: Hashable, held: Any) -> Any:
         if not isinstance(held, list):
             return columns[held]
         members = pd.DataFrame({place: columns[name] for place, name in enumerate(held)})

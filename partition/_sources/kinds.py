@@ -19,7 +19,7 @@ from partition._io import label_of
 from partition._order.fold import Fold
 from partition._sources.files import Files, FilesSource
 from partition._sources.frames import FrameSource
-from partition._sources.objects import Array, HuggingFace, Indexed
+from partition._sources.objects import ArraySource, HuggingFace, Indexed
 from partition._sources.source import Fields, ScannedSource, Source, columns_of
 from partition._sources.tables import Table
 from partition._sources.tables.selection import FORMAT_OF, LAST_RESORT, suffix
@@ -34,7 +34,7 @@ _ROW = re.compile(r"(row|record|example|sample|line|text)s?|batch")
 _OPENS = re.compile(r"(?i)open|read|load|path|file|shard|table|url|csv|parquet|json")
 
 
-def parse_columns(columns: Any) -> Fields | None:
+def parse_columns(columns: object) -> Fields | None:
     """Return each field of a sample, with its column or its list of columns.
 
     >>> parse_columns(["a"]), parse_columns({"x": ("a", "b")})
@@ -51,7 +51,7 @@ def parse_columns(columns: Any) -> Fields | None:
     return fields
 
 
-def _names(held: Any) -> Any:
+def _names(held: object) -> object:
     if isinstance(held, set | frozenset):
         raise TypeError("columns= takes lists. The order of a set differs from rank to rank.")
     if isinstance(held, str) or not isinstance(held, Iterable):
@@ -62,7 +62,7 @@ def _names(held: Any) -> Any:
 def parse_source(source: Any, fields: Fields | None, *, is_stored: bool) -> Source:
     """Return the source of the right kind. `is_stored` says that no `load` will see its rows."""
     if is_stored and fields is None and is_raw(source) and source.ndim:
-        return Array(source)
+        return ArraySource(source)
     if isinstance(source, str | os.PathLike):
         source = Table(source, columns=None if fields is None else columns_of(fields))
     if isinstance(source, Table):
@@ -122,7 +122,7 @@ def refuse_slips(source: Any, function: Callable[[Sample], Sample] | None) -> No
         )
 
 
-def _some(source: Sequence[Any]) -> Sequence[Any]:
+def _some(source: Sequence[object]) -> Sequence[Any]:
     return source[:: max(1, len(source) // 64)]
 
 
@@ -146,7 +146,7 @@ def _kind_of_rows(column: Any) -> tuple[int, bool]:
     return column.ndim, False
 
 
-def _are_paths_of_tables(source: Sequence[Any]) -> bool:
+def _are_paths_of_tables(source: Sequence[object]) -> bool:
     formats = FORMAT_OF | LAST_RESORT
     return all(
         isinstance(path, str | os.PathLike) and suffix(label_of(path)) in formats

@@ -54,7 +54,7 @@ class HuggingFace(Indexed):
         super().__init__(data, fields)
 
 
-class Array:
+class ArraySource:
     """An array or tensor of numbers, whose rows are stored as they are."""
 
     fields: Fields | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from partition._store.encoding import encode, is_raw, record, stacked
 from partition._store.schema import concatenate
 
 
-def returned_block(made: Any, length: int | None, index: Any) -> Block:
+def returned_block(made: object, length: int | None, index: object) -> Block:
     """Return a dict for each entry of the columns. A ValueError goes on from "load"."""
     if not isinstance(made, Mapping | pd.DataFrame):
         raise ValueError(f"returns a dict of columns or a DataFrame, not a {type(made).__name__}.")
@@ -47,7 +47,7 @@ def returned_block(made: Any, length: int | None, index: Any) -> Block:
     return record(tuple(lengths), [_column(values) for _, values in made.items()])
 
 
-def _length(key: Any, values: Any) -> int:
+def _length(key: Hashable, values: Any) -> int:
     is_column = (
         isinstance(values, Sequence | pa.Array | pa.ChunkedArray) or getattr(values, "ndim", 0) > 0
     )

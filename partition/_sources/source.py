@@ -6,7 +6,7 @@ A source knows no store and no ranks. Its `data` is the user's object, and its `
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -74,7 +74,7 @@ def select(row: Sample, fields: Fields | None) -> Sample:
         raise ValueError(f"there is no column {error} among {list(row)}") from None
 
 
-def _vector(key: Any, values: list[Any]) -> Any:
+def _vector(key: Hashable, values: list[Any]) -> Any:
     numbers = [isinstance(value, int | float | np.number | np.bool_) for value in values]
     missing = [value is None or value is pd.NA for value in values]
     if any(missing) and sum(numbers) + sum(missing) == len(values):

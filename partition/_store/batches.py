@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -16,7 +16,7 @@ from partition._store.padding import padded
 from partition._store.spans import Index, joined
 
 
-def batches(block: Block, cuts: Sequence[slice], pad: Any = None) -> Iterator[Any]:
+def batches(block: Block, cuts: Sequence[slice], pad: object = None) -> Iterator[object]:
     """Return what `collate` makes of each cut of a block just taken, whose arrays it uses.
 
     No Python runs for each batch of plain columns, which would cost as much as its gather.
@@ -26,7 +26,7 @@ def batches(block: Block, cuts: Sequence[slice], pad: Any = None) -> Iterator[An
     return gathered(block, cuts, Place(pad))
 
 
-def gatherer(block: Block) -> Callable[[Index], Any] | None:
+def gatherer(block: Block) -> Callable[[Index], object] | None:
     """Return what makes one batch of any rows, if they are tuples or dicts of plain columns.
 
     This looks at the columns once, where `batches` would for every batch of a user's sampler.
@@ -46,7 +46,7 @@ def gatherer(block: Block) -> Callable[[Index], Any] | None:
     return lambda rows: {key: member(rows) for key, member in fields}
 
 
-def gathered(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[Any]:
+def gathered(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[object]:
     """Do the same, given that `default_collate` is as usual."""
     kind, is_padded = block.form.kind, place.filler is not None
     if isinstance(block, Union) and (block.tags == block.tags[0]).all():
@@ -90,14 +90,18 @@ def gathered(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[Any]
     return iter([collate(block.samples(), place)])
 
 
-def _one_batch(block: Block, place: Place, cut: slice) -> Any:
+def _one_batch(block: Block, place: Place, cut: slice) -> object:
     part = block.take(cut)
     return next(gathered(part, [slice(0, len(part))], place))
 
 
 def _by_member(
-    keys: Any, columns: list[Block], cuts: Sequence[slice], place: Place, in_sequence: bool
-) -> Iterator[tuple[Any, ...]]:
+    keys: Iterable[Hashable],
+    columns: list[Block],
+    cuts: Sequence[slice],
+    place: Place,
+    in_sequence: bool,
+) -> Iterator[tuple[object, ...]]:
     places = (place.enter(key, in_sequence=in_sequence) for key in keys)
     return zip(*map(gathered, columns, [cuts] * len(columns), places), strict=True)
 
@@ -111,5 +115,5 @@ def _is_record(lists: Lists, is_padded: bool) -> bool:
     )
 
 
-def _is_stackable(dtype: np.dtype[Any]) -> bool:
+def _is_stackable(dtype: np.dtype[np.generic]) -> bool:
     return dtype.isnative and dtype.kind in "biufc" and dtype.char not in "gG"

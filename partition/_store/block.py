@@ -303,7 +303,7 @@ def columns_of(block: Block) -> Iterator[Block]:
         yield block
 
 
-def detached(held: Any) -> Any:
+def detached(held: object) -> Any:
     """Return a block with copies of those arrays that are read-only, as a store's views are."""
     if isinstance(held, Block):
         return type(held)(*map(detached, vars(held).values()))

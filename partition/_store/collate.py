@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import math
 from collections import OrderedDict
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -38,11 +38,11 @@ _IN_COLUMNS += [bool, int, float, str, bytes, list, tuple, dict, OrderedDict]
 class Place(NamedTuple):
     """Where some values lie in a sample, and what `pad=` says about that place."""
 
-    pad: Any = None  # a value, or a dict of them by field
-    path: tuple[Any, ...] = ()
+    pad: object = None  # a value, or a dict of them by field
+    path: tuple[Hashable, ...] = ()
     in_sequence: bool = False  # `default_collate` leaves text as a tuple there, else as a list
 
-    def enter(self, key: Any, *, in_sequence: bool = False) -> Place:
+    def enter(self, key: Hashable, *, in_sequence: bool = False) -> Place:
         pad = self.pad.get(key) if isinstance(self.pad, Mapping) else self.pad
         return Place(pad, (*self.path, key), in_sequence)
 
@@ -54,7 +54,7 @@ class Place(NamedTuple):
         return "The field " + ".".join(map(repr, self.path)) if self.path else "The sample"
 
 
-def collate(values: Sequence[Any], place: Place = Place()) -> Any:  # noqa: B008
+def collate(values: Sequence[object], place: Place = Place()) -> Any:  # noqa: B008
     fault: Exception | None = None
     if place.pad is None:
         try:
@@ -93,7 +93,7 @@ def collates_as_usual() -> bool:
     return torch.empty(0).device.type == "cpu"
 
 
-def _by_member(values: Sequence[Any], place: Place) -> Any:
+def _by_member(values: Sequence[Any], place: Place) -> object:
     first = values[0]
     if isinstance(first, Mapping) and all(isinstance(value, Mapping) for value in values):
         if odd := next((v.keys() ^ first.keys() for v in values if v.keys() != first.keys()), None):
@@ -125,7 +125,7 @@ def field_names(record: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*declared, *getattr(record, "__dict__", ())]))
 
 
-def _with_missing(values: Sequence[Any], present: list[Any], place: Place) -> Any:
+def _with_missing(values: Sequence[object], present: list[Any], place: Place) -> object:
     if all(isinstance(value, int | float | np.number | np.bool_) for value in present):
         return torch.from_numpy(as_floats(values, str(place)))
     if all(isinstance(value, str | bytes) for value in present):
@@ -189,7 +189,7 @@ def filler_as(dtype: torch.dtype, place: Place) -> Any:
     return value if dtype.is_floating_point or dtype.is_complex else int(value)
 
 
-def _refusal(values: Sequence[Any], place: Place, fault: Exception) -> Exception:
+def _refusal(values: Sequence[object], place: Place, fault: Exception) -> Exception:
     first = values[0]
     if "equal size" in str(fault):
         entry = reduce(lambda inner, key: f"{{{key!r}: {inner}}}", reversed(place.path), "0")

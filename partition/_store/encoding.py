@@ -90,7 +90,7 @@ class Encoder:
         self._most = min(_BLOCK_ROWS, max(self._most, 2 * len(frozen)))
         return _column(frozen)
 
-    def _freeze(self, value: Sample, depth: int = 1) -> Any:
+    def _freeze(self, value: Sample, depth: int = 1) -> object:
         """`depth` is 0 for a whole sample, and 1 for its members."""
         kind = type(value)
         if kind in _ATOMS:
@@ -122,13 +122,13 @@ class Encoder:
             return self._leaf((name,), payload)
         return self._leaf(PICKLE, dumps(value))
 
-    def _leaf(self, form: Any, payload: bytes, shape: tuple[int, ...] | None = None) -> Any:
+    def _leaf(self, form: object, payload: bytes, shape: tuple[int, ...] | None = None) -> object:
         self._nbytes += len(payload) + 64
         return form, payload, (len(payload),) if shape is None else shape
 
 
 @lru_cache(maxsize=64)
-def _array_form(dtype: np.dtype[Any], ndim: int) -> Any:
+def _array_form(dtype: np.dtype[np.generic], ndim: int) -> object:
     return ("array", dtype.str, ndim) if dtype.kind in _RAW_KINDS else None
 
 
@@ -164,11 +164,11 @@ def as_array(tensor: torch.Tensor) -> tuple[Array, str | None]:
 class _Shell:
     """A mapping without its items."""
 
-    def __init__(self, mapping: Any) -> None:
+    def __init__(self, mapping: object) -> None:
         self.mapping = mapping
 
 
-def _members(value: Sample, kind: type) -> tuple[Any, tuple[Any, ...]] | None:
+def _members(value: Sample, kind: type) -> tuple[object, tuple[object, ...]] | None:
     """Return a container's form and members, if it can be put together from those."""
     if kind is dict:
         return (("dict", tuple(value)), (*value.values(),)) if _are_keys(map(type, value)) else None

@@ -6,7 +6,7 @@ import io
 import pickle
 import zlib
 from collections import OrderedDict, UserDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import repeat, starmap
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from partition._store.images import decode_frame, decode_pages, encode_image, is_image
+from partition._store.spans import Array
 
 Sample = Any  # whatever the user's code gives or gets, or a part of that
 
@@ -43,13 +44,13 @@ NONE, PICKLE = Form("none"), Form("pickle")
 NUMBERS = {"int": "<i8", "float": "<f8", "bool": "|b1"}
 
 
-def to_tensor(form: Form) -> Callable[[Any], torch.Tensor]:
+def to_tensor(form: Form) -> Callable[[Array], torch.Tensor]:
     if form.type is None:
         return torch.from_numpy
     return lambda array: torch.from_numpy(array).view(getattr(torch, form.type))
 
 
-def rebuild(form: Form, rows: Iterable[Any]) -> Iterator[Any]:
+def rebuild(form: Form, rows: Iterable[Any]) -> Iterator[object]:
     """Return a container of this form for each tuple of members."""
     if form.kind == "dict" and (make := _dict_maker(form.detail)):
         return starmap(make, rows)
@@ -65,7 +66,7 @@ def rebuild(form: Form, rows: Iterable[Any]) -> Iterator[Any]:
 
 
 @lru_cache(maxsize=64)
-def _dict_maker(keys: tuple[Any, ...]) -> Callable[..., Any] | None:
+def _dict_maker(keys: tuple[Hashable, ...]) -> Callable[..., object] | None:
     """Compile a dict literal, which Python builds in half the time of `dict(zip(...))`."""
     if len(keys) > 256 or not all(type(key) is str for key in keys):
         return None
@@ -74,14 +75,14 @@ def _dict_maker(keys: tuple[Any, ...]) -> Callable[..., Any] | None:
     return eval(f"lambda {', '.join(names)}: {{{items}}}", {})  # type: ignore[no-any-return]
 
 
-def _dataclass(form: Form, members: Any) -> Any:
+def _dataclass(form: Form, members: Iterable[object]) -> object:
     value = object.__new__(form.type)  # as pickle does: __init__ may convert or check its arguments
     for name, member in zip(form.detail, members, strict=True):
         object.__setattr__(value, name, member)
     return value
 
 
-def _mapping(form: Form, members: Any) -> Any:
+def _mapping(form: Form, members: Any) -> object:
     """The last member is the mapping without its items, which keeps its other attributes."""
     shell = members[-1]
     items = shell.data if isinstance(shell, UserDict) else shell
@@ -117,7 +118,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     stream = io.BytesIO()
     try:
         _Pickler(stream, protocol=4).dump(value)

@@ -110,7 +110,7 @@ class Generations:
         self._spare.write(0, head[:8])
         self._catch_up()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_header": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -7,17 +7,20 @@ import pickle
 import struct
 import sys
 from functools import cache
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any, SupportsIndex
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as PillowImage
 
 
-def is_image(value: Any) -> bool:
+def is_image(value: object) -> bool:
     pillow = sys.modules.get("PIL.Image")
     if pillow is None or not isinstance(value, pillow.Image):
         return False
     return type(value).__module__.startswith("PIL.") or type(value) is _paged_class()
 
 
-def encode_frame(image: Any) -> bytes:
+def encode_frame(image: PillowImage) -> bytes:
     pixels, palette = image.tobytes(), None
     if image.mode in ("P", "PA") and image.palette is not None:
         palette = image.getpalette(image.palette.mode), image.palette.mode
@@ -25,7 +28,7 @@ def encode_frame(image: Any) -> bytes:
     return b"".join([struct.pack("<q", len(about)), about, pixels])
 
 
-def decode_frame(payload: memoryview) -> Any:
+def decode_frame(payload: memoryview) -> PillowImage:
     from PIL import Image
 
     end = 8 + struct.unpack_from("<q", payload)[0]
@@ -37,7 +40,7 @@ def decode_frame(payload: memoryview) -> Any:
     return image
 
 
-def encode_image(image: Any) -> tuple[str, bytes]:
+def encode_image(image: PillowImage) -> tuple[str, bytes]:
     """Return "image" and its pixels, or "pages" and all frames of one that can seek to several."""
     shown, count = encode_frame(image), 1  # first: seeking drops what was done to it in place
     # Once its file is closed, the frame that was loaded is all that anyone can reach.
@@ -54,14 +57,14 @@ def encode_image(image: Any) -> tuple[str, bytes]:
     return "pages", pickle.dumps((frames, current), 4)
 
 
-def _is_closed(file: Any) -> bool:
+def _is_closed(file: IO[bytes] | None) -> bool:
     try:
         return bool(file is not None and file.closed)
     except ValueError:  # Pillow leaves a stand-in that raises
         return True
 
 
-def decode_pages(payload: Any) -> Any:
+def decode_pages(payload: bytes | memoryview) -> Any:
     return _paged_class()(*pickle.loads(payload))
 
 
@@ -89,7 +92,7 @@ def _paged_class() -> Any:
         def tell(self) -> int:
             return self._current
 
-        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
             return decode_pages, (encode_image(self)[1],)
 
     return Pages

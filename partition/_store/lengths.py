@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,14 +10,15 @@ from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
 from partition._store.spans import Index
 
 # By whether a field is text or bytes, and its path: the size of its first axis in each sample.
-Lengths = dict[tuple[bool, tuple[Any, ...]], Index]
+FieldKey = tuple[bool, tuple[Hashable, ...]]
+Lengths = dict[FieldKey, Index]
 
 
 def lengths_of(block: Block) -> Lengths:
     return dict(_lengths(block, ()))
 
 
-def _lengths(block: Block, path: tuple[Any, ...]) -> Iterator[tuple[Any, Index]]:
+def _lengths(block: Block, path: tuple[Hashable, ...]) -> Iterator[tuple[FieldKey, Index]]:
     if isinstance(block, Dense) and block.form.ndim:
         size = block.values.shape[1]
         yield (False, path), np.broadcast_to(np.min_scalar_type(size).type(size), len(block))
@@ -39,7 +39,7 @@ def _lengths(block: Block, path: tuple[Any, ...]) -> Iterator[tuple[Any, Index]]
         yield from scattered(len(block), parts).items()
 
 
-def scattered(count: int, parts: Sequence[tuple[Any, Lengths]]) -> Lengths:
+def scattered(count: int, parts: Sequence[tuple[Index | slice, Lengths]]) -> Lengths:
     """Put together the lengths of several parts, each at its rows. A missing field has 0."""
     whole = {}
     for key in dict.fromkeys(key for _, lengths in parts for key in lengths):

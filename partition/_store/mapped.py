@@ -86,7 +86,7 @@ class _Loan:
         array = np.ndarray(view.shape, view.dtype, mapping)
         return array if block.form.kind == "array" else to_tensor(block.form)(array)
 
-    def without_views(self, value: Any) -> Any:
+    def without_views(self, value: Any) -> object:
         kind = type(value)
         if kind is np.ndarray and self._holds(value):
             return value.copy(order="K")

@@ -14,7 +14,7 @@ from partition._store.spans import Array
 _LADDER = [(np.dtype(code), np.iinfo(code)) for code in ("u1", "i1", "<u2", "<i2", "<i4")]
 
 
-def narrowest(values: Array) -> np.dtype[Any]:
+def narrowest(values: Array) -> np.dtype[np.generic]:
     """Return the smallest type that holds these integers: a token rarely needs over two bytes."""
     if values.dtype.str not in ("<i8", "<i4"):
         return values.dtype
@@ -40,7 +40,7 @@ def would_round(what: str, value: int) -> ValueError:
     )
 
 
-def as_floats(values: Sequence[Any], what: str) -> NDArray[np.float64]:
+def as_floats(values: Sequence[object], what: str) -> NDArray[np.float64]:
     """Return numbers as floats, with NaN for a missing one."""
     array = np.array([np.nan if v is None or v is pd.NA else v for v in values], np.float64)
     if (value := rounded(values, array)) is not None:

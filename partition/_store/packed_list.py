@@ -62,7 +62,7 @@ class PackedList(Stored, Sequence[T], stored_as="PackedList"):
     def __repr__(self) -> str:
         return f"PackedList({len(self._store)} items, {self.nbytes} bytes)"
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         return {"store": self._store}
 
     def _unpack(self, values: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ import torch
 from partition._store.block import Ragged
 from partition._store.collate import Place, filler_as
 from partition._store.forms import to_tensor
+from partition._store.spans import Array, Index
 
 _WIDEST = 8192
 _BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
@@ -67,7 +68,9 @@ def _rounded(size: int) -> int:
     return size + -size % (1 << max(0, size.bit_length() - 3))
 
 
-def _copier(data: Any, starts: Any, shapes: Any, dtype: Any) -> Callable[[Any, slice], None]:
+def _copier(
+    data: Array, starts: Index, shapes: Index, dtype: np.dtype[np.generic]
+) -> Callable[[Array, slice], None]:
     """Return what copies some of these rows into the corners of a batch's."""
     # Axes at the end that every row fills are one with the axis before them.
     axes = shapes.shape[1]
@@ -77,10 +80,10 @@ def _copier(data: Any, starts: Any, shapes: Any, dtype: Any) -> Callable[[Any, s
     offsets, memory = (starts * data.itemsize).tolist(), data.data
     view: Any = np.ndarray
 
-    def joined(batch: Any) -> Any:
+    def joined(batch: Array) -> Array:
         return batch.reshape(*batch.shape[:axes], math.prod(batch.shape[axes:]))
 
-    def by_values(batch: Any, cut: slice) -> None:
+    def by_values(batch: Array, cut: slice) -> None:
         corners = zip(count(), *(map(slice, sizes) for sizes in shapes[cut].T.tolist()))
         rows = map(view, shapes[cut].tolist(), repeat(data.dtype), repeat(memory), offsets[cut])
         deque(map(joined(batch).__setitem__, corners, rows), 0)
@@ -91,7 +94,7 @@ def _copier(data: Any, starts: Any, shapes: Any, dtype: Any) -> Callable[[Any, s
     all_cells = list(map(_cell, (shapes[:, -1] * data.itemsize).tolist()))
     all_lines = shapes[:, :-1].tolist()
 
-    def by_lines(batch: Any, cut: slice) -> None:
+    def by_lines(batch: Array, cut: slice) -> None:
         lines, cells, (step, *strides, _) = all_lines[cut], all_cells[cut], joined(batch).strides
         rows = map(view, lines, cells, repeat(memory), offsets[cut])
         places = map(view, lines, cells, repeat(batch.data), count(0, step), repeat(strides))
@@ -101,11 +104,11 @@ def _copier(data: Any, starts: Any, shapes: Any, dtype: Any) -> Callable[[Any, s
 
 
 @lru_cache(maxsize=1024)
-def _cell(nbytes: int) -> np.dtype[Any]:
+def _cell(nbytes: int) -> np.dtype[np.void]:
     return np.dtype((np.void, nbytes))
 
 
-def _windows(data: memoryview, width: int) -> Any:
+def _windows(data: memoryview, width: int) -> Array:
     """Return an element for every run of `width` values."""
     return np.ndarray((len(data) - width + 1,), _cell(width * data.itemsize), data, 0, data.strides)
 
@@ -115,7 +118,7 @@ def _mask(itemsize: int) -> memoryview:
     return np.repeat(np.array([-1, 0], f"i{itemsize}"), _WIDEST).data
 
 
-def _fill_tails(batch: Any, tails: Any, width: int, filler: Any) -> None:
+def _fill_tails(batch: Array, tails: Index, width: int, filler: Array | None) -> None:
     bits = batch.view(_BITS[batch.itemsize])
     if filler is not None:
         bits ^= filler.view(bits.dtype)[0]

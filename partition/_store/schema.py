@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
 from partition._store.forms import NONE, Form
@@ -29,7 +30,7 @@ class Variant(NamedTuple):
 
 
 Schema = dict[Form, Variant]
-Allocate = Callable[[Any, tuple[int, ...]], Any]
+Allocate = Callable[[DTypeLike, tuple[int, ...]], Any]
 
 
 def length_of(schema: Schema) -> int:
@@ -96,7 +97,7 @@ def from_plain(plain: list[Any]) -> Schema:
     return {Form(*f): Variant._make([*v, tuple(map(from_plain, held))]) for f, *v, held in plain}
 
 
-def _counter(most: int) -> np.dtype[Any]:
+def _counter(most: int) -> np.dtype[np.generic]:
     return np.dtype(np.min_scalar_type(most) if most < 2**32 else np.int64).newbyteorder("<")
 
 
@@ -166,7 +167,7 @@ def _fill_part(target: Any, done: Variant, part: Any) -> None:
         target.starts[at], target.lengths[at] = part.starts + done.size, part.lengths
         _fill(target.members, done.columns[0] if done.columns else {}, part.members)
     else:
-        earlier: Any = done.columns or [{}] * len(part.columns)
+        earlier: Sequence[Schema] = done.columns or [{}] * len(part.columns)
         for triple in zip(target.columns, earlier, part.columns, strict=True):
             _fill(*triple)
 

@@ -157,7 +157,7 @@ class Store(Stored, stored_as="Store"):
         return self.rows.sample(position if self.slots is None else self.slots.item(position))
 
     @cached_property
-    def gather(self) -> Callable[[Index], Any] | None:
+    def gather(self) -> Callable[[Index], object] | None:
         """What makes the batch of some positions in one step, if the samples are plain enough."""
         gather = gatherer(self.rows)
         slots = self.slots
@@ -230,7 +230,7 @@ class Store(Stored, stored_as="Store"):
     def __getstate__(self) -> None:
         return None
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         if get_spawning_popen() is not None:  # a worker is starting, and can inherit the file
             return {"arguments": (self.segment, self.schema, self.room, self.slots)}
         content = bytearray(self.nbytes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sized
-from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +29,7 @@ class Evaluation(GatheredLoader):
     """
 
     def __init__(
-        self, dataset: Dataset[Values], size: int, accelerator: Accelerator, **options: Any
+        self, dataset: Dataset[Values], size: int, accelerator: Accelerator, **options: object
     ) -> None:
         assert isinstance(dataset, Sized)
         rows = row_map_of(dataset, shuffle=False)

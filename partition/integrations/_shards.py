@@ -24,7 +24,7 @@ _CHANGING = (
 )
 
 
-def is_split(batches: Any, peers: int) -> bool:
+def is_split(batches: object, peers: int) -> bool:
     """Whether a batch sampler gives the ranks different rows already. Collective.
 
     Args:
@@ -40,7 +40,7 @@ def is_split(batches: Any, peers: int) -> bool:
     return any(order != orders[0] for order in orders)
 
 
-def _copied(value: Any, is_sampler: bool = False) -> Any:
+def _copied(value: object, is_sampler: bool = False) -> Any:
     """Copy what a pass may change. A dataset or a model that a sampler refers to stays shared."""
     is_sampler = is_sampler or isinstance(value, Sampler)
     if isinstance(value, _CHANGING) and not isinstance(value, Sampler):

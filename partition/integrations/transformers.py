@@ -61,7 +61,7 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
         self._fetched = 0, 0  # for which optimizer step, and how many batches
         self._evaluations: dict[str, tuple[object, Evaluation]] = {}  # whose workers persist
 
-    def _inner_training_loop(self, *args: Any, **options: Any) -> object:
+    def _inner_training_loop(self, *args: object, **options: object) -> object:
         checkpoint, rank = options.get("resume_from_checkpoint"), self.args.process_index
         is_resumed = checkpoint and not self.args.ignore_data_skip
         self._saved = read_state(Path(str(checkpoint)), _STATE, rank) if is_resumed else None
@@ -197,7 +197,7 @@ class FoldTrainer(Trainer):  # type: ignore[misc]
                 epochs = math.ceil((max_steps - ahead) / updates)
         return epochs, updates, *rest, max_steps
 
-    def _init_training_state(self, *args: Any, **options: Any) -> tuple[int, int]:
+    def _init_training_state(self, *args: object, **options: object) -> tuple[int, int]:
         epoch, done = super()._init_training_state(*args, **options)
         loader = self._fold_loader
         if loader is not None and self._saved is not None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from posixpath import basename, dirname
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from partition._io import File, Folder, compression_of, find
 from partition._io.archives import Archive
@@ -48,7 +48,7 @@ class Listed(NamedTuple):
 class Discovery:
     """An iterable of all that is listed. One's members must be gone through before the next."""
 
-    def __init__(self, typed: Sequence[str], storage: Mapping[str, Any] | None) -> None:
+    def __init__(self, typed: Sequence[str], storage: Mapping[str, object] | None) -> None:
         self._locations = list(dict.fromkeys(spelled_out(typed)))
         self._storage = storage
         self.folders: set[str] = set()  # also those that hold no file

@@ -51,7 +51,7 @@ class Files(Stored, Sequence[Row], stored_as="Files"):
     ) -> None:
         self._unpack({"catalog": list_files(path, storage_options, classes)})
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         return {"catalog": self._catalog}
 
     def _unpack(self, values: dict[str, Any]) -> None:

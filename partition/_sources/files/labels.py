@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from posixpath import basename, splitext
-from typing import Any
 
 from partition._io import brief
 from partition._sources.file_names import is_media, refuse_splits, splits_among
@@ -22,7 +21,7 @@ class Labelling:
     is_list: bool
 
     @classmethod
-    def parse(cls, classes: Any, source: str, is_list: bool) -> "Labelling":
+    def parse(cls, classes: object, source: str, is_list: bool) -> "Labelling":
         if classes is None:
             return cls(source, None, False, is_list)
         if isinstance(classes, str | Mapping | Set) or not isinstance(classes, Iterable):

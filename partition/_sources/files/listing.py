@@ -5,7 +5,6 @@ from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,12 +31,12 @@ _SAMPLES = 1000  # whose kinds a stray file's is compared with
 
 
 def list_files(
-    path: Location | Sequence[Location], storage: Mapping[str, Any] | None, classes: Any
+    path: Location | Sequence[Location], storage: Mapping[str, object] | None, classes: object
 ) -> Catalog:
     typed = locations(path, "Files")
     labelling = Labelling.parse(classes, label_of(path), len(typed) > 1)
     discovery = Discovery(typed, storage)
-    found = _Found()
+    found = _FoundFiles()
     for listed in discovery:
         found.add(listed)
     if not found.owners:
@@ -58,7 +57,7 @@ def list_files(
     return catalog
 
 
-class _Found:
+class _FoundFiles:
     """The files in the order of the listing, with no object for each."""
 
     def __init__(self) -> None:
@@ -163,7 +162,7 @@ class _Found:
 
 
 def _samples_among(
-    found: _Found, labelling: Labelling, is_stray: Numbers, has_classes: bool
+    found: _FoundFiles, labelling: Labelling, is_stray: Numbers, has_classes: bool
 ) -> Numbers:
     """Return which files are samples, or raise where one may or may not be."""
     is_kept = np.ones(len(is_stray), bool)

@@ -97,7 +97,7 @@ class RowReader:
         own.offsets[rows] = offsets  # only now is the archive known to be unchanged
 
 
-def in_order(catalog: Catalog) -> Iterator[dict[str, Any]]:
+def in_order(catalog: Catalog) -> Iterator[dict[str, object]]:
     """Yield every row. What is held of an archive is let go once the rows have moved past it."""
     rows = np.arange(len(catalog))
     lasts = np.zeros(len(catalog.containers), np.int64)

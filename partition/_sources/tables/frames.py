@@ -62,13 +62,13 @@ def _parts(rows: Indices, next_size: Callable[[], int]) -> Iterator[Indices]:
         yield part
 
 
-def _columns(source: TableReader, names: Sequence[str], size: int) -> "list[_Column]":
-    return [_Column(field, size) for field in source.schema(names)]
+def _columns(source: TableReader, names: Sequence[str], size: int) -> "list[_ColumnBuilder]":
+    return [_ColumnBuilder(field, size) for field in source.schema(names)]
 
 
 def _frame(
     source: TableReader,
-    columns: "list[_Column]",
+    columns: "list[_ColumnBuilder]",
     dtypes: dict[str, Any],
     rows: Indices,
     order: Indices | None = None,
@@ -92,7 +92,7 @@ def _raw_frame(found: list[object], rows: Indices, names: Sequence[str]) -> pd.D
     return pd.DataFrame(values, pd.Index(rows), list(names), dtype=object)
 
 
-class _Column:
+class _ColumnBuilder:
     """Numbers go straight to their final array, so that no second copy of the slice exists."""
 
     def __init__(self, field: pa.Field, size: int) -> None:
@@ -135,7 +135,7 @@ def _is_pandas_time(kind: pa.DataType) -> bool:
     return bool(pa.types.is_timestamp(kind) or pa.types.is_duration(kind))
 
 
-def _asked(source: TableReader, name: str) -> Any:
+def _asked(source: TableReader, name: str) -> object:
     """Return the dtype of pandas' own that a column is to have, if any."""
     dtype = source.asked_of(name).pandas
     if isinstance(dtype, pd.CategoricalDtype) and dtype.categories is None:

@@ -157,7 +157,7 @@ class AskedType(NamedTuple):
         return self.arrow is not None and (self.refuses_missing or not has_no_nan(self.arrow))
 
 
-def asked_type(spec: Any) -> AskedType:
+def asked_type(spec: object) -> AskedType:
     """Translate anything that pandas takes as a dtype, an Arrow type or a torch dtype.
 
     >>> asked_type("float32").arrow, asked_type(str).arrow

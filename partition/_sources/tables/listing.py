@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import Any
 from urllib.parse import unquote
 
 from partition import _io
@@ -23,7 +22,7 @@ _INTO_ARCHIVE = re.compile(
 )
 
 
-def find(path: Location | Sequence[Location], storage: Mapping[str, Any] | None) -> list[File]:
+def find(path: Location | Sequence[Location], storage: Mapping[str, object] | None) -> list[File]:
     """Return the files: a list in its own order, a folder or a glob sorted by path."""
     typed = spelled_out(_io.locations(path, "Table"))
     files: list[File] = []
@@ -46,7 +45,7 @@ def find(path: Location | Sequence[Location], storage: Mapping[str, Any] | None)
     return files
 
 
-def _found(typed: list[str], storage: Mapping[str, Any] | None) -> list[File | Folder]:
+def _found(typed: list[str], storage: Mapping[str, object] | None) -> list[File | Folder]:
     try:
         return list(_io.find(typed, storage))
     except (FileNotFoundError, NotADirectoryError):

@@ -121,7 +121,7 @@ class Table(Stored, stored_as="Table"):
     def _content_digest(self) -> str:
         return self._reader.signature()
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         if get_spawning_popen() is not None:  # a worker should not count the rows again
             return {"reader": self._reader}
         return self._reader.packed()
@@ -167,7 +167,7 @@ def _texts(keyword: str, values: object) -> tuple[str, ...] | None:
     return tuple(sorted(texts) if isinstance(values, (set, frozenset)) else texts)
 
 
-def _row_numbers(rows: Any, total: int, label: str) -> Indices:
+def _row_numbers(rows: object, total: int, label: str) -> Indices:
     if hasattr(rows, "indices") and hasattr(rows, "total"):
         if rows.total != total:
             raise ValueError(

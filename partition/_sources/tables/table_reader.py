@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -62,7 +62,7 @@ class TableReader:
         if not self._first.finds_names_late and len(self._files) == 1:
             self._real([*self.names, *self._dtype])
 
-    def packed(self) -> dict[str, Any]:
+    def packed(self) -> dict[str, object]:
         """Return what makes the same reader, with all that has been settled, as plain values."""
         layouts = list(self._layouts)
         for number, reader in enumerate(vars(self).get("_readers", ())):
