@@ -1,5 +1,6 @@
 """Loading gives what a plain loop would, on any executor."""
 
+import contextlib
 import multiprocessing
 import os
 import random
@@ -173,7 +174,8 @@ def killed_during(rank, owner, name):
         result = original(*args, **options)
         worker = multiprocessing.active_children()[0]
         worker.kill()
-        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        with contextlib.suppress(ChildProcessError):  # the load has already seen it die
+            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
         signal.raise_signal(signal.SIGCHLD)
         return result
 

@@ -9,6 +9,7 @@ import torch
 
 from partition import Files, PreloadedDataset, Table
 from partition._io import failures
+from partition._legacy.tables import released_readers
 from support.data import frame
 from support.tables import content
 from support.trees import JUNK, TREE, rows_of, tarred
@@ -105,7 +106,8 @@ def test_a_listing_gives_the_key_that_a_look_at_each_file_gave(s3):
     places = [(url, 8, own, {}) for url, own in zip(urls, marks, strict=True)]
     released = hashlib.sha256(repr((places, None, [], None, {})).encode()).hexdigest()
     for source in ("s3://data/keys", "s3://data/keys/*.csv", urls):
-        assert Table(source, storage_options=options)._reader.identity() == released
+        reader = Table(source, storage_options=options)._reader
+        assert next(released_readers(reader)).identity() == released
 
 
 def test_brackets_may_be_part_of_a_key(s3):
