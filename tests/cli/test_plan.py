@@ -1,13 +1,22 @@
 import json
+import runpy
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from partition import PreloadedDataset, Table, partition
-from partition._cli.main import main
 from support.data import frame
 
 READER = "def read(row):\n    print('noise')\n    return bytes(100 + 10 * row['id'])\n"
+
+
+def main(arguments):
+    """Return the exit code of `python -m partition`, run in this process."""
+    with mock.patch.object(sys, "argv", ["", *arguments]), pytest.raises(SystemExit) as ending:
+        runpy.run_module("partition", run_name="__main__")
+    return ending.value.code
 
 
 @pytest.fixture

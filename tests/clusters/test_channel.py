@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from partition import FoldLoader, PreloadedDataset, gather, partition
-from partition._comm import channel, rendezvous
-from partition._comm.channel import channel_for
+from partition._comm import channel
 from partition._comm.collective import together
 from partition._order.world import find_world
 from support.containers import join, meet
 from support.data import sampler_rows
+from support.internals import FOR_GOOD, channel_timeout, intercept, shrink
 from support.programs import free_port
 from support.ranks import die, failure, in_process, on_machines, on_ranks, survivors
 
@@ -82,7 +82,7 @@ def beside_a_frozen_rank(rank, frozen, moment, port, results):
     if moment in ("between calls", "in a call", "at exit"):
         dataset.exchange(1)
     if moment == "connecting" and rank == frozen:
-        rendezvous.Rendezvous._gloo = lambda *args: freeze()
+        intercept(FOR_GOOD, "connect", lambda *args: freeze())
     pids = [None] * 2
     dist.all_gather_object(pids, os.getpid())
     dist.barrier()
@@ -146,10 +146,10 @@ def timeout_of(rank, folder, backend, debug):
     store = join(rank, 2, folder, backend, seconds=47)
     if backend == "gloo":
         store.set_timeout(timedelta(seconds=99))
-    timeout = channel_for(find_world(), "a test").timeout()
+    timeout = channel_timeout()
     meet(store, "done", 2)
     dist.destroy_process_group()
-    return timeout.total_seconds()
+    return timeout
 
 
 @pytest.mark.parametrize(("backend", "debug"), [("gloo", "DETAIL"), ("fake", "OFF")])
@@ -160,10 +160,7 @@ def test_the_timeout_is_found_behind_any_backend(tmp_path, backend, debug):
 def mesh_timeouts(rank):
     mesh = init_device_mesh("cpu", (2, 2)).get_group(0)
     patient = dist.new_group(timeout=timedelta(seconds=99))
-    return [
-        channel_for(find_world(group=group), "a test").timeout().total_seconds()
-        for group in (mesh, dist.new_group(), patient)
-    ]
+    return [channel_timeout(group) for group in (mesh, dist.new_group(), patient)]
 
 
 def test_a_subgroup_has_the_timeout_of_the_job_unless_it_was_given_one():
@@ -218,7 +215,7 @@ def test_short_and_long_values_arrive_whole():
 
 
 def in_a_grid(rank, size):
-    channel.MOST_DIRECT = 2
+    shrink(FOR_GOOD, direct_peers=2)
     dataset = PreloadedDataset(range(50), lambda row: [row] * (row * 300))
     dataset.exchange(1)
     with together(find_world(), "a test") as ranks:
@@ -245,7 +242,7 @@ def test_a_rank_has_few_peers_and_each_agrees_on_their_group(size):
 
 
 def descriptors(rank, size, folder):
-    channel.MOST_DIRECT = 2
+    shrink(FOR_GOOD, direct_peers=2)
     store = join(rank, size, folder, "fake")
     on_machines(rank, range(size))
     before = len(psutil.Process().net_connections("all"))

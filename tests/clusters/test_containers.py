@@ -1,5 +1,4 @@
 import os
-import sys
 import tempfile
 import warnings
 
@@ -8,10 +7,16 @@ import pytest
 import torch.distributed as dist
 
 from partition import PreloadedDataset
-from partition._comm import sharing
-from partition._system import limits
 from support.containers import MOUNT, PID, USER, enter, join, meet, mount, require_namespaces
 from support.data import assert_same, ragged
+from support.internals import (
+    FOR_GOOD,
+    left_in_cgroups,
+    memory_file_of,
+    pretend_free_ram,
+    pretend_proc,
+    pretend_windows,
+)
 from support.ranks import failure, on_ranks
 
 MB = 10**6
@@ -30,7 +35,7 @@ def build(**options):
         warnings.simplefilter("always")
         dataset = PreloadedDataset(range(40), ragged, shared=True, **options)
     assert_same(list(dataset), [ragged(row) for row in range(40)])
-    segment = dataset._placement.store.segment
+    segment = memory_file_of(dataset)
     return segment.identity(), segment.folder, [str(w.message) for w in said]
 
 
@@ -84,9 +89,9 @@ def test_the_containers_of_each_machine_fill_one_copy_together(tmp_path):
 
 
 def load_in_turn(rank, folder, kinds):
-    store, rooms = contained(rank, 2, folder, kinds), limits.rooms
+    store = contained(rank, 2, folder, kinds)
     # 50 MB in all. The second rank finds 30 left, and cannot look into its neighbour.
-    limits.rooms = lambda: [rooms()[0]._replace(available=(50 - 20 * rank) * MB)]
+    pretend_free_ram(FOR_GOOD, (50 - 20 * rank) * MB)
     kept, refusals = [], []
     for turn in range(2):
         if turn == rank:
@@ -135,14 +140,13 @@ def test_slab_that_can_be_reclaimed_is_available(
     write(f"1 2 0:3 / {tmp_path / 'group'} rw - {kind}", "self/mountinfo")
     for name, value in files.items():
         write(str(value), f"group/{name}")
-    monkeypatch.setattr(limits, "PROC", tmp_path)
-    assert [room.available for room in limits.rooms()[1:]] == [220 * MB]
+    pretend_proc(monkeypatch, tmp_path)
+    assert left_in_cgroups() == [220 * MB]
     assert len(PreloadedDataset(range(3000), lambda row: bytes(10_000))) == 3000
 
 
 def as_on_windows(rank):
-    sharing.sys = type(sys)("sys")
-    sharing.sys.platform = "win32"
+    pretend_windows(FOR_GOOD)
     return failure(PreloadedDataset, range(4), shared=True)
 
 

@@ -9,8 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from partition import PreloadedDataset, partition
-from partition._order.world import local_rank, local_size
-from partition._system import limits
+from support.internals import place_on_machine, pretend_memory
 from support.programs import ROOT
 from support.ranks import on_ranks
 
@@ -78,7 +77,7 @@ def test_a_dataset_at_a_prompt_has_all_rows_and_the_whole_budget(monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
     assert sorted(PreloadedDataset(range(16))) == list(range(16))
-    assert (local_rank(), local_size()) == (0, 1)
+    assert place_on_machine() == (0, 1)
 
 
 def xla(monkeypatch, *, started=True, replicas=8, devices_here=1):
@@ -107,7 +106,7 @@ def test_xlas_launcher_gives_the_rank(monkeypatch):
     for name, value in (inherited | local).items():
         monkeypatch.setenv(name, value)
     assert partition(99) == partition(99, rank=5, world_size=8)
-    assert (local_rank(), local_size()) == (1, 4)
+    assert place_on_machine() == (1, 4)
 
 
 @pytest.mark.parametrize("state", [{"started": False}, {"replicas": 0}])
@@ -147,7 +146,7 @@ def count_neighbours(rank):
     for variables in SPAWNED:
         os.environ.clear()
         os.environ.update(before, **dict(pair.split("=") for pair in variables.split()))
-        found.append((local_rank(), local_size()))
+        found.append(place_on_machine())
     dist.barrier()
     return found
 
@@ -170,6 +169,6 @@ def test_ranks_that_a_task_spawns_are_all_counted():
 def test_the_budget_counts_every_rank_of_the_machine(monkeypatch, variables, here):
     for pair in f"RANK=0 WORLD_SIZE=16 {variables}".split():
         monkeypatch.setenv(*pair.split("="))
-    monkeypatch.setattr(limits, "rooms", lambda: [limits.MemoryLimit(40 * 10**6, "a test")])
+    pretend_memory(monkeypatch, 40 * 10**6)
     with pytest.raises(MemoryError, match=f"for the {here} ranks on this machine"):
         PreloadedDataset(range(16_000), lambda row: bytes(10_000))

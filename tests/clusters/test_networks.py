@@ -11,10 +11,9 @@ import pytest
 import torch.distributed as dist
 
 from partition import FoldLoader, PreloadedDataset
-from partition._comm.channel import channel_for
-from partition._order.world import find_world
 from support.containers import HOST, NETWORK, USER, enter, join, meet, require_namespaces
 from support.data import sampler_rows
+from support.internals import abandon_channel
 from support.ranks import failure, in_process, on_ranks
 
 GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
@@ -61,7 +60,7 @@ def machine(rank, folder, cabled, results):
         meet(store, name, 2)
         found[name] = train(**variables)
         meet(store, f"{name} is over", 2)
-        channel_for(find_world(), name).abandon()
+        abandon_channel(name)
 
     await_carrier(f"fast{rank}")
     case("one interface")
@@ -79,7 +78,7 @@ def machine(rank, folder, cabled, results):
     os.environ["GROUP_RANK"] = str(rank)
     found["job"] = list(PreloadedDataset(range(10), shared="job"))
     meet(store, "the job is over", 2)
-    channel_for(find_world(), "job").abandon()
+    abandon_channel("job")
     case("mistyped", **{GLOO: "fast0"})
     dist.destroy_process_group()
     store = join(rank, 2, folder, "fake", seconds=2)

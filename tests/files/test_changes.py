@@ -9,7 +9,7 @@ from fsspec.implementations.ftp import FTPFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 from partition import Files, PreloadedDataset, Table
-from partition._io import failures
+from support.internals import shrink
 from support.servers import serving
 from support.tables import content
 from support.trees import rows_of, zipped
@@ -20,7 +20,7 @@ TREE = {f"{kind}/{number}.csv": CSV for kind in "abc" for number in range(7)}
 
 @pytest.fixture(autouse=True)
 def no_waits(monkeypatch):
-    monkeypatch.setattr(failures, "FIRST_WAIT", 0)
+    shrink(monkeypatch, retry_wait=0)
 
 
 @pytest.fixture

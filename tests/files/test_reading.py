@@ -1,4 +1,3 @@
-import gc
 import os
 import pickle
 import random
@@ -12,8 +11,7 @@ import pytest
 from torch.utils.data import DataLoader, Subset
 
 from partition import Files, PreloadedDataset, partition
-from partition._io import archives, tars
-from partition._io.scratch import Scratch
+from support.internals import intercept, live_scratches, shrink
 from support.ranks import failure, on_ranks
 from support.trees import TREE, rows_of, tarred, unpacked, zipped
 
@@ -61,8 +59,8 @@ def test_a_compressed_tar_is_inflated_a_few_times_in_any_order(write, monkeypatc
     rng = random.Random(0)
     tree = {f"{n % 3}/{rng.random()}": rng.randbytes(2000) for n in range(400)}
     files, rows = Files(write(tarred(tree, "gz"), "a.tgz")), rows_of(tree)
-    inflated, take = [], tars._Forward.take
-    monkeypatch.setattr(tars._Forward, "take", lambda s, n: inflated.append(n) or take(s, n))
+    inflated = []
+    intercept(monkeypatch, "inflate", lambda take, s, n: inflated.append(n) or take(s, n))
     fold = partition(files)
     preloaded = partial(PreloadedDataset, files, fold=fold)
     for passes, read in [
@@ -82,13 +80,9 @@ def by_column(rows):
 
 
 def test_a_dataset_keeps_nothing_of_what_it_inflated(write):
-    def scratches():
-        gc.collect()
-        return sum(type(each) is Scratch for each in gc.get_objects())
-
-    files, before = Files(write(tarred(TREE, "gz"), "a.tgz")), scratches()
+    files, before = Files(write(tarred(TREE, "gz"), "a.tgz")), live_scratches()
     dataset = PreloadedDataset(files)
-    assert (len(dataset), scratches()) == (len(ROWS), before)
+    assert (len(dataset), live_scratches()) == (len(ROWS), before)
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz", "a.tar.xz"])
@@ -122,7 +116,7 @@ def test_a_damaged_directory_loses_no_member_and_changes_no_label(write):
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz"])
 def test_a_member_past_the_limit_is_refused(write, monkeypatch, name):
-    monkeypatch.setattr(archives, "MAX_MEMBER_BYTES", 1000)
+    shrink(monkeypatch, member_bytes=1000)
     tree = {"big.bin": bytes(1001), "fits.txt": bytes(1000)}
     path = write(zipped(tree) if name == "a.zip" else tarred(tree, name[6:]), name)
     with pytest.raises(ValueError, match=r"big\.bin has 1,001 bytes.*limit.*1,000"):

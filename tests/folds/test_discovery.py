@@ -1,8 +1,8 @@
 import pytest
 import torch.distributed as dist
 
-from partition import partition
-from partition._order.world import local_size
+from partition import PreloadedDataset, partition
+from support.internals import pretend_memory
 from support.ranks import failure, on_ranks
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2"}
@@ -52,11 +52,17 @@ def test_half_a_pair_or_a_malformed_value_is_an_error(launch, variables, message
         partition(9)
 
 
-def test_slurm_says_how_many_ranks_share_this_node(launch):
+def test_slurm_says_how_many_ranks_share_this_node(launch, monkeypatch):
+    def refusal():
+        with pytest.raises(MemoryError) as error:
+            PreloadedDataset(range(50_000), lambda row: bytes(10_000))
+        return str(error.value)
+
+    pretend_memory(monkeypatch, 40 * 10**6)
     launch(SLURM | {"SLURM_STEP_TASKS_PER_NODE": "2(x2),1", "SLURM_NODEID": "1"})
-    assert local_size() == 2
+    assert "for the 2 ranks on this machine" in refusal()
     launch({"SLURM_NODEID": "2"})
-    assert local_size() == 1
+    assert "ranks on this machine" not in refusal()
 
 
 def seats(rank):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from partition import partition
 from support.data import sampler_rows
+from support.internals import shrink
 
 counts, worlds = st.integers(0, 200), st.integers(1, 17)
 
@@ -115,6 +116,5 @@ def test_working_in_chunks_changes_no_fold(monkeypatch, count, options):
         ]
 
     whole = folds(list(chosen))
-    for module in ("shuffles", "strata", "sharding"):
-        monkeypatch.setattr(f"partition._order.{module}.CHUNK", 7)
+    shrink(monkeypatch, order_chunk=7)
     assert folds(chosen) == whole

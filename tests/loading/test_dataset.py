@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from partition import PreloadedDataset, Table, partition
-from partition._sources.tables import limits
 from support.data import assert_same, frame, ragged, sampler_rows, segments
+from support.internals import shrink
 
 FOLD = partition(50, rank=1, world_size=4)
 ROWS = sampler_rows(50, 1, 4)
@@ -54,7 +54,7 @@ def test_a_list_of_columns_becomes_one_vector(source):
 @pytest.mark.parametrize("width", [3, 40])
 @pytest.mark.parametrize("load", [None, dict])
 def test_tables_of_any_width_stream_in_small_pieces(tmp_path, monkeypatch, width, load):
-    monkeypatch.setattr(limits, "BATCH_BYTES", 5000)
+    shrink(monkeypatch, batch_bytes=5000)
     values = np.random.default_rng(0).random((3000, width), np.float32)
     data = (
         pd.DataFrame(values)

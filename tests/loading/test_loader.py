@@ -5,6 +5,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
 from support.data import Own, assert_same, frame, ids, ragged, sampler_rows
+from support.internals import forbid
 from support.loaders import assert_like_stock
 
 FOLD = partition(45, rank=1, world_size=2)
@@ -83,8 +84,7 @@ def test_load_may_be_a_lambda_under_any_start_method(method):
 
 def test_plain_batches_are_gathered_without_making_samples(monkeypatch):
     dataset = PreloadedDataset(frame(45), fold=FOLD)
-    for name in ("sample", "samples"):
-        monkeypatch.setattr(f"partition._store.block.Struct.{name}", None)
+    forbid(monkeypatch, "making one sample", "making a list of samples")
     assert ids(FoldLoader(dataset, 8)) == sampler_rows(45, 1, 2)
 
 

@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import TensorDataset
 
 from partition import Files, FoldLoader, PreloadedDataset, Table
-from partition._system import limits
 from support.data import assert_same
+from support.internals import pretend_memory
 
 X, Y = np.zeros((5, 3)), torch.arange(5)
 Pair = collections.namedtuple("Pair", "x y")
@@ -175,7 +175,7 @@ def test_the_budget_holds_inside_one_row(options):
 
 
 def test_the_machines_memory_holds_inside_one_row(monkeypatch):
-    monkeypatch.setattr(limits, "rooms", lambda: [limits.MemoryLimit(50 * 10**6, "a test")])
+    pretend_memory(monkeypatch, 50 * 10**6)
     with pytest.raises(MemoryError, match=r"is available in a test"):
         PreloadedDataset(range(3), endless, flatten=True)
 

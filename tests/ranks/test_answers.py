@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from partition import describe, gather, partition, value_counts
-from partition._comm.channel import Channel
 from support.data import assert_same, frame
+from support.internals import FOR_GOOD, intercept
 from support.ranks import failure, on_ranks
 
 WORLDS = pytest.mark.parametrize("world", [1, 2, 4])
@@ -60,10 +60,13 @@ def test_describe_equals_pandas_on_the_whole(world):
 
 
 def traffic_of_describe(rank):
-    fold, sizes, send = partition(400_000), [], Channel.all_to_all
-    Channel.all_to_all = lambda self, data, *rest: (
-        sizes.append(data.nbytes) or send(self, data, *rest)
-    )
+    fold, sizes = partition(400_000), []
+
+    def counted(send, channel, data, *rest):
+        sizes.append(data.nbytes)
+        return send(channel, data, *rest)
+
+    intercept(FOR_GOOD, "channel send", counted)
     return describe(fold.indices, fold)[0]["50%"], sum(sizes)
 
 

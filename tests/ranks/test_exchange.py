@@ -7,11 +7,14 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
-from partition._comm import moving
-from partition._store import writer
-from partition._system import pages
-from partition._system.segment import Segment
 from support.data import assert_same, frame, ids, ragged, sampler_rows, segments
+from support.internals import (
+    FOR_GOOD,
+    exchange_in_rounds_of,
+    intercept,
+    shrink,
+    without_memory_files,
+)
 from support.ranks import on_ranks
 
 CASES = [
@@ -37,11 +40,11 @@ def long(row):
 
 
 def exchange_all(rank, has_memfd, sample, is_drafted):
-    moving.round_bytes = lambda ranks: 300
+    exchange_in_rounds_of(FOR_GOOD, 300)
     if is_drafted:  # as large data is: written where it stays, in the order of its arrival
-        writer._TELLING_BYTES = 0
+        shrink(FOR_GOOD, telling_bytes=0)
     if not has_memfd:
-        pages.memory_file = lambda name: None
+        without_memory_files(FOR_GOOD)
     for count, options in CASES:
         loads = []
         load = lambda row: loads.append(row) or sample(row)  # noqa: B023, E731
@@ -185,12 +188,14 @@ def test_an_iterator_from_the_old_epoch_raises_and_never_yields_wrong_rows():
 
 def held_while_exchanging(rank, spread):
     dataset = PreloadedDataset(range(4000), lambda n: np.full(2500 + n % spread, n, float))
-    held, write, send = [], Segment.write, moving.Collective.all_to_all
+    held = []
 
-    def watched(call):
-        return lambda *args: held.append(sum(segments().values())) or call(*args)
+    def watched(call, *args):
+        held.append(sum(segments().values()))
+        return call(*args)
 
-    Segment.write, moving.Collective.all_to_all = watched(write), watched(send)
+    intercept(FOR_GOOD, "write segment", watched)
+    intercept(FOR_GOOD, "exchange round", watched)
     for epoch in range(1, 5):
         dataset.exchange(epoch)
     return max(held) / dataset.nbytes, sum(segments().values()) / dataset.nbytes

@@ -4,8 +4,8 @@ import pytest
 import torch.distributed as dist
 
 from partition import PreloadedDataset, describe, gather, partition
-from partition._comm import moving
 from support.data import frame, sampler_rows
+from support.internals import FOR_GOOD, exchange_in_rounds_of, intercept
 from support.ranks import die, failure, on_ranks, survivors
 
 MODES = pytest.mark.parametrize("mode", ["shared", "cooperative"])
@@ -97,10 +97,10 @@ def test_ranks_that_disagree_say_who_differs(meta):
 
 
 def fail_midway(rank, is_killed):
-    moving.round_bytes, send, rounds = lambda ranks: 500, moving.Collective.all_to_all, []
-    dataset = PreloadedDataset(range(300))
+    exchange_in_rounds_of(FOR_GOOD, 500)
+    dataset, rounds = PreloadedDataset(range(300)), []
 
-    def all_to_all(*args):
+    def fail_in_the_third(send, *args):
         rounds.append(send(*args))
         if rank == 1 and len(rounds) == 3:
             if is_killed:
@@ -108,7 +108,7 @@ def fail_midway(rank, is_killed):
             raise OSError("no luck")
         return rounds[-1]
 
-    moving.Collective.all_to_all = all_to_all
+    intercept(FOR_GOOD, "exchange round", fail_in_the_third)
     return failure(dataset.exchange, 1), failure(dataset.__getitem__, 0), failure(dataset.column, 0)
 
 

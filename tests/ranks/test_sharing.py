@@ -8,10 +8,8 @@ import pandas as pd
 import pytest
 
 from partition import FoldLoader, PreloadedDataset, partition
-from partition._comm import moving
-from partition._sources.tables import limits
-from partition._sources.tables.text.stream import ForwardReader
 from support.data import assert_same, frame, ids, ragged, sampler_rows
+from support.internals import FOR_GOOD, intercept, memory_file_of, shrink
 from support.programs import finish, free_port, start, torchrun
 from support.ranks import on_ranks
 
@@ -28,7 +26,7 @@ def share(rank, count, offset=0, has_proc=True):
     assert (dataset.column("id") - offset).tolist() == list(dataset.fold)
     loader = FoldLoader(dataset, 1, shuffle=True)
     epochs = [loader.set_epoch(epoch) or ids(loader) for epoch in range(3)]
-    return loads, epochs, dataset._placement.store.segment.identity()
+    return loads, epochs, memory_file_of(dataset).identity()
 
 
 @pytest.mark.parametrize(
@@ -59,7 +57,7 @@ def test_a_shared_subset_is_indexed_like_a_subset():
 
 
 def cooperate(rank, paths):
-    limits.BLOCK_BYTES = 200
+    shrink(FOR_GOOD, block_bytes=200)
     for path in paths:
         for options in ({}, {"drop_last": True}, {"rows": [9, 9, 3, 77, 50]}, {"pad": False}):
             for load in (None, lambda row: (row["name"], row["a"])):
@@ -88,7 +86,8 @@ def test_a_cooperative_load_equals_the_default(tmp_path):
 
 
 def cooperate_on_numbers(rank, path):
-    limits.BLOCK_BYTES, moving._ROUND_BYTES, found = 200, 300, []
+    shrink(FOR_GOOD, block_bytes=200, round_bytes=300)
+    found = []
     few = {"rows": [4, 2], "pad": False}  # which leaves a rank without any
     for options in ({}, {"drop_last": True}, {"rows": [9, 9, 3, 77, 50]}, few):
         fold, fields = partition(101, **options), {"x": ["a", "b"], "y": "id"}
@@ -105,8 +104,13 @@ def test_a_cooperative_load_of_numbers_holds_the_files_rows(tmp_path):
 
 
 def bytes_read(rank, path, cooperative):
-    limits.BLOCK_BYTES, sizes, read = 1 << 16, [], ForwardReader.read
-    ForwardReader.read = lambda *args: sizes.append(len(data := read(*args))) or data
+    def counted(read, *args):
+        sizes.append(len(data := read(*args)))
+        return data
+
+    sizes = []
+    shrink(FOR_GOOD, block_bytes=1 << 16)
+    intercept(FOR_GOOD, "read text", counted)
     PreloadedDataset(path, cooperative=cooperative)
     return sum(sizes)
 

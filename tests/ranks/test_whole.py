@@ -22,6 +22,7 @@ from torch.utils.data import (
 
 from partition import FoldLoader, PreloadedDataset
 from support.data import assert_same, frame, ragged, segments
+from support.internals import forbid
 from support.loaders import assert_like_stock, assert_resumes, train
 from support.ranks import failure, on_machines, on_ranks
 
@@ -279,7 +280,7 @@ def test_an_array_is_a_read_only_view_that_outlives_an_exchange(tmp_path):
 
 def test_a_subset_keeps_the_one_call_gather_under_a_batch_transform(monkeypatch):
     dataset = PreloadedDataset(range(COUNT), sample, shared=True)
-    monkeypatch.setattr("partition._store.block.Struct.samples", None)
+    forbid(monkeypatch, "making a list of samples")
     loader = FoldLoader(
         Subset(dataset + dataset, [60, 2, 5]),
         2,

@@ -19,11 +19,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from partition import FoldLoader, PackedList, PreloadedDataset, Table, partition
-from partition._store import encoding, writer
-from partition._store.block import Dense, Struct
-from partition._store.collate import Place, collate
-from partition._store.forms import Form
 from support.data import assert_same
+from support.internals import forbid, shrink
 from support.samples import KINDS, Encoded, Pair, Record
 
 
@@ -54,8 +51,7 @@ def test_it_keeps_the_one_call_gather(monkeypatch, kind):
     else:
         expected = [default_collate(samples[n : n + 8]) for n in (0, 8, 16)]
     assert_same(list(FoldLoader(dataset.with_transform(lambda sample: sample), 8)), expected)
-    monkeypatch.setattr(Dense, "samples", None)
-    monkeypatch.setattr(Dense, "sample", None)
+    forbid(monkeypatch, "making arrays of samples")
     assert_same(list(FoldLoader(dataset, 8)), expected)
 
 
@@ -102,13 +98,6 @@ def test_a_class_with_ways_of_its_own_is_pickled():
     record.extra = 3
     first, second, third = PackedList([Cached(1), Tagged([1]), record])
     assert (first.x, type(second), third.extra) == (2, Tagged, 3)
-
-
-def test_the_store_checks_the_size_of_what_it_is_given():
-    with pytest.raises(ValueError, match="3 samples was given a column of 2"):
-        writer.store_of([Struct(Form("dict", ("a",)), 3, [encoding.of_numbers(np.arange(2))])])
-    with pytest.raises(ValueError, match="3 elements in all were given 4"):
-        encoding.of_runs(np.arange(4), np.array([1, 2]))
 
 
 DTYPES = st.sampled_from(["?", "u1", "i2", ">i4", "i8", "u8", "f2", "f4", "f8", "c8"])
@@ -172,7 +161,7 @@ def outcome(function):
 )
 def test_gathered_batches_equal_collated_samples(samples, pad):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encoding, "BLOCK_BYTES", 100)
+        shrink(patch, encoded_bytes=100)
         dataset = in_order(samples)
     assert_same(list(dataset), samples)
     parts = [samples[n : n + 3] for n in range(0, len(samples), 3)]
@@ -183,7 +172,8 @@ def test_gathered_batches_equal_collated_samples(samples, pad):
             list(FoldLoader(dataset, 3, pad=pad))
         return
     found = outcome(lambda: list(FoldLoader(dataset, 3, pad=pad)))
-    assert_same(found, outcome(lambda: [collate(part, Place(pad)) for part in parts]))
+    one_by_one = dataset.with_transform(lambda sample: sample)
+    assert_same(found, outcome(lambda: list(FoldLoader(one_by_one, 3, pad=pad))))
     stock = outcome(lambda: list(map(default_collate, parts)))
     if pad is None and not isinstance(stock, str):
         assert_same(found, stock)
@@ -240,7 +230,7 @@ def test_tables_frames_and_columns_equal_arrows_own_rows(tmp_path_factory, data)
     fold = partition(count, rows=data.draw(st.lists(st.integers(0, count - 1), min_size=1)))
     expected = table.take(fold.indices).to_pylist()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "_BUCKET_BYTES", 100)
+        shrink(patch, bucket_bytes=100)
         for source in (path, Table(path).take(range(count))):
             fast, slow = (PreloadedDataset(source, load, fold=fold) for load in (None, dict))
             assert_same(list(fast), list(slow))

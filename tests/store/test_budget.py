@@ -3,7 +3,13 @@ import pytest
 import torch.distributed as dist
 
 from partition import PreloadedDataset, partition
-from partition._system import limits
+from support.internals import (
+    FOR_GOOD,
+    left_in_cgroups,
+    pretend_memory,
+    pretend_proc,
+    share_of_cores,
+)
 from support.ranks import failure, on_ranks
 
 MB = 10**6
@@ -108,8 +114,8 @@ def test_a_parent_cgroups_limit_is_shared_by_the_machines_ranks(
     tmp_path, monkeypatch, layout, files
 ):
     fake_proc(tmp_path, *layout, files)
-    monkeypatch.setattr(limits, "PROC", tmp_path)
-    assert [room.available for room in limits.rooms()[1:]] == [100 * MB]
+    pretend_proc(monkeypatch, tmp_path)
+    assert left_in_cgroups() == [100 * MB]
     load = Counted(lambda row: 10_000)
     assert len(PreloadedDataset(range(2000), load)) == 2000
     for name, value in {"RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "8"}.items():
@@ -120,14 +126,14 @@ def test_a_parent_cgroups_limit_is_shared_by_the_machines_ranks(
 
 def test_threads_respect_a_cpu_quota(tmp_path, monkeypatch):
     fake_proc(tmp_path, *V2, {"job/cpu.max": "400000 100000"})
-    monkeypatch.setattr(limits, "PROC", tmp_path)
+    pretend_proc(monkeypatch, tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64), raising=False)
-    assert [limits.share_of_cores(ranks) for ranks in (1, 2, 8)] == [4, 2, 1]
+    assert [share_of_cores(ranks) for ranks in (1, 2, 8)] == [4, 2, 1]
 
 
 def load_in_turn(rank):
     # 50 MB in all. The second rank finds 30 left, and must see that its neighbour is done.
-    limits.rooms = lambda: [limits.MemoryLimit((50 - 20 * rank) * MB, "a test")]
+    pretend_memory(FOR_GOOD, (50 - 20 * rank) * MB)
     kept = []
     if rank == 1:
         dist.barrier()

@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 from partition import FoldLoader, PreloadedDataset, Table, partition
 from support.data import assert_same, frame, ids, ragged, sampler_rows
+from support.internals import forbid
 from support.ranks import on_ranks
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -46,7 +47,7 @@ def cache(tmp_path):
 def test_a_restart_neither_loads_nor_parses(meta, cache, monkeypatch):
     cold = PreloadedDataset(meta, logged, cache=cache)
     assert calls() == 60
-    monkeypatch.setattr("partition._sources.tables.text.chunk_reader.build_index", None)
+    forbid(monkeypatch, "indexing text")
     warm = PreloadedDataset(meta, logged, cache=cache, transform=lambda sample: sample)
     assert (calls(), warm.fold) == (0, cold.fold)
     assert_same(list(warm), list(cold))

@@ -21,12 +21,17 @@ import pytest
 import torch.distributed as dist
 
 from partition import PreloadedDataset, Table, partition
-from partition._disk import drafts
-from partition._legacy import entries
-from partition._legacy.format1 import migrate
-from partition._legacy.key1 import released_fingerprint
-from partition._system.checksum import checksum
 from support.data import sampler_rows
+from support.internals import (
+    FOR_GOOD,
+    create_draft,
+    entry_checksum,
+    intercept,
+    pretend_other_machine,
+    pretend_windows,
+    released_fingerprint,
+    without_locks,
+)
 from support.ranks import in_process, on_ranks
 
 pytestmark = pytest.mark.usefixtures("linux")
@@ -174,10 +179,10 @@ def test_only_drafts_that_are_surely_abandoned_are_removed(cache, monkeypatch):
     def draft(content, days, is_elsewhere=False, is_locked=False):
         with monkeypatch.context() as patch:
             if is_elsewhere:
-                patch.setattr(drafts, "_lock_domain", lambda folder: "0" * 8)
+                pretend_other_machine(patch)
             else:
                 patch.setattr(socket, "gethostname", lambda: "the pod before")
-            segment, path = drafts.create(str(cache), "a" * 32, stack)
+            segment, path = create_draft(cache, "a" * 32, stack)
         segment.write(0, content)
         os.utime(path, (time.time() - days * 86400,) * 2)
         held.append(segment) if is_locked else segment.close()
@@ -212,7 +217,7 @@ def test_no_credential_is_kept(cache):
 
 
 def test_windows_is_refused_before_anything_is_loaded(cache, monkeypatch):
-    monkeypatch.setattr("partition._load.caching.sys", type("sys", (), {"platform": "win32"}))
+    pretend_windows(monkeypatch)
     with pytest.raises(RuntimeError, match=r"does not work on Windows.*WSL"):
         PreloadedDataset([1], pytest.fail, cache=cache)
     assert not cache.exists()
@@ -225,7 +230,7 @@ def put_released_entry(cache, load, rows):
     shutil.unpack_archive(FIXTURE, cache)
     (path,) = cache.iterdir()
     data = bytearray(path.read_bytes().replace(path.stem.encode(), key.encode()))
-    struct.pack_into("32s", data, 32, checksum(memoryview(data)[4096:]))
+    struct.pack_into("32s", data, 32, entry_checksum(memoryview(data)[4096:]))
     path.write_bytes(data)
     path.chmod(0o600)
     path.rename(cache / f"{key}.fold")
@@ -273,14 +278,16 @@ def gone(row):
 
 
 def migrating(rank, cache, has_locks):
-    def counted(*args):
+    def counted(migrate, *args):
+        if not has_locks:
+            dist.barrier()
         copies.append(1)
         return migrate(*args)
 
-    copies, entries.migrate = [], counted
+    copies = []
+    intercept(FOR_GOOD, "migrate", counted)
     if not has_locks:
-        drafts.try_lock = lambda descriptor: None
-        entries.migrate = lambda *args: (dist.barrier(), counted(*args))[1]
+        without_locks(FOR_GOOD)
     dist.barrier()
     os.environ["GROUP_RANK"] = str(rank)
     source = list(range(6))
@@ -295,7 +302,7 @@ def test_ranks_that_migrate_one_entry_at_once_map_one_file(cache, has_locks):
     data = path.read_bytes()
     offset, fold = struct.unpack_from("<q", data, 16)[0], re.search(rb'"fold": (".*?")', data)[1]
     data = bytearray(data[:offset] + data[offset:].replace(fold, b"null".ljust(len(fold))))
-    struct.pack_into("32s", data, 32, checksum(memoryview(data)[4096:]))
+    struct.pack_into("32s", data, 32, entry_checksum(memoryview(data)[4096:]))
     path.write_bytes(data)
     samples, maps, copies = zip(*on_ranks(3, migrating, cache, has_locks), strict=True)
     assert samples == (sampler_rows(6, 0, 1),) * 3

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 from partition import PackedList, PreloadedDataset, Table, partition
 from support.data import assert_same
+from support.internals import shrink
 from support.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -91,7 +92,7 @@ def test_a_chmod_is_no_change_but_other_content_of_the_same_size_and_time_is(wri
 
 
 def test_huge_files_are_read_whole_only_after_a_first_chmod(write, cache, monkeypatch):
-    monkeypatch.setattr("partition._disk.key._CHEAP_BYTES", 0)
+    shrink(monkeypatch, cheap_file_bytes=0)
     path = write("n,unused\n" + f"5,{'x' * 10_000}\n" * 2)
     counts = []
     for change in (chmod, chmod, chmod, lambda path: rewrite(path, "5", "7")):

@@ -15,8 +15,8 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from partition import PackedList
-from partition._system import pages
 from support.data import assert_same, ragged, segments
+from support.internals import without_memory_files
 from support.workers import mapped_inodes
 
 ITEMS = [
@@ -124,7 +124,7 @@ def test_what_cannot_be_stored_is_named_and_its_memory_freed(linux):
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_workers_map_the_same_file(linux, monkeypatch, method, has_memfd):
     if not has_memfd:
-        monkeypatch.setattr(pages, "memory_file", lambda name: None)
+        without_memory_files(monkeypatch)
     packed = PackedList(map(ragged, range(50)))
     loader = DataLoader(
         packed,

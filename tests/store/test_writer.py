@@ -11,10 +11,12 @@ import pytest
 from torch.utils.data import DataLoader, DistributedSampler
 
 from partition import FoldLoader, PreloadedDataset, partition
-from partition._comm import moving
 from partition._store import encoding, writer
+from partition._store.block import Struct
+from partition._store.forms import Form
 from partition._system.segment import Segment
 from support.data import assert_same, segments
+from support.internals import FOR_GOOD, shrink
 from support.ranks import on_machines, on_ranks
 
 COUNT = 1500
@@ -42,17 +44,14 @@ KINDS = {
 STEADY = list(KINDS)[:6]
 
 
-def shrink(set_value):
-    set_value(writer, "_TELLING_BYTES", 1 << 15)
-    set_value(encoding, "BLOCK_BYTES", 1 << 15)
-    set_value(moving, "_ROUND_BYTES", 1 << 16)
-    set_value(moving, "_PEER_BYTES", 1 << 12)
-    set_value(writer, "_BUCKET_BYTES", 1 << 17)
+def use_small_sizes(patch):
+    shrink(patch, telling_bytes=1 << 15, encoded_bytes=1 << 15, bucket_bytes=1 << 17)
+    shrink(patch, round_bytes=1 << 16, peer_bytes=1 << 12)
 
 
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
-    shrink(monkeypatch.setattr)
+    use_small_sizes(monkeypatch)
 
 
 def written(samples, positions, length):
@@ -85,7 +84,7 @@ def test_a_position_that_comes_twice_is_refused(kind):
 
 
 def exchanged(rank):
-    shrink(setattr)
+    use_small_sizes(FOR_GOOD)
     for kind, make in KINDS.items():
         dataset, order = PreloadedDataset(range(COUNT), make), DistributedSampler(range(COUNT))
         options = {"num_workers": 1, "persistent_workers": True} if kind == "ragged" else {}
@@ -104,7 +103,7 @@ def test_exchanges_keep_every_value_and_free_the_old_rows(linux):
 
 
 def with_a_view_held(rank):
-    shrink(setattr)
+    use_small_sizes(FOR_GOOD)
     dataset, views = PreloadedDataset(range(COUNT), KINDS["ragged"]), []
     for epoch in range(1, 7):
         dataset.exchange(epoch)
@@ -229,6 +228,13 @@ def test_an_array_of_a_shuffled_fold_is_in_its_order_and_is_held_once(linux):
     held = sum(size for inode, size in segments().items() if inode not in before)
     assert held < 1.1 * dataset.nbytes
     assert_same(list(dataset), list(map(KINDS["dense"], fold)))
+
+
+def test_the_store_checks_the_size_of_what_it_is_given():
+    with pytest.raises(ValueError, match="3 samples was given a column of 2"):
+        writer.store_of([Struct(Form("dict", ("a",)), 3, [encoding.of_numbers(np.arange(2))])])
+    with pytest.raises(ValueError, match="3 elements in all were given 4"):
+        encoding.of_runs(np.arange(4), np.array([1, 2]))
 
 
 def test_a_write_that_the_system_cuts_short_goes_on(monkeypatch, linux):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from partition import PreloadedDataset, Table
-from partition._sources.tables import limits
+from support.internals import shrink
 from support.tables import content
 
 
@@ -143,7 +143,7 @@ def test_other_cells_settle_a_comma(write, text, values):
 @pytest.mark.parametrize("word", ["#DIV/0!", "?", "kg", "True"])
 @pytest.mark.parametrize("block", [64, 1 << 20])
 def test_numbers_with_one_word(write, monkeypatch, word, block):
-    monkeypatch.setattr(limits, "BLOCK_BYTES", block)
+    shrink(monkeypatch, block_bytes=block)
     cells = ["1.5"] * 40 + [word]
     text, missing, shorter = readings(column(write, cells), "line 42: column 'v' holds")
     assert (text["v"], missing["v"], shorter["v"]) == (cells, [1.5] * 40 + [None], [1.5] * 40)
@@ -193,7 +193,7 @@ def test_a_last_row_that_sums_nothing_is_a_sample(write, last):
 @pytest.mark.parametrize("quote", ["", '"'])
 @pytest.mark.parametrize("above", [[], ["0.5"] * 40, ["7"] * 40])
 def test_a_long_integer_among_floats(write, monkeypatch, quote, above):
-    monkeypatch.setattr(limits, "BLOCK_BYTES", 64)
+    shrink(monkeypatch, block_bytes=64)
     path = column(write, [quote + cell + quote for cell in [*above, str(2**53 + 1), *above, "5.0"]])
     with pytest.raises(ValueError, match=f"line {len(above) + 2}.*would round"):
         content(path)

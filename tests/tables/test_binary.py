@@ -9,8 +9,8 @@ import torch
 from pyarrow import feather
 
 from partition import Table, partition
-from partition._sources.tables import limits
 from support.data import frame
+from support.internals import shrink
 from support.tables import content
 
 
@@ -44,7 +44,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_take_keeps_order_and_repeats_and_indexes_by_row(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(limits, "BATCH_BYTES", 256)
+    shrink(monkeypatch, batch_bytes=256)
     data = frame(200)
     WRITERS[name](data, tmp_path / name)
     table, fold = (
@@ -153,7 +153,7 @@ def test_a_data_file_never_runs_code(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.FEATHER", "stream.arrow"])
 def test_the_columns_of_a_wide_file_stay_on_their_rows(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(limits, "BATCH_BYTES", 256)
+    shrink(monkeypatch, batch_bytes=256)
     data = pd.DataFrame(np.arange(100 * 50).reshape(100, -1)).add_prefix("c")
     data.insert(20, "text", [f"row {n}" for n in range(100)])
     WRITERS[name](data, tmp_path / name)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from partition import PreloadedDataset, Table, partition
-from partition._sources.tables import limits
 from support.data import frame
+from support.internals import shrink
 from support.ranks import on_ranks
 from support.tables import content, plain
 from support.trees import zipped
@@ -41,7 +41,7 @@ SAVERS = {
 @pytest.mark.parametrize("batch_bytes", [64, 2000, 1 << 20])
 @pytest.mark.parametrize("name", SAVERS)
 def test_arrays_are_columns(tmp_path, monkeypatch, name, batch_bytes):
-    monkeypatch.setattr(limits, "BATCH_BYTES", batch_bytes)
+    shrink(monkeypatch, batch_bytes=batch_bytes)
     SAVERS[name](tmp_path / name, **ARRAYS)
     table = pickle.loads(pickle.dumps(Table(tmp_path / name)))
     for rows in (list(partition(100, rank=1, world_size=3)), [99, 0, 0], range(100)):
@@ -54,7 +54,7 @@ def test_arrays_are_columns(tmp_path, monkeypatch, name, batch_bytes):
 
 @pytest.mark.parametrize("name", SAVERS)
 def test_a_fold_is_read_without_the_whole_array(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(limits, "BATCH_BYTES", 1 << 18)
+    shrink(monkeypatch, batch_bytes=1 << 18)
     SAVERS[name](tmp_path / name, x=np.zeros((8000, 512)))
     tracemalloc.start()
     taken = Table(tmp_path / name).take(range(0, 8000, 100))

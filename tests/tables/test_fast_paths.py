@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from partition import PreloadedDataset, Table
-from partition._sources.tables import limits, reader_of
+from partition._sources.tables import reader_of
 from partition._sources.tables.infer import json_types
-from partition._sources.tables.text import chunk_reader, delimited, json_readers
+from partition._sources.tables.text import json_readers
+from support.internals import forbid, intercept, shrink
 from support.tables import content
 
 INTEGERS = st.integers(0, 127).map(str)
@@ -45,9 +46,9 @@ def test_joined_chunks_give_the_same_rows_and_lines(write, ends, rows, block, ba
             return str(error)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "BLOCK_BYTES", block)
+        shrink(patch, block_bytes=block)
         joined = outcome()
-        patch.setattr(chunk_reader, "_MOST_JOINED", 0)
+        shrink(patch, joined=0)
         assert joined == outcome()
     assert "'oops'" in joined if bad in rows else joined["id"] == rows
 
@@ -75,16 +76,16 @@ def test_types_and_faults_are_the_same_if_numbers_are_counted_unparsed(write, da
             return str(error)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "BLOCK_BYTES", block)
+        shrink(patch, block_bytes=block)
         counted = outcome(True), outcome(False)
-        patch.setattr(delimited, "count_numerals", lambda *arguments: None)
+        intercept(patch, "count numerals", lambda *arguments: None)
         assert counted == (outcome(False),) * 2
 
 
 @pytest.mark.parametrize("cell", ["Nan", "+nan", "-nan(ind)"])
 @pytest.mark.parametrize("block", [8, 1 << 20])
 def test_any_spelling_of_nan_is_missing_only_among_numbers(write, monkeypatch, cell, block):
-    monkeypatch.setattr(limits, "BLOCK_BYTES", block)
+    shrink(monkeypatch, block_bytes=block)
     path = write("x,y,name\n" + f"0.5,1,{cell}\n" * 9 + f"{cell},{cell},{cell}\n")
     frame = Table(path, header=0).take(range(10))
     np.testing.assert_array_equal(frame["x"].to_numpy(), [0.5] * 9 + [np.nan], strict=True)
@@ -124,6 +125,5 @@ def test_values_by_key_are_the_same_whether_or_not_records_are_alike(records):
 
 def test_a_table_of_numbers_needs_no_pass_for_its_types(write, monkeypatch):
     path = write("a,b\n" + "1,2.5\n" * 100)
-    monkeypatch.setattr(delimited, "count_numerals", None)
-    monkeypatch.setattr(delimited.TypeScan, "add", None)
+    forbid(monkeypatch, "scanning for types")
     assert list(PreloadedDataset(path)) == [{"a": 1, "b": 2.5}] * 100

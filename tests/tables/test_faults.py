@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from partition import PreloadedDataset, Table, partition
-from partition._sources.tables import limits
 from support.data import frame
+from support.internals import shrink
 from support.tables import content
 
 GOOD = "a,b,c\n" + "1,2,3\n" * 500
@@ -119,8 +119,7 @@ def test_bad_arguments_name_the_value_and_the_fix(write, tmp_path):
     ids=range(5),
 )
 def test_a_row_past_the_limit_is_refused_before_its_end(write, monkeypatch, name, above):
-    for limit, size in (("MAX_ROW_BYTES", 1 << 18), ("BLOCK_BYTES", 1 << 16)):
-        monkeypatch.setattr(limits, limit, size)
+    shrink(monkeypatch, row_bytes=1 << 18, block_bytes=1 << 16)
     # The stream is cut short, so reading all of it would be another error.
     data = gzip.compress(above.encode() + b"x" * (32 << 20))[:-20]
     with pytest.raises(ValueError, match="which is the limit"):
@@ -144,8 +143,7 @@ def peak_of(work):
 @pytest.mark.parametrize("cell", [",", '"a",', "1, ", "1 "])
 @pytest.mark.parametrize("above", [0, 5000])
 def test_a_row_of_countless_cells_is_refused_in_little_memory(write, monkeypatch, cell, above):
-    for limit, size in (("BLOCK_BYTES", 1 << 14), ("HEAD_BYTES", 1 << 10), ("MAX_COLUMNS", 100)):
-        monkeypatch.setattr(limits, limit, size)
+    shrink(monkeypatch, block_bytes=1 << 14, head_bytes=1 << 10, columns=100)
     path = write(f"1{cell}2\n" * above + "1" + cell * ((4 << 20) // len(cell)) + "\n")
 
     def count():
@@ -157,7 +155,7 @@ def test_a_row_of_countless_cells_is_refused_in_little_memory(write, monkeypatch
 
 @pytest.mark.parametrize("piece", ['{"k": "v"}, ', 'a "line",\r\n', "plain "])
 def test_a_long_quoted_value_takes_a_few_times_its_size(write, monkeypatch, piece):
-    monkeypatch.setattr(limits, "BLOCK_BYTES", 1 << 14)
+    shrink(monkeypatch, block_bytes=1 << 14)
     value = piece * 200_000
     path = write("id,text\n" + "1,x\n" * 20_000 + '2,"' + value.replace('"', '""') + '"\n3,y\n')
     table = Table(path)

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import feather
 
-from partition import Table
-from partition._sources.tables import cells, limits
+from partition import PreloadedDataset, Table
+from support.internals import shrink
 from support.tables import content
 
 
@@ -77,8 +77,10 @@ def test_any_nested_value_survives_whichever_rows_are_read(write, values):
     rows = [{"c": {"v": value}} for value in values]
     path = lines(write, rows)
     table = Table(path)
-    (batch,) = table._reader.scan(np.arange(len(rows)), ["c"])
-    for row, found in enumerate(cells(batch["c"])):
+    dataset = PreloadedDataset(table)
+    assert sorted(dataset.fold) == list(range(len(rows)))
+    for row, sample in zip(dataset.fold, dataset, strict=True):
+        found = sample["c"]
         assert same(found, rows[row]["c"])
         assert spelled(table.take([row])["c"].iloc[0]) == spelled(found)
     assert spelled(records(Table(path, raw=True), range(len(rows)))) == spelled(rows)
@@ -173,7 +175,7 @@ def test_raw_says_where_it_cannot_apply_and_has_its_own_identity(write):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
 def test_a_row_of_countless_parts_is_refused_before_it_is_parsed(write, monkeypatch, name):
-    monkeypatch.setattr(limits, "MAX_JSON_PARTS", 100)
+    shrink(monkeypatch, json_parts=100)
     wrap = "{}\n" if name == "a.jsonl" else "[{}]"
     assert len(content(write(wrap.format(json.dumps({"c": "[]" * 500})), name))["c"][0]) == 1000
     with pytest.raises(ValueError, match=r"line 1.*more than 100 strings.*the limit"):

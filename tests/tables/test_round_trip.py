@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from partition import Table
-from partition._sources.tables import limits
+from support.internals import shrink
 from support.tables import content, plain, read_in_parts
 
 texts = st.text('ab é語,;|\t"\\\n\r{}[]:', max_size=12).map("w{}w".format)
@@ -23,7 +23,7 @@ NAMES = ["id", "score", "text"]
 
 def check(path, block, rows, picks, parts, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "BLOCK_BYTES", block)
+        shrink(patch, block_bytes=block)
         table = read_in_parts(path, parts, **options) if parts > 1 else Table(path, **options)
         assert content(table) == dict(zip(NAMES, map(list, zip(*rows, strict=True)), strict=True))
         picks = [pick % len(rows) for pick in picks]

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from partition import Table
-from partition._sources.tables import limits
+from support.internals import shrink
 from support.tables import content
 
 
@@ -20,7 +20,7 @@ from support.tables import content
 @pytest.mark.parametrize("cell", ["Dear Bob\nThanks, Al", "Dear Bob\r\n\r\nwell, yes\nThanks, Al"])
 @pytest.mark.parametrize("chunk", [500, 1 << 20])
 def test_the_reading_of_quotes_that_keeps_the_types_wins(tmp_path, monkeypatch, ids, cell, chunk):
-    monkeypatch.setattr(limits, "BLOCK_BYTES", chunk)
+    shrink(monkeypatch, block_bytes=chunk)
     data = pd.DataFrame({"id": ids, "text": "plain"})
     data.loc[700, "text"] = cell
     data.to_csv(tmp_path / "a.csv", index=False)
@@ -53,7 +53,7 @@ def test_a_pipe_after_the_last_of_several_values_is_a_separator(write):
 @pytest.mark.parametrize("sep", ["::", " ||| ", "<SEP>", "\t\t"])
 @pytest.mark.parametrize("chunk", [7, 1 << 20])
 def test_a_separator_of_several_characters(write, monkeypatch, sep, chunk):
-    monkeypatch.setattr(limits, "BLOCK_BYTES", chunk)
+    shrink(monkeypatch, block_bytes=chunk)
     rows = [("1", "Red (1990)", "4"), ("2", '"Blue": a, b', "5"), ("3", "é", "")]
     path = write("\n".join(map(sep.join, rows)), "movies.dat")
     assert content(path, sep=sep, names=["id", "title", "n"]) == {

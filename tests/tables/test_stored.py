@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from partition import PreloadedDataset, Table
+from support.internals import forbid
 from support.tables import content
 
 pytest.importorskip("h5py")
@@ -101,8 +102,7 @@ def test_a_pickle_names_nothing_private_and_opens_no_file(write):
 def test_a_pickle_holds_the_layout_that_was_settled(write, monkeypatch):
     table = Table(write("Report\npath;n\na.jpg;1\nb.jpg;2\n"))
     expected, pickled = content(table), pickle.dumps(table)
-    for guess in ("best_reading", "_titles"):
-        monkeypatch.setattr(f"partition._sources.tables.infer.dialect.{guess}", None)
+    forbid(monkeypatch, "guessing the layout")
     assert content(pickle.loads(pickled)) == expected
 
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from partition import Table
-from partition._sources.tables import limits
+from support.internals import shrink
 from support.tables import content
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(limits, "BLOCK_BYTES", 64)
+    shrink(monkeypatch, block_bytes=64)
 
 
 def column(write, cells, sep=",", **options):

@@ -12,8 +12,7 @@ import pytest
 import torch
 
 from partition import Files, PreloadedDataset, Table, partition
-from partition._io import failures, scratch, spool
-from partition._io.scratch import Scratch
+from support.internals import fill_scratch_disk, live_scratches, shrink, without_unnamed_files
 from support.servers import serving
 from support.tables import content
 from support.trees import TREE, rows_of, tarred, zipped
@@ -27,7 +26,7 @@ DATA = pd.DataFrame(np.random.default_rng(0).integers(1 << 60, size=(40_000, 4))
 
 @pytest.fixture
 def web(monkeypatch):
-    monkeypatch.setattr(failures, "FIRST_WAIT", 0)
+    shrink(monkeypatch, retry_wait=0)
     with serving() as server:
         yield server
 
@@ -82,31 +81,22 @@ def test_a_server_without_ranges_is_read_too(web):
 
 @pytest.mark.parametrize("lack", ["folder", "room"])
 def test_a_table_streams_without_a_disk_and_past_the_spool(web, monkeypatch, tmp_path, lack):
-    def full(self, data, append=Scratch.append):
-        if not self.in_memory:
-            raise OSError(28, "No space left on device")
-        return append(self, data)
-
-    monkeypatch.setattr(spool, "_LEAST_BYTES", 5 << 16)
+    shrink(monkeypatch, spool_bytes=5 << 16)
     if lack == "folder":
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "none"))
     else:
-        monkeypatch.setattr(Scratch, "append", full)
+        fill_scratch_disk(monkeypatch)
     assert Table(web.put("a.csv", saved(SAVERS["a.csv"]))).take(DATA.index).equals(DATA)
 
 
 def test_downloads_go_with_their_table(web):
-    def count():
-        gc.collect()
-        return sum(type(each) is Scratch for each in gc.get_objects())
-
-    before = count()
+    before = live_scratches()
     kept = [PreloadedDataset(web.put(n, saved(SAVERS[n]))) for n in ("a.arrow", "a.parquet")]
-    assert (count(), len(kept[0])) == (before, len(DATA))
+    assert (live_scratches(), len(kept[0])) == (before, len(DATA))
 
 
 def test_arrays_are_read_where_a_copy_needs_a_name(web, monkeypatch, tmp_path):
-    monkeypatch.setattr(scratch, "NEEDS_NAME", True)
+    without_unnamed_files(monkeypatch)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     table = Table(web.put("a.npy", saved(lambda file: np.save(file, [1, 2]))))
     assert (content(table), len(list(tmp_path.iterdir()))) == ({"column_0": [1, 2]}, 1)
