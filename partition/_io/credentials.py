@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 from urllib.parse import quote, unquote
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(::[\w+.-]+)*://")
@@ -77,7 +76,7 @@ def storable(url: str, storage: Mapping[str, object]) -> tuple[str, dict[str, ob
         return without_secrets(text)
 
     def of_options(options: Mapping[str, object]) -> dict[str, object]:
-        kept: dict[str, Any] = {}
+        kept: dict[str, object] = {}
         for key, value in options.items():
             is_secret = _SECRET_OPTION.search(str(key))
             is_public = _PUBLIC_OPTION.fullmatch(str(key))

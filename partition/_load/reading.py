@@ -6,7 +6,6 @@ import copy
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -177,7 +176,7 @@ class Guarded:
 
     def __init__(self, fetch: Callable[[int], Sample], may_relax: bool) -> None:
         self._fetch, self._lock = fetch, threading.Lock()
-        self._watched: list[Any] | None = [] if may_relax else None
+        self._watched: list[object] | None = [] if may_relax else None
         self._left = _WATCHED
 
     def __call__(self, row: int) -> Sample:

@@ -91,7 +91,7 @@ def _of_sequence(data: Any) -> str:
 
 
 def _of_rows(rows: Iterable[object]) -> str:
-    fields: dict[tuple[object, ...], list[Any]] = defaultdict(list)
+    fields: dict[tuple[object, ...], list[object]] = defaultdict(list)
     for row in rows:
         _collect(row, (), fields)
     digest = hashlib.sha256()
@@ -111,7 +111,7 @@ def _common_folder(texts: list[str]) -> int:
 
 
 def _collect(
-    value: object, path: tuple[object, ...], fields: dict[tuple[object, ...], list[Any]]
+    value: object, path: tuple[object, ...], fields: dict[tuple[object, ...], list[object]]
 ) -> None:
     members: Any = None
     if isinstance(value, str | os.PathLike):

@@ -243,7 +243,9 @@ def rows_of_last_pass(loader: FoldLoader) -> Index:
     return source_rows(loader.dataset, last.delivered(), fold)
 
 
-def _check_batching(loader: FoldLoader, batch_size: int | None, options: dict[str, Any]) -> None:
+def _check_batching(
+    loader: FoldLoader, batch_size: int | None, options: Mapping[str, object]
+) -> None:
     if loader.batch_transform is not None and not callable(loader.batch_transform):
         raise TypeError(f"batch_transform must be a function, not {loader.batch_transform!r}.")
     if isinstance(loader.pad, bool):

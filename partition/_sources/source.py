@@ -16,7 +16,7 @@ import pandas as pd
 from partition._store.block import Block
 from partition._store.forms import Sample
 from partition._store.numbers import as_floats, rounded, would_round
-from partition._store.spans import Index
+from partition._store.spans import Array, Index
 
 # A sample's field is one column, or a list of columns that becomes a vector.
 Fields = dict[Any, Any]
@@ -74,7 +74,7 @@ def select(row: Sample, fields: Fields | None) -> Sample:
         raise ValueError(f"there is no column {error} among {list(row)}") from None
 
 
-def _vector(key: Hashable, values: list[Any]) -> Any:
+def _vector(key: Hashable, values: list[object]) -> Array:
     numbers = [isinstance(value, int | float | np.number | np.bool_) for value in values]
     missing = [value is None or value is pd.NA for value in values]
     if any(missing) and sum(numbers) + sum(missing) == len(values):

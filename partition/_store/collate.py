@@ -22,7 +22,7 @@ from torch.utils.data._utils import collate as stock
 
 from partition._store.numbers import as_floats, would_round
 
-_USUAL: dict[Any, Any] = {
+_USUAL: dict[type | tuple[type, ...], object] = {
     torch.Tensor: stock.collate_tensor_fn,
     np.ndarray: stock.collate_numpy_array_fn,
     (np.bool_, np.number, np.object_): stock.collate_numpy_scalar_fn,
@@ -125,7 +125,7 @@ def field_names(record: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*declared, *getattr(record, "__dict__", ())]))
 
 
-def _with_missing(values: Sequence[object], present: list[Any], place: Place) -> object:
+def _with_missing(values: Sequence[object], present: list[object], place: Place) -> object:
     if all(isinstance(value, int | float | np.number | np.bool_) for value in present):
         return torch.from_numpy(as_floats(values, str(place)))
     if all(isinstance(value, str | bytes) for value in present):

@@ -11,7 +11,7 @@ import copy
 import pickle
 import zlib
 from collections import OrderedDict, UserDict, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
 from functools import lru_cache
 from itertools import chain
 from operator import itemgetter, length_hint
@@ -57,7 +57,7 @@ class Encoder:
 
     def __init__(self, first: int = 32, room: int | None = None) -> None:
         self._room = room or BLOCK_BYTES
-        self._frozen: list[Any] = []
+        self._frozen: list[object] = []
         self._nbytes, self._most = 0, first  # the first blocks are small, for an early forecast
 
     def add(self, sample: Sample) -> bool:
@@ -96,13 +96,13 @@ class Encoder:
         if kind in _ATOMS:
             self._nbytes += length_hint(value)
             return value
-        if kind in _ARRAYS and (found := _array_form(value.dtype, value.ndim)):
+        if kind in _ARRAYS and (array_form := _array_form(value.dtype, value.ndim)):
             content: Any = value.base  # an image's array is a view of bytes, which cannot change
             is_whole = type(content) is bytes and len(content) == value.nbytes
             if not (is_whole and value.flags.c_contiguous):
                 content = value.tobytes()
             self._nbytes += len(content) + 64
-            return found, content, value.shape
+            return array_form, content, value.shape
         if kind is torch.Tensor and is_dense(value):
             array, view = as_array(value)
             form = "tensor", array.dtype.str, array.ndim, view
@@ -122,13 +122,15 @@ class Encoder:
             return self._leaf((name,), payload)
         return self._leaf(PICKLE, dumps(value))
 
-    def _leaf(self, form: object, payload: bytes, shape: tuple[int, ...] | None = None) -> object:
+    def _leaf(
+        self, form: tuple[object, ...], payload: bytes, shape: tuple[int, ...] | None = None
+    ) -> object:
         self._nbytes += len(payload) + 64
         return form, payload, (len(payload),) if shape is None else shape
 
 
 @lru_cache(maxsize=64)
-def _array_form(dtype: np.dtype[np.generic], ndim: int) -> object:
+def _array_form(dtype: np.dtype[np.generic], ndim: int) -> tuple[str, str, int] | None:
     return ("array", dtype.str, ndim) if dtype.kind in _RAW_KINDS else None
 
 
@@ -272,7 +274,7 @@ def _alike(form: Form, values: Sequence[Any]) -> Block:
     return Lists(form, members, edges_of(lengths[:, 0])[:-1], lengths[:, 0])
 
 
-def _lengths(values: Sequence[Any]) -> Index:
+def _lengths(values: Sequence[Sized]) -> Index:
     return np.fromiter(map(len, values), np.int64, len(values))[:, None]
 
 

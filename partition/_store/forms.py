@@ -6,7 +6,7 @@ import io
 import pickle
 import zlib
 from collections import OrderedDict, UserDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import repeat, starmap
 from typing import Any, NamedTuple
@@ -50,7 +50,7 @@ def to_tensor(form: Form) -> Callable[[Array], torch.Tensor]:
     return lambda array: torch.from_numpy(array).view(getattr(torch, form.type))
 
 
-def rebuild(form: Form, rows: Iterable[Any]) -> Iterator[object]:
+def rebuild(form: Form, rows: Iterable[Sequence[object]]) -> Iterator[object]:
     """Return a container of this form for each tuple of members."""
     if form.kind == "dict" and (make := _dict_maker(form.detail)):
         return starmap(make, rows)
@@ -82,7 +82,7 @@ def _dataclass(form: Form, members: Iterable[object]) -> object:
     return value
 
 
-def _mapping(form: Form, members: Any) -> object:
+def _mapping(form: Form, members: Sequence[Any]) -> object:
     """The last member is the mapping without its items, which keeps its other attributes."""
     shell = members[-1]
     items = shell.data if isinstance(shell, UserDict) else shell
@@ -91,7 +91,7 @@ def _mapping(form: Form, members: Any) -> object:
     return shell
 
 
-DECODERS: dict[str, Callable[[memoryview], Any]] = {
+DECODERS: dict[str, Callable[[memoryview], object]] = {
     "text": lambda payload: str(payload, "utf-8", "surrogatepass"),
     "bytes": bytes,
     "image": decode_frame,

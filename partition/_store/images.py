@@ -64,7 +64,7 @@ def _is_closed(file: IO[bytes] | None) -> bool:
         return True
 
 
-def decode_pages(payload: bytes | memoryview) -> Any:
+def decode_pages(payload: bytes | memoryview) -> object:
     return _paged_class()(*pickle.loads(payload))
 
 

@@ -66,7 +66,7 @@ def joined(data: Array, starts: Index, counts: Index) -> Array:
     )
 
 
-def texts(data: Array, starts: Index, counts: Index, kind: str) -> list[Any] | None:
+def texts(data: Array, starts: Index, counts: Index, kind: str) -> list[str] | list[bytes] | None:
     """Return the runs as str or bytes, or None for a lone surrogate, which Arrow refuses."""
     values = _spans(
         data, starts, counts, pa.large_string() if kind == "text" else pa.large_binary()
