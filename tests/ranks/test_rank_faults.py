@@ -93,7 +93,7 @@ def test_ranks_that_disagree_say_who_differs(meta):
         assert "on the row count, but rank 2 has 8" in count
         assert "on the epoch and fraction, but rank 2" in epoch
         assert "made another call" in call
-        assert rows == sampler_rows(9, rank, 3)
+        assert rows == sorted(sampler_rows(9, rank, 3))
 
 
 def fail_midway(rank, is_killed):
