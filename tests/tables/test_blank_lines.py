@@ -4,7 +4,7 @@ import gzip
 
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from partition import Table
@@ -44,6 +44,7 @@ def test_the_doubled_line_ends_of_a_windows_script_add_no_rows(write, monkeypatc
 
 
 @settings(max_examples=150)
+@example([None, None, 7], ("a", ""), "\r", 1, 0)
 @given(
     st.lists(st.sampled_from([None, None, 7, 123456]), max_size=14),
     st.sampled_from([("a", ""), ("a,b", ","), ("a::b", "::")]),
@@ -64,3 +65,10 @@ def test_blank_rows_are_the_same_however_the_file_is_divided(
         patch.setattr(limits, "BLOCK_BYTES", block)
         table = read_in_parts(write(data if parts else gzip.compress(data)), parts or 1, **keywords)
         assert content(table)["a"] == values
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_blank_rows_at_the_edges_of_real_chunks_are_kept(write, end):
+    values = [n if n % 50 == 49 else None for n in range(100_000)]
+    path = write(end.join(["a", *(str(value or "") for value in values), ""]))
+    assert content(Table(path, header=0, sep=","))["a"] == values

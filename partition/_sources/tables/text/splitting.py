@@ -36,7 +36,8 @@ class RowSpans:
     def __init__(self, data: bytes, syntax: Syntax, is_last: bool) -> None:
         self.syntax = syntax
         self.size = len(data) if is_last else _whole_lines(data, syntax)
-        if is_last and not data.endswith(b"\n"):
+        self._has_added_end = is_last and not data.endswith(b"\n")
+        if self._has_added_end:
             data += b"\n"
         whole = len(data) if is_last else self.size
         if is_long(syntax.sep):
@@ -75,6 +76,8 @@ class RowSpans:
         if self.syntax.keep_empty:
             # On Windows, Python's csv module ends a line with CR CR LF unless it is told not to.
             is_half = (view[starts - 1] == _CR) & (view.take(starts + 1, mode="clip") == _LF)
+            if self._has_added_end:
+                is_half &= starts + 2 < len(view)
             keep |= ~(is_half & (view[starts] == _CR) & (starts > 0) & self.syntax.trims_end)
             return starts[keep], stops[keep]
         filler = _BLANK + self.syntax.mark
