@@ -12,7 +12,7 @@ from hypothesis.internal.conjecture import providers
 QUICK = (
     *("partition/", "cli/", "files/", "folds/", "release/", "tables/"),
     *("loading/test_dataset", "loading/test_guards", "loading/test_loader"),
-    *("ranks/test_answers", "store/test_blocks"),
+    *("ranks/test_answers", "store/test_blocks", "store/test_padding"),
 )
 NOT_QUICK = "tables/test_remote", "tables/test_round_trip", "tables/test_web", "files/test_secrets"
 

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from benchmarks.launch import Figures, Rank, launch
 from benchmarks.report import AT_MOST, Findings, Topic
@@ -21,9 +22,9 @@ _WORLD, _BATCH, _STEPS = 4, 8, 200
 def _join(rank: Rank) -> None:
     """Make a process group whose store is reached over TCP, as under torchrun."""
     wait = timedelta(seconds=300)
-    host = None if rank.number else dist.TCPStore("127.0.0.1", 0, None, True, wait, False)
+    host = None if rank.number else TCPStore("127.0.0.1", 0, None, True, wait, False)
     port = rank.pool(host and host.port)[0]
-    store = host or dist.TCPStore("127.0.0.1", port, None, False, wait)
+    store = host or TCPStore("127.0.0.1", port, None, False, wait)
     dist.init_process_group("gloo", None, wait, rank.world, rank.number, store)
 
 

@@ -22,6 +22,7 @@ from functools import partialmethod
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 import torch
@@ -77,7 +78,7 @@ class _HostsStore(dist.distributed_c10d.Store):
         super().__init__()
         self._host = host
 
-    def _call(self, method: str, *arguments: object) -> object:
+    def _call(self, method: str, *arguments: object) -> Any:
         self._host.send((method, arguments))
         return self._host.recv()
 

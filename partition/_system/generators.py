@@ -25,9 +25,9 @@ class GeneratorStates(NamedTuple):
         return cls(random.getstate(), of_numpy, torch.get_rng_state().numpy().tobytes())
 
     def restore(self) -> None:
-        name, keys, *rest = self.of_numpy
+        name, keys, position, has_gauss, gauss = self.of_numpy
         random.setstate(self.of_python)
-        np.random.set_state((name, np.frombuffer(keys, np.uint32), *rest))
+        np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
         torch.set_rng_state(torch.frombuffer(bytearray(self.of_torch), dtype=torch.uint8))
 
 

@@ -44,6 +44,7 @@ def test_the_doubled_line_ends_of_a_windows_script_add_no_rows(write, monkeypatc
 
 
 @settings(max_examples=150)
+@example([None, None], ("a::b", "::"), "\n", 1, 0)
 @example([None, None, 7], ("a", ""), "\r", 1, 0)
 @given(
     st.lists(st.sampled_from([None, None, 7, 123456]), max_size=14),

@@ -73,7 +73,9 @@ class ChunkReader(FileReader):
         syntax = self._assumed
         if syntax.trims_end and stop < end:
             rest = takewhile(lambda piece: piece[0] < end, self.text.pieces(stop, 1 << 16))
-            goes_on = any(without_blank_end(data[: end - at], syntax) for at, data in rest)
+            # A long separator may lie across the edge of two pieces.
+            pieces = (data[: end - at].strip(syntax.sep.encode()) for at, data in rest)
+            goes_on = any(without_blank_end(piece, syntax) for piece in pieces)
             syntax = replace(syntax, trims_end=not goes_on)
         return self._index(syntax, start, stop)
 

@@ -118,7 +118,7 @@ def chunks_of(
                 data += stream.read(max(0, wanted - len(data)))
                 is_last = len(data) < size
             # Blank lines wait until it is known that a row follows them.
-            known = without_blank_end(data, syntax) if syntax.trims_end else data
+            known = without_blank_end(data, syntax, is_last) if syntax.trims_end else data
             if is_last and not known:
                 return
             spans = first_rows(known, syntax, is_last)

@@ -192,14 +192,17 @@ def first_rows(data: bytes, syntax: Syntax, is_last: bool) -> RowSpans:
     return RowSpans(data if is_last else b"", syntax, is_last)
 
 
-def without_blank_end(data: bytes, syntax: Syntax) -> bytes:
+def without_blank_end(data: bytes, syntax: Syntax, is_last: bool = True) -> bytes:
     r"""Return the lines up to the last that holds more than spaces and separators.
 
     >>> without_blank_end(b"1,\n,\n2,\r\n , \n\n", Syntax(","))
     b'1,\n,\n2,\r\n'
     """
     sep = syntax.sep.encode()
-    text = data.replace(sep, b" " * len(sep)) if is_long(syntax.sep) else data
+    text = data
+    if is_long(syntax.sep):
+        text = data if is_last else data.rstrip(sep)  # which may have been cut in two
+        text = text.replace(sep, b" " * len(sep))
     filled = len(text.rstrip(_BLANK + syntax.mark))
     return data[: _line_end(data, filled, syntax)] if filled else b""
 
