@@ -65,7 +65,7 @@ def _speeds(rank: Rank, kind: Kind, setting: Setting, count: int) -> Figures:
     def plain(copy: str = "") -> Augmented:
         return Augmented(kind.files(setting.data, count, copy), kind.read, kind)
 
-    batch = None if kind is memo_data.ARRAYS else 8  # that target is for the hit and the crop alone
+    batch = None if kind == memo_data.ARRAYS else 8  # that target is for the hit and the crop alone
     import_module(kind.needs)  # a reader that is imported inside an access is hooked at the next
     later: CachedDataset[Any] = CachedDataset(plain())
     _epoch(later)
@@ -88,14 +88,14 @@ def _speeds(rank: Rank, kind: Kind, setting: Setting, count: int) -> Figures:
         "first": first_epoch,
         "backed": partial(first_epoch, 2 * later.stats()["bytes"]),
     }
-    if kind is not PHOTOS:
+    if kind != PHOTOS:
         del sides["backed"]
     for name, data in held.items():
         _epoch(data)
         is_quick = name in ("list", "later", "monai")
         sides[name] = partial(_epoch, data, max(1, 100 // count) if is_quick else 1, batch)
     trials = {name: partial(_as_figures, side) for name, side in sides.items()}
-    runs = interleaved(trials, setting.rounds(3 if kind is PHOTOS else 1))
+    runs = interleaved(trials, setting.rounds(3 if kind == PHOTOS else 1))
     return {name: statistics.median(values(each, "ms")) for name, each in runs.items()}
 
 
