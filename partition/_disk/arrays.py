@@ -13,6 +13,7 @@ import torch
 
 from partition._disk.graph import Raw, members
 from partition._store.encoding import as_array
+from partition._store.list_array import ListArray
 from partition._store.spans import Array
 
 _STEP_BYTES, _STEP_CELLS = 4 << 20, 1 << 16
@@ -24,7 +25,7 @@ def parts_of_array(value: Any) -> Iterable[object] | None:
     kind = type(value)
     if issubclass(kind, np.ndarray):
         # A subclass keeps its mask or its unit beside the values.
-        is_plain = kind in (np.ndarray, np.memmap)
+        is_plain = kind in (np.ndarray, np.memmap, ListArray)
         extra = None if is_plain else (kind, getattr(value, "__dict__", None))
         return _array(np.asarray(value), extra)
     if issubclass(kind, torch.Tensor):

@@ -48,6 +48,11 @@ class Recording:
         while (value := recorder.call(self.reads, next, iterator, _END)) is not _END:
             yield value
 
+    def apart(self, work: Callable[[Any], _T], task: object) -> tuple[_T, Reads]:
+        """In a worker, return a task's result and what was read for it."""
+        self.reads = Reads()
+        return work(task), self.reads
+
     def sending(self, work: Callable[[Any], _T]) -> Callable[[Any], tuple[_T, Reads]]:
         """Return what a worker does, with what it has read for that."""
 

@@ -1,14 +1,26 @@
-"""A file's lists reach the user's code as arrays, to which `+` would add and not append."""
+"""A file's lists reach the user's code as arrays, to which `+` would add and not append.
+
+They are stored as plain arrays. A dataset knows the paths at which its samples have them, and
+guards those on the way out.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import is_dataclass
+from itertools import islice
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, SupportsIndex
 
 import numpy as np
 import pandas as pd
 
 from partition._store.forms import Sample
+
+# Keys, places in tuples and names of attributes. None stands for every member of a list.
+ListPath = tuple[Hashable, ...]
+_LEAVES = frozenset({int, float, bool, str, bytes, type(None), np.ndarray})
+_FEW = 8  # members of a list, which speak for the rest
 
 
 class ListArray(np.ndarray[Any, Any]):
@@ -48,26 +60,102 @@ class ListArray(np.ndarray[Any, Any]):
         return repr(np.asarray(self))
 
 
-def with_list_arrays(
-    function: Callable[[Sample], Sample], fields: Sequence[Any], row: Sample
-) -> Sample:
-    """Call `function` on a row, or a frame of rows, whose `fields` hold lists at some depth."""
-    if type(row) is dict:
-        for key in fields:
-            row[key] = _guarded(row[key])
-    elif isinstance(row, pd.DataFrame):
-        for key in fields:
-            cells = np.fromiter(map(_guarded, row[key]), object, len(row))
-            row[key] = pd.Series(cells, row.index, object)
-    return function(row)
+# torch's default_convert knows an array by these names.
+ListArray.__module__, ListArray.__name__ = "numpy", "ndarray"
+ForkingPickler.register(ListArray, lambda array: (guarded, (np.asarray(array),)))
 
 
-def _guarded(value: Sample) -> Sample:
+def guarded(value: Sample) -> Sample:
+    """Return the value with a ListArray for each of its arrays."""
     kind = type(value)
-    if kind is dict:
-        return {key: _guarded(held) for key, held in value.items()}
     if kind is not np.ndarray:
-        return value
-    if value.dtype.kind == "O" and not {dict, np.ndarray}.isdisjoint(map(type, value)):
-        value = np.fromiter(map(_guarded, value), object, len(value))
+        return {key: guarded(held) for key, held in value.items()} if kind is dict else value
+    if value.dtype.hasobject and not {dict, np.ndarray}.isdisjoint(map(type, value.flat)):
+        value = np.fromiter(map(guarded, value.flat), object, value.size).reshape(value.shape)
     return value.view(ListArray)
+
+
+def with_lists(paths: Iterable[ListPath], sample: Sample) -> Sample:
+    """Guard the arrays at these paths of a sample, or of a frame of rows, in place."""
+    for path in paths:
+        sample = _guarded_at(path, sample)
+    return sample
+
+
+def _guarded_at(path: ListPath, value: Sample) -> Sample:
+    if not path:
+        return guarded(value)
+    key, rest = path[0], path[1:]
+    if type(value) is dict or isinstance(value, MutableMapping):
+        if key in value:
+            value[key] = _guarded_at(rest, value[key]) if rest else guarded(value[key])
+    elif isinstance(value, tuple):
+        members = [_guarded_at(rest, each) if at == key else each for at, each in enumerate(value)]
+        return tuple.__new__(type(value), members)
+    elif type(value) is list and key is None:
+        return [_guarded_at(rest, each) for each in value]
+    elif isinstance(value, pd.DataFrame) and key in value:
+        cells = np.fromiter(map(guarded, value[key]), object, len(value))
+        value[key] = pd.Series(cells, value.index, object)
+    elif is_dataclass(value) and isinstance(key, str) and hasattr(value, key):
+        object.__setattr__(value, key, _guarded_at(rest, getattr(value, key)))
+    return value
+
+
+def note_paths(paths: list[ListPath], more: Iterable[ListPath]) -> None:
+    """Add to `paths`, in an order that is the same in every process."""
+    paths[:] = sorted({*paths, *more}, key=repr)
+
+
+def passing_lists(
+    load: Callable[[Sample], Sample],
+    given: list[ListPath],
+    passed: list[ListPath],
+    *,
+    batched: bool,
+    flatten: bool,
+) -> Callable[[Sample], Sample]:
+    """Return `load`, for rows with lists at `given`. `passed` gains the paths that they go to."""
+
+    def noted(sample: Sample, path: ListPath = ()) -> Sample:
+        if type(sample) is not ListArray:
+            for key, member in _members(sample):
+                if type(member) not in _LEAVES:
+                    noted(member, (*path, key))
+        elif path not in passed:
+            note_paths(passed, [path])
+        return sample
+
+    def guarded_load(row: Sample) -> Sample:
+        made = load(with_lists(given, row))
+        if batched:
+            for key, column in made.items() if isinstance(made, Mapping | pd.DataFrame) else ():
+                if isinstance(column, list | tuple | np.ndarray | pd.Series) and np.iterable(
+                    column
+                ):
+                    for member in islice(column, _FEW):
+                        noted(member, (key,))
+        elif flatten and isinstance(made, Iterator):
+            return map(noted, made)
+        else:
+            for sample in made if flatten and isinstance(made, list | tuple) else [made]:
+                noted(sample)
+        return made
+
+    return guarded_load
+
+
+def _members(value: Sample) -> Iterable[tuple[Hashable, Sample]]:
+    if type(value) is dict:
+        return value.items()
+    if type(value) is list:
+        return [(None, member) for member in value[:_FEW]]
+    if isinstance(value, tuple):
+        return enumerate(value)
+    if isinstance(value, MutableMapping):
+        return value.items()
+    return getattr(value, "__dict__", {}).items() if is_dataclass(value) else ()
+
+
+def with_list_arrays(function: Callable[[Sample], Sample], fields: Any, row: Sample) -> Sample:
+    return function(with_lists([(key,) for key in fields], row))

@@ -39,7 +39,8 @@ def ids(batches):
 
 def assert_same(ours, theirs):
     """Compare types and values, all the way down."""
-    assert type(ours) is type(theirs), (ours, theirs)
+    are_arrays = type(ours).__name__ == type(theirs).__name__ == "ndarray"  # or a file's lists
+    assert are_arrays or type(ours) is type(theirs), (ours, theirs)
     if dataclasses.is_dataclass(ours):
         ours, theirs = ([getattr(v, f.name) for f in dataclasses.fields(v)] for v in (ours, theirs))
     if isinstance(ours, Mapping):
