@@ -27,11 +27,12 @@ from typing import Any, TypeVar
 from partition._comm import row_server, wire
 from partition._comm.channel import Channel
 from partition._comm.collective import Collective
+from partition._comm.ending import Program
 from partition._comm.lending import sealed
 from partition._comm.network import namespace
 from partition._comm.rendezvous import prefixed
 from partition._store.store import Store
-from partition._system.helper import start_helper
+from partition._system.helper import Helper
 from partition._system.segment import Segment
 
 Result = TypeVar("Result")
@@ -127,7 +128,7 @@ class RowClient:
         self._datasets = 0
         self._has_left = False
         self._inbox = row_server.Inbox(Segment.create(tag="inbox"))
-        self._end_server: Callable[[], None] | None = None
+        self._server: Helper | None = None
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="partition-rows", daemon=True)
         self._thread.start()
@@ -135,7 +136,7 @@ class RowClient:
     def connect(self, ranks: Collective, channel: Channel, servers_ends: list[Connection]) -> None:
         """Have each host start its server, and the servers meet. Collective."""
         if servers_ends:
-            self._end_server = start_helper(row_server.main, [end.fileno() for end in servers_ends])
+            self._server = Helper(row_server.main, [end.fileno() for end in servers_ends])
             for end in servers_ends:
                 end.close()
             try:
@@ -151,7 +152,7 @@ class RowClient:
         ranks.all_gather(None)
         self._send_segment(self._inbox.segment)
         # Unlike atexit, this also runs in a process that multiprocessing has started.
-        multiprocessing.util.Finalize(None, self._leave, exitpriority=10)
+        multiprocessing.util.Finalize(None, self._leave, [Program()], exitpriority=10)
 
     def _relay(self, channel: Channel) -> None:
         """Make the server's calls to the group's store, until it has met the others."""
@@ -196,24 +197,30 @@ class RowClient:
             job()
             del job  # or its rows would be kept
 
-    def _leave(self) -> None:
-        """At exit, a host stays for as long as its server is needed."""
-        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        # After an error the others are waiting for this rank elsewhere, and must see it go.
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            self._jobs.put(None)
-            self._thread.join()
-            with contextlib.suppress(EOFError, OSError):
-                self._pipe.send(None)
-                while self._end_server and self._pipe.poll(self._patience):
-                    self._pipe.recv()
-        self.abort()
+    def _leave(self, program: Program) -> None:
+        """At exit, leave the server to the ranks that still need it."""
+        self._hang_up()
+        self._thread.join()
+        if self._server is None:
+            return
+        self._server.release()
+        # srun and containers end a machine's processes with its last rank. But the others may
+        # be waiting elsewhere for a rank that has failed, and must see it go.
+        if program.has_returned():
+            self._server.wait()
 
     def abort(self) -> None:
+        self._hang_up()
+        if self._server is not None:
+            self._server.end()
+
+    def _hang_up(self) -> None:
         self._has_left = True
+        self.fault = "it has left"
         self._jobs.put(None)
-        if self._end_server is not None:
-            self._end_server()
+        # Closing would not do: forked workers hold the pipe too.
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._pipe.fileno())) as own:
+            own.shutdown(socket.SHUT_RDWR)
 
     @property
     def has_heard_failures(self) -> bool:

@@ -37,7 +37,7 @@ from partition._system.segment import Segment
 
 Place = tuple[int, int] | str  # of a reply in an inbox, or why there is none
 
-_LINGER = 60.0  # seconds without a request, after which a server whose host has finished leaves
+_LINGER = 60.0  # seconds without a request, after which a server whose host has left goes too
 _INBOX_START = 4096
 _KEPT_BYTES = 64 << 20
 
@@ -47,10 +47,9 @@ _FIRST_BYTES = _HEAD_BYTES - 16
 _FINISHED, _REQUEST, _FIRST_TAG = range(3)
 _TAGS_EACH = 3  # for a rank: the rest of its request, and the head and the rest of the reply
 _FOREVER = timedelta(days=3650)
-_TICK = 0.25  # seconds
 
 
-def main(descriptors: list[int]) -> None:
+def main(descriptors: list[int], released: threading.Event) -> None:
     """Serve the ranks at the other ends of these pipes. The first is the host, our parent."""
     pipes: list[Connection] = [Connection(descriptor) for descriptor in descriptors]
     host = pipes[0]
@@ -68,7 +67,7 @@ def main(descriptors: list[int]) -> None:
             host.send(error)
             return
         host.send(None)
-        _Server(gloo, number, count, timeout).run(pipes)
+        _Server(gloo, number, count, timeout).run(pipes, released)
 
 
 class _HostsStore(dist.distributed_c10d.Store):
@@ -123,19 +122,18 @@ class _Server:
         self._replies_under_way: SimpleQueue[list[Work]] = SimpleQueue()
         self._last_request = time.monotonic()
 
-    def run(self, pipes: list[Connection]) -> None:
-        """Return when the host has finished, and the others have too or have gone quiet."""
+    def run(self, pipes: list[Connection], released: threading.Event) -> None:
+        """Return when the host has left, and the others have too or have gone quiet."""
         _start(self._lend)
         _start(self._retire_replies)
         tags = range(_FIRST_TAG, _FIRST_TAG + _TAGS_EACH * len(pipes), _TAGS_EACH)
         attendants = [_start(self._attend, *pair) for pair in zip(pipes, tags, strict=True)]
-        attendants[0].join()
+        released.wait()
         self._last_request = time.monotonic()
         linger = min(_LINGER, self._timeout.total_seconds())
         waiter = _start(self._await_the_job, attendants)
-        while waiter.is_alive() and time.monotonic() - self._last_request < linger:
-            pipes[0].send(None)  # the host waits for as long as it hears from us
-            waiter.join(_TICK)
+        while waiter.is_alive() and (left := self._last_request + linger - time.monotonic()) > 0:
+            waiter.join(left)
 
     def _await_the_job(self, attendants: list[threading.Thread]) -> None:
         for attendant in attendants:
@@ -154,7 +152,8 @@ class _Server:
         with contextlib.suppress(EOFError, ConnectionError):
             inbox = Inbox(_segment(pipe))
             self._inboxes.append(inbox)
-            while (message := pipe.recv()) is not None:
+            while True:
+                message = pipe.recv()
                 self._last_request = time.monotonic()
                 if isinstance(message, dict):
                     pipe.send(self._borrow(message, inbox, tag))

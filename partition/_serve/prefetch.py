@@ -17,6 +17,20 @@ _WINDOW_ROWS, _WINDOW_BATCHES = 1 << 16, 512
 _AHEAD = 2  # windows
 
 
+def with_rows(runs: Iterator[Run], batcher: Batcher, is_sent: bool) -> Iterator[Run]:
+    """Yield each run with its rows. They are read ahead on this thread, by count.
+
+    Args:
+        is_sent: Whether the runs go to workers.
+    """
+    nbytes = max(placement.window_bytes for placement in batcher.remote)
+    planned = _windows(runs, max(1, min(_WINDOW_ROWS, int(nbytes / batcher.row_bytes))))
+    windows = deque(_fetched(window, batcher, is_sent) for window in islice(planned, _AHEAD + 1))
+    while windows:
+        yield from windows.popleft()
+        windows.extend(_fetched(window, batcher, is_sent) for window in islice(planned, 1))
+
+
 def fetched_ahead(current: Pass, batcher: Batcher, rows: int, is_sent: bool) -> Iterator[Run]:
     """Yield a pass's runs with their rows. They are read ahead on this thread, by count.
 
@@ -101,7 +115,7 @@ def _fetched(runs: list[Run], batcher: Batcher, is_sent: bool) -> Iterator[Run]:
         if wanted and isinstance(placement, JobPlacement) and placement.is_remote:
             arrivals[number] = placement.prepare(np.concatenate(wanted))
 
-    def with_rows() -> Iterator[Run]:
+    def arrived() -> Iterator[Run]:
         blocks = {number: arrival() for number, arrival in arrivals.items()}
         done = dict.fromkeys(blocks, 0)
         for run, parts in zip(runs, located, strict=True):
@@ -113,4 +127,4 @@ def _fetched(runs: list[Run], batcher: Batcher, is_sent: bool) -> Iterator[Run]:
                     done[number] += len(own)
             yield run._replace(fetched=fetched)
 
-    return with_rows()
+    return arrived()

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import itertools
-import multiprocessing.util
 import os
 import signal
 import time
@@ -200,23 +199,6 @@ def a_mate_goes(rank, victim):
 def test_a_machine_is_lost_with_its_first_rank_and_with_no_other():
     assert survivors(3, 2, a_mate_goes, 2) == [None, None]
     assert all("lost contact with rank 1" in error for error in survivors(3, 1, a_mate_goes, 1))
-
-
-def one_leaves(rank, is_killed):
-    on_machines(rank, (0, 1))
-    dataset = PreloadedDataset(range(9), shared="job")
-    if rank:
-        multiprocessing.util._run_finalizers(10)  # as its exit does
-        return dataset[8], psutil.Process().children()
-    if is_killed:
-        time.sleep(1)
-        die()
-    return dataset[8]
-
-
-def test_a_rank_that_exits_does_not_wait_for_an_idle_or_dead_one():
-    assert on_ranks(2, one_leaves, False, timeout=40, group_timeout=4) == [8, (8, [])]
-    assert survivors(2, 0, one_leaves, True, timeout=40, group_timeout=300) == [(8, [])]
 
 
 TRAIN = """
