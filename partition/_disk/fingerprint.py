@@ -46,7 +46,7 @@ from partition._store.store import Store
 from partition._system.pickles import Stored
 from partition._system.stamps import LocalFile
 
-__all__ = ["Identity", "Opaque", "Walk", "fingerprint", "full_fingerprint", "unhooked"]
+__all__ = ["Facts", "Opaque", "Walk", "fingerprint", "full_fingerprint", "unhooked"]
 
 _SPECIAL_MEMBERS = ("__call__", "__getitem__", "__new__", "__pydantic_fields__")
 # A cache, and the function behind the annotations, which closes over the class's whole namespace.
@@ -57,7 +57,7 @@ _DISPATCHER = functools.singledispatch(id).__code__  # type: ignore[attr-defined
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 
-class Identity(NamedTuple):
+class Facts(NamedTuple):
     """Stands for an object of ours that holds open files or mapped memory."""
 
     facts: object
@@ -161,7 +161,7 @@ class Walk:
             return ["file", os.path.abspath(value.path), value.size, value.modified]
         if kind is Store:
             return self._store(value)
-        if kind is Identity:
+        if kind is Facts:
             return ["ours", value.facts]
         if issubclass(kind, Stored):
             return self._ours(value)

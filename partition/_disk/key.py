@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from partition._disk.entry_file import Record
-from partition._disk.fingerprint import Identity, Opaque, Walk
+from partition._disk.fingerprint import Facts, Opaque, Walk
 from partition._disk.modules import Watch, digest_now
 from partition._sources.files import FilesSource, catalog_of
 from partition._sources.frames import FrameSource
@@ -214,7 +214,7 @@ def identity_of(source: Source) -> object:
     """Return a value whose digest changes whenever the source's rows do."""
     data = source.data
     if isinstance(source, TableSource):
-        return Identity(reader_of(data).cache_identity())
+        return Facts(reader_of(data).cache_identity())
     if isinstance(source, FilesSource):
         return catalog_of(data).cache_identity()
     if isinstance(source, FrameSource):

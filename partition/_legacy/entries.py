@@ -21,14 +21,14 @@ import numpy as np
 from partition._disk import drafts
 from partition._disk.entry import Entry
 from partition._disk.entry_file import Damaged, EntryFile, Found, Note
-from partition._disk.fingerprint import Identity, Opaque
+from partition._disk.fingerprint import Facts, Opaque
 from partition._disk.key import columns_in, digest_of, key_of
 from partition._legacy.format1 import migrate, samples_in
 from partition._legacy.key1 import released_fingerprint
 from partition._legacy.key2 import Walk2
 from partition._legacy.tables import ReleasedReader, reads_alike, released_readers
 from partition._load import uneven
-from partition._load.caching import Cache, warn
+from partition._load.caching import RankCache, warn
 from partition._load.plan import stretch
 from partition._load.probe import FIRST_SAMPLES, Probe
 from partition._load.reading import BATCH_ROWS
@@ -61,7 +61,7 @@ class _Name(NamedTuple):
     tables: list[_Readers]
 
 
-def open_released(cache: Cache, found: Found | None, mates: Mates) -> Found | None:
+def open_released(cache: RankCache, found: Found | None, mates: Mates) -> Found | None:
     """Return what was `found`, or else a released entry that still holds. Collective."""
     of_format_2 = list(_entries_of_format_2(cache))
     if found is not None or cache.causes:
@@ -77,7 +77,7 @@ def open_released(cache: Cache, found: Found | None, mates: Mates) -> Found | No
     return next(filter(None, (_converted(cache, name, mates) for name in of_format_1)), None)
 
 
-def _readers(cache: Cache) -> list[_Readers | None]:
+def _readers(cache: RankCache) -> list[_Readers | None]:
     source = cache.pipeline.source
     if not isinstance(source, TableSource):
         return [None]
@@ -86,12 +86,12 @@ def _readers(cache: Cache) -> list[_Readers | None]:
     return [_Readers(reader, released, columns) for released in released_readers(reader)]
 
 
-def _entries_of_format_2(cache: Cache) -> Iterator[tuple[Entry, _Name]]:
+def _entries_of_format_2(cache: RankCache) -> Iterator[tuple[Entry, _Name]]:
     all_gather = cache.pipeline.ranks.all_gather
     for pair in _readers(cache):
         recipe = cache.recipe
         if pair is not None:
-            recipe = replace(recipe, identity=Identity(pair.released.cache_identity()))
+            recipe = replace(recipe, identity=Facts(pair.released.cache_identity()))
         for has_facts in (False, True):
             met: list[object] = []
             key = key_of(recipe, all_gather, partial(Walk2, has_facts, met))
@@ -103,7 +103,7 @@ def _entries_of_format_2(cache: Cache) -> Iterator[tuple[Entry, _Name]]:
                 break
 
 
-def _names_of_format_1(cache: Cache) -> Iterator[_Name]:
+def _names_of_format_1(cache: RankCache) -> Iterator[_Name]:
     recipe = cache.recipe
     if not any(len(path.stem) == 32 for path in Path(cache.entry.folder).glob("*.fold")):
         return
@@ -119,7 +119,7 @@ def _names_of_format_1(cache: Cache) -> Iterator[_Name]:
             yield _Name(digest_of([content, columns, code, recipe.held]), [pair] if pair else [])
 
 
-def _content_in_format_1(cache: Cache) -> object:
+def _content_in_format_1(cache: RankCache) -> object:
     source = cache.pipeline.source
     with contextlib.suppress(Opaque):
         if isinstance(source, FrameSource):
@@ -132,7 +132,9 @@ def _content_in_format_1(cache: Cache) -> object:
     return len(source)
 
 
-def _holds_in_place(cache: Cache, entry: Entry, found: Found, name: _Name, mates: Mates) -> bool:
+def _holds_in_place(
+    cache: RankCache, entry: Entry, found: Found, name: _Name, mates: Mates
+) -> bool:
     assert entry.kept is not None
     path = entry.path(entry.kept.number)
     suffix = "frozen" * bool(cache.arguments.freeze)
@@ -152,7 +154,7 @@ def _holds_in_place(cache: Cache, entry: Entry, found: Found, name: _Name, mates
     return True
 
 
-def _converted(cache: Cache, name: _Name, mates: Mates) -> Found | None:
+def _converted(cache: RankCache, name: _Name, mates: Mates) -> Found | None:
     entry = cache.entry
     path = Path(entry.folder, f"{name.key}.fold")
     if not path.exists():
@@ -194,7 +196,7 @@ def _converted(cache: Cache, name: _Name, mates: Mates) -> Found | None:
 
 
 def _holds(
-    cache: Cache, name: _Name, note: Note, stored: Callable[[Index], list[Any]], mates: Mates
+    cache: RankCache, name: _Name, note: Note, stored: Callable[[Index], list[Any]], mates: Mates
 ) -> bool:
     """Say whether a fresh load gives the samples that are `stored`, and reads no file for them."""
     if not all(reads_alike(*pair) for pair in name.tables):
@@ -211,7 +213,7 @@ def _holds(
     return is_same and not (recording.reads.files or has_folders or is_unknown)
 
 
-def _try_make(cache: Cache) -> None:
+def _try_make(cache: RankCache) -> None:
     """See what it reads. Its samples prove nothing, since it may make random data, once."""
     pipeline = cache.pipeline
     data = uneven.built(pipeline.source.data, cache.recording)
@@ -224,7 +226,9 @@ def _try_make(cache: Cache) -> None:
     probe.where_load_runs(partial(_fresh, cache, probe, rows))
 
 
-def _is_same(cache: Cache, note: Note, stored: Callable[[Index], list[Any]], mates: Mates) -> bool:
+def _is_same(
+    cache: RankCache, note: Note, stored: Callable[[Index], list[Any]], mates: Mates
+) -> bool:
     """A row that cannot be loaded any more, as when its file is gone, speaks for neither side."""
     arguments, probe = cache.arguments, Probe(cache.pipeline)
     given = arguments.fold_of(note["total"])
@@ -243,7 +247,7 @@ def _is_same(cache: Cache, note: Note, stored: Callable[[Index], list[Any]], mat
     return difference(snapshot(list(stored(positions))), now, True, arguments.batched) is None
 
 
-def _held(cache: Cache, given: Fold, note: Note, mates: Mates) -> Index:
+def _held(cache: RankCache, given: Fold, note: Note, mates: Mates) -> Index:
     """Return the number of the row, or under `flatten=True` the sample, at each stored place."""
     fold = given
     if "samples" in note:
@@ -257,7 +261,7 @@ def _held(cache: Cache, given: Fold, note: Note, mates: Mates) -> Index:
     return spec.sharding.row_numbers(np.concatenate(items))
 
 
-def _fresh(cache: Cache, probe: Probe, rows: Sequence[int]) -> dict[int, Any]:
+def _fresh(cache: RankCache, probe: Probe, rows: Sequence[int]) -> dict[int, Any]:
     """Return the samples by their numbers, as they would be stored."""
     arguments, source = cache.arguments, cache.pipeline.source
     fresh: dict[int, Any] = {}

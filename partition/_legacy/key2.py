@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from partition._disk.fingerprint import Identity, Walk
+from partition._disk.fingerprint import Facts, Walk
 from partition._disk.modules import Watch
 from partition._legacy.tables import released_readers
 from partition._order.fold import Fold, spec_of
@@ -109,11 +109,11 @@ class Walk2(Walk):
             return {"_store": value._store}
         if isinstance(value, Table):
             released = next(released_readers(reader_of(value)))
-            return {"_reader": Identity(released.cache_identity())}
+            return {"_reader": Facts(released.cache_identity())}
         if isinstance(value, Files):
-            catalog = Identity(catalog_of(value).cache_identity())
+            catalog = Facts(catalog_of(value).cache_identity())
             return {"_catalog": catalog, "_reader": Reader(catalog)}
         if isinstance(value, PreloadedDataset):
             self._used.append(value.fold)
-            return {"_placement": Identity((value.fold, placement_of(value).store))}
+            return {"_placement": Facts((value.fold, placement_of(value).store))}
         return None

@@ -1,4 +1,4 @@
-"""Cache: one rank's entry, which holds only while all that `load` has read is as it was."""
+"""RankCache: one rank's entry, which holds only while all that `load` has read is as it was."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def require_support() -> None:
         )
 
 
-class Cache:
+class RankCache:
     """Ranks that load for each other make and open theirs together."""
 
     def __init__(
@@ -201,3 +201,6 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_globals["__name__"].startswith("partition."):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
+
+
+Cache = RankCache
