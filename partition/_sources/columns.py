@@ -26,6 +26,8 @@ from partition._store.numbers import rounded, would_round
 from partition._store.schema import concatenate
 from partition._store.spans import Array
 
+_TILE_BYTES = 512 << 10
+
 
 def vectors_of(
     fields: Fields,
@@ -72,20 +74,26 @@ def _numbers(column: pa.Array) -> Array:
 def _vector(
     names: list[Any], columns: Mapping[Hashable, pa.Array], dtype: np.dtype[np.generic]
 ) -> Block:
-    for name in names if dtype.kind == "f" else ():
-        if columns[name].type in (pa.int64(), pa.uint64()):
+    members = [_numbers(columns[name]) for name in names]
+    for name, values in zip(names, members, strict=True) if dtype.kind == "f" else ():
+        if values.itemsize == 8 and types.is_integer(columns[name].type):
             integers = _numbers(columns[name].drop_null())
             if (value := rounded(integers, integers.astype(dtype))) is not None:
                 raise would_round(f"Column {name!r}", value)
-    members = [_numbers(columns[name]) for name in names]
-    length = len(members[0])
+    matrix = np.empty((len(members[0]), len(members)), dtype)
     if len(members) < 8:
-        lines = np.empty((length, len(members)), dtype).T
-    else:  # with a gap, or lines of a power of two would fight for one place in the CPU's cache
-        lines = np.empty((len(members), length + 16), dtype)[:, :length]
-    for line, values in zip(lines, members, strict=True):
-        line[:] = values
-    return stacked(np.ascontiguousarray(lines.T))
+        np.stack(members, axis=1, out=matrix, casting="unsafe")
+        return stacked(matrix)
+    # A tile fits the CPU's cache. Without the gap, its lines would fight for one place there.
+    step = max(1024, _TILE_BYTES // (len(members) * dtype.itemsize))
+    tile = np.empty((len(members), min(step, len(matrix)) + 16), dtype)
+    for start in range(0, len(matrix), step):
+        part = matrix[start : start + step]
+        lines = tile[:, : len(part)]
+        for line, values in zip(lines, members, strict=True):
+            line[:] = values[start : start + step]
+        part[:] = lines.T
+    return stacked(matrix)
 
 
 def column_block(column: pa.Array) -> Block:

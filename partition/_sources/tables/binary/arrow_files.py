@@ -28,7 +28,7 @@ from partition._sources.tables.file_reader import (
 
 _MOST_RECORDS = 4096
 _MOST_ROWS = 1 << 16
-_OPEN_COLUMNS = 16
+_OPEN_COLUMNS = 8
 _WAITING_BYTES = 256 << 20
 # Earlier versions overrun this buffer, and give wrong values or crash (GH-43949 and GH-48311).
 _BUFFER_BYTES = 1 << 16 if pa.cpp_version_info >= (23, 0, 1) else 0
@@ -115,7 +115,7 @@ def _take(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch:
     """Return some rows of a batch, in memory of their own."""
     try:
         # Arrow would check the same indices again for every column.
-        return pc.take(batch, rows.astype(np.min_scalar_type(len(batch))), boundscheck=False)
+        return pc.take(batch, rows.astype(np.min_scalar_type(len(batch) - 1)), boundscheck=False)
     except pa.ArrowNotImplementedError:
         if batch.num_columns > 1:
             columns = [_take(batch.select([n]), rows).column(0) for n in range(batch.num_columns)]
