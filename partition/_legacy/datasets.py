@@ -45,7 +45,7 @@ def placement_values(state: dict[str, Any]) -> dict[str, Any]:
         "errors": state.get("errors", ()),
         "split_among": split and (split.rank, split.size, split.source),
         "is_default": state.get("is_default", False),
-        "list_fields": (),
+        "lists": (),
         "layout": tuple(map(state.get, _JOB_LAYOUT)),
     }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, count
 from typing import cast
@@ -19,6 +19,7 @@ from partition._load.processes import in_processes
 from partition._load.progress import Progress
 from partition._load.recording import Recording
 from partition._load.threads import Result, Stopped, in_order
+from partition._memo.reads import Reads
 from partition._order.sharding import digest
 from partition._sources.frames import FrameSource
 from partition._sources.kinds import is_scanned
@@ -27,7 +28,7 @@ from partition._sources.tabular import TableSource
 from partition._store.block import Block
 from partition._store.encoding import Encoder
 from partition._store.forms import Sample
-from partition._store.list_array import with_list_arrays
+from partition._store.list_array import ListPath, note_paths, passing_lists
 from partition._store.spans import Index
 from partition._store.writer import Parcel, Spool
 from partition._system.generators import generators_kept
@@ -49,14 +50,17 @@ class Pipeline:
     workers: int = 0
     progress: bool | None = False
     recording: Recording | None = None  # of what the user's functions read, for a cache entry
+    lists: list[ListPath] = field(default_factory=list)  # where samples have their file's lists
 
     @cached_property
     def load(self) -> Callable[[Sample], Sample] | None:
         load = self.apply.load
         if load is None:
             return None
-        if isinstance(self.source, TableSource) and (fields := self.source.list_fields()):
-            load = partial(with_list_arrays, load, fields)
+        if isinstance(self.source, TableSource) and (paths := self.source.list_paths()):
+            load = passing_lists(
+                load, paths, self.lists, batched=self.apply.batched, flatten=self.apply.flatten
+            )
         if self.recording is None:
             return load
         return self.recording.of(load, yields=self.apply.flatten and not self.apply.batched)
@@ -183,11 +187,22 @@ class Pipeline:
     def in_workers(
         self, work: Callable[[Chunk], Result], chunks: Iterator[Chunk], count: int, salt: bytes
     ) -> Generator[Result, None, None]:
-        check = self.ranks.check
-        if self.recording is None:
-            return in_processes(work, chunks, count, salt, check)
-        sending = self.recording.sending(work)
-        return self.recording.received(in_processes(sending, chunks, count, salt, check))
+        """Yield the results, and keep what the workers have found out about `load`."""
+        recording = self.recording
+
+        def work_and_findings(chunk: Chunk) -> tuple[Result, list[ListPath], Reads | None]:
+            result, reads = (
+                (work(chunk), None) if recording is None else recording.apart(work, chunk)
+            )
+            return result, self.lists, reads
+
+        sent = in_processes(work_and_findings, chunks, count, salt, self.ranks.check)
+        with closing(sent):
+            for result, lists, reads in sent:
+                note_paths(self.lists, lists)
+                if recording is not None and reads is not None:
+                    recording.reads.update(reads)
+                yield result
 
     def budget(self, length: int, rows: Index | None = None) -> Budget | None:
         """Return what watches `length` samples. Without their `rows`, no mean size is sure."""

@@ -17,6 +17,7 @@ from partition._store.block import Block
 from partition._store.fields import field
 from partition._store.forms import Sample
 from partition._store.lengths import Lengths, lengths_of
+from partition._store.list_array import ListPath
 from partition._store.mapped import MappedSamples, has_large_arrays
 from partition._store.spans import Array
 from partition._store.store import Store
@@ -30,7 +31,7 @@ class Placement(Stored, stored_as="Placement"):
     is_remote = False  # whether some samples lie on other machines
     index_hint = ""
     errors: tuple[RowError, ...] = ()
-    list_fields: Sequence[Hashable] = ()  # in which a sample has arrays for the lists of its file
+    lists: Sequence[ListPath] = ()  # where a sample has arrays for the lists of its file
     split_among: World | None = None  # set if the source was one rank's fold already
     is_default = False  # whether the dataset made its own fold
     known: tuple[History, Assignment] | None = None  # saves replaying the trades
@@ -144,7 +145,7 @@ class Placement(Stored, stored_as="Placement"):
             "errors": self.errors,
             "split_among": split and (split.rank, split.size, split.source),
             "is_default": self.is_default,
-            "list_fields": self.list_fields,
+            "lists": self.lists,
         }
 
     def _unpack(self, values: dict[str, Any]) -> None:
@@ -153,7 +154,7 @@ class Placement(Stored, stored_as="Placement"):
         self.errors = values["errors"]
         self.split_among = values["split_among"] and World(*values["split_among"])
         self.is_default = values["is_default"]
-        self.list_fields = values["list_fields"]
+        self.lists = values["lists"]
 
     def _upgrade(self, state: dict[str, Any]) -> None:
         from partition._legacy.datasets import placement_values

@@ -25,7 +25,7 @@ from partition._load import digests, filling, stripes, uneven
 from partition._load.apply import Apply
 from partition._load.arguments import Arguments
 from partition._load.budget import Limits
-from partition._load.caching import Cache, require_support
+from partition._load.caching import RankCache, require_support
 from partition._load.checks import LoadChecks
 from partition._load.fold_placement import FoldPlacement
 from partition._load.job_placement import JobPlacement
@@ -119,7 +119,7 @@ class _Preload:
         fold, store, note = self._reopen(cache) or self._load(pipeline, cache)
         placement = self._place(fold, store, pipeline)
         placement.errors = tuple(note.get("errors", ()))
-        placement.list_fields = note.get("lists", ())
+        placement.lists = note.get("lists", ())
         placement.split_among = self.split_among
         placement.is_default = arguments.fold is None
         note_content(fold, rows)
@@ -213,11 +213,11 @@ class _Preload:
             held += [identity, fold.epoch, fold.rank, fold.world_size]
         return held
 
-    def _cache(self, pipeline: Pipeline) -> Cache:
+    def _cache(self, pipeline: Pipeline) -> RankCache:
         threads = min(16, share_of_cores(pipeline.limits.ranks))
-        return Cache(pipeline, self.arguments, self.fields, self._held(), self.checks, threads)
+        return RankCache(pipeline, self.arguments, self.fields, self._held(), self.checks, threads)
 
-    def _reopen(self, cache: Cache | None) -> tuple[Fold, Store, Note] | None:
+    def _reopen(self, cache: RankCache | None) -> tuple[Fold, Store, Note] | None:
         """Return this rank's entry if all have theirs, since ranks that work together all load.
 
         Its note holds the number of rows, so that the fold of those is known without counting.
@@ -256,7 +256,7 @@ class _Preload:
             return fold
         return uneven.fold_over(fold, note["samples"], note["errors"], self.arguments.flatten)
 
-    def _load(self, pipeline: Pipeline, cache: Cache | None) -> tuple[Fold, Store, Note]:
+    def _load(self, pipeline: Pipeline, cache: RankCache | None) -> tuple[Fold, Store, Note]:
         arguments, ranks = self.arguments, self.ranks
         unrouted = None
         if isinstance(self.source, Deferred):
@@ -272,7 +272,8 @@ class _Preload:
             note |= {"samples": unrouted.total, "errors": unrouted.errors}
             fold = self._final_fold(fold, note)
         if arguments.load is None and isinstance(self.source, TableSource):
-            note["lists"] = self.source.list_fields()
+            pipeline.lists[:] = self.source.list_paths()
+        note["lists"] = pipeline.lists  # which a load fills as it goes
         if cache is not None:
             # Two folds may have the same rows, of which only one ends in padding.
             note["fold"] = None if arguments.shared else (digest(fold.indices), spec_of(fold).real)
@@ -322,7 +323,7 @@ class _Preload:
         pipeline: Pipeline,
         fold: Fold,
         unrouted: Unrouted | None,
-        cache: Cache | None,
+        cache: RankCache | None,
         note: Note,
     ) -> Store:
         arguments, ranks = self.arguments, self.ranks
@@ -359,7 +360,7 @@ class _Preload:
             return stripes.in_stripes(pipeline, fields, self._mates)
         return destination.write_with(self._mates, parcels, plan.length)
 
-    def _then_pooled(self, parcels: Parcels, cache: Cache | None) -> Parcels:
+    def _then_pooled(self, parcels: Parcels, cache: RankCache | None) -> Parcels:
         """Once all samples have come, and before any is committed, the ranks compare notes."""
         yield from parcels
         self.checks.compare(self.ranks, self.world, self.name)

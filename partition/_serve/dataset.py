@@ -23,7 +23,7 @@ from partition._order.world import World
 from partition._sources.objects import Deferred
 from partition._store.batches import batches
 from partition._store.collate import collate
-from partition._store.list_array import with_list_arrays
+from partition._store.list_array import guarded, with_lists
 from partition._store.packed_list import position_in
 from partition._system.pickles import Stored
 
@@ -182,7 +182,7 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
             if isinstance(index, slice | list) or getattr(index, "ndim", 0) > 0:
                 return self._batch(index)
             position = position_in(placement.length, index, placement.index_hint)
-            if transform is not None and placement.maps_samples:
+            if transform is not None and self.transform is not None and placement.maps_samples:
                 return placement.transformed(position, transform)
             sample = placement.sample(position)
         finally:
@@ -197,7 +197,7 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
         for extreme in (positions.min(), positions.max()):
             position_in(length, extreme)
         positions = positions.astype(np.int64) % length
-        transform = transform_of(self)
+        transform = None if self.transform is None else transform_of(self)
         if transform is not None and self._placement.maps_samples:
             return collate([self._placement.transformed(n, transform) for n in positions.tolist()])
         block = self._placement.take(positions)
@@ -213,8 +213,7 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
 
     def column(self, name: Any) -> NDArray[Any]:
         """Return one field of the fold's stored samples, read-only and in fold order."""
-        values = self._placement.column(name)
-        values.flags.writeable = False
+        values = self._read_only(name, self._placement.column(name))
         usage.note_column(values, self.fold)
         return values
 
@@ -224,7 +223,11 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
         It is no copy where the field has one shape and lies on this machine. With
         `shared="job"`, call it on every rank.
         """
-        values = self._placement.array(name)
+        return self._read_only(name, self._placement.array(name))
+
+    def _read_only(self, name: Any, values: NDArray[Any]) -> NDArray[Any]:
+        if (() if name is None else (name,)) in self._placement.lists:
+            values = guarded(values)
         values.flags.writeable = False
         return values
 
@@ -263,7 +266,9 @@ def placement_of(dataset: PreloadedDataset) -> Placement:
 
 def transform_of(dataset: PreloadedDataset) -> Callable[[Any], Any] | None:
     """Return what turns a stored sample into the dataset's."""
-    transform, fields = dataset.transform, dataset._placement.list_fields
-    if transform is None or not fields:
+    transform, paths = dataset.transform, dataset._placement.lists
+    if not paths:
         return transform
-    return partial(with_list_arrays, transform, fields)
+    if transform is None:
+        return partial(with_lists, paths)
+    return lambda sample: transform(with_lists(paths, sample))

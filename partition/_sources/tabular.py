@@ -19,6 +19,7 @@ from partition._sources.tables.arrow_types import has_no_nan, is_plain
 from partition._sources.tables.frames import frames
 from partition._store.block import Block
 from partition._store.encoding import encode
+from partition._store.list_array import ListPath
 from partition._store.spans import Index
 
 _WITH_LISTS = ("json", "jsonl", "parquet", "arrow")
@@ -65,14 +66,14 @@ class TableSource:
             for frame in found:
                 yield frame if self.fields is None else with_fields(frame, fields)
 
-    def list_fields(self) -> list[Any]:
+    def list_paths(self) -> list[ListPath]:
         """Return the fields in which the file has lists, and its rows have arrays for them."""
         if self._reader.raw or self._reader.decisions()["format"] not in _WITH_LISTS:
             return []
         fields = {k: held for k, held in self._real_fields().items() if not isinstance(held, list)}
         schema = self._reader.schema(columns_of(fields)) if fields else []
         nested = {field.name for field in schema if pa.types.is_nested(field.type)}
-        return [key for key, name in fields.items() if name in nested]
+        return [(key,) for key, name in fields.items() if name in nested]
 
     def columns_of_numbers(self) -> Fields:
         """Return each field's columns, if they are numbers of one type in Parquet, with no null."""
