@@ -71,6 +71,9 @@ class Run(NamedTuple):
     error: Exception | None = None  # why it is not
 
 
+Fetch = Callable[[Iterator[Run]], Iterator[Run]]  # adds other machines' rows, well ahead
+
+
 class Pass(ABC):
     """One run through an epoch's order, and how much of it the caller has received."""
 
@@ -81,8 +84,6 @@ class Pass(ABC):
         self.received = 0  # batches, those that raised too
         self.failed: list[int] = []  # the steps that raised
         self.is_ordered = True  # false if batches overtake each other
-        self.is_hidden = False  # whether it is read further ahead than a stock loader would
-        self.error: Exception | None = None  # that will end it, once all before it is received
 
     @property
     @abstractmethod
@@ -92,6 +93,10 @@ class Pass(ABC):
     @abstractmethod
     def runs(self, rows: int) -> Iterator[Run]:
         """Yield what is left, in runs of up to about that many rows."""
+
+    def fetched_runs(self, rows: int, fetch: Fetch) -> Iterator[Run]:
+        """Yield the same, with the rows that lie on other machines."""
+        return fetch(self.runs(rows))
 
     def keep_up(self, batches: int) -> None:  # noqa: B027
         """Leave a user's sampler as it is once a stock loader has asked for that many batches."""
@@ -153,6 +158,13 @@ class Cursor(Stored, ABC):
 
     def suggest_seed(self, source: SeedSource) -> None:
         """Take a framework's seed, if the order needs one and nobody has chosen it."""
+
+    def open_in_vain(self, is_usual: bool) -> None:
+        """Call a user's sampler's `iter` to no purpose, as a stock loader that starts workers does.
+
+        Args:
+            is_usual: Whether that happens before every pass.
+        """
 
     def batches_left(self) -> int | None:
         """Return the most batches that any rank has in the next pass, if that is known."""

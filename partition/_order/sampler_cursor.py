@@ -1,200 +1,38 @@
-"""The cursor over a user's own sampler, which resumes by running that sampler again."""
+"""The cursor over a user's own sampler, which resumes by running that sampler again.
+
+A state holds the record of one pass: what could be seen of the sampler as that began, and a digest
+of its batches. A sampler may keep more than can be seen, and then the digest tells.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import zlib
-from array import array
-from collections import deque
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Mapping, Sized
 from typing import Any
-
-import numpy as np
-import torch
 
 from partition._order import sampler_state
 from partition._order.checks import whole_number
-from partition._order.cursors import CUT_SHORT, Batching, Cursor, Pass, RowMap, Run
-from partition._order.read_ahead import ReadAhead
-from partition._order.shuffles import Index
+from partition._order.cursors import Batching, Cursor, Pass, RowMap
+from partition._order.sampler_pass import SamplerPass
 from partition._order.state import VERSION, Json, read_state
 from partition._system.generators import GeneratorStates, generators_kept
 
-_DIGESTED = 16  # batches: enough to know an order again
-_MOST_HIDDEN = 64  # batches that are read ahead at a time
-_END = object()
-
-
-class SamplerPass(Pass):
-    """One run through a sampler. If that raises, the error waits for its turn."""
-
-    def __init__(self, cursor: SamplerCursor, saved: Mapping[str, Any] | None = None) -> None:
-        super().__init__(cursor.epoch)
-        self._sampler = cursor.sampler
-        self._keeper = _keeper_of(cursor.sampler)
-        self._is_batched = cursor.is_batched
-        self._length = len(cursor.dataset)
-        self._to_replay = [] if saved is None else saved["drawn"]
-        self.own = sampler_state.own_state(cursor.sampler)
-        self.drawn: list[Json] = []  # global states, before iter() and the first next()
-        self.digests = [0]
-        self.read = 0
-        self.is_read = self.is_over = False
-        self.ahead: ReadAhead | None = None
-        self.earlier: ReadAhead | None = cursor.last.ahead if cursor.last else None
-        self._waiting: deque[Run] = deque()
-        self._indices = array("q")
-        self._sizes = array("q")
-        with self._noting_draws():
-            self._batches = iter(cursor.sampler)
-        self.epoch_left = cursor.epoch  # a sampler may move its epoch on by itself
-
-    @property
-    def is_finished(self) -> bool:
-        return self.is_over or self.received == _length(self._sampler)
-
-    def expected_steps(self) -> int | None:
-        return _length(self._sampler)
-
-    @contextlib.contextmanager
-    def _noting_draws(self) -> Iterator[None]:
-        if len(self.drawn) < len(self._to_replay):
-            sampler_state.set_globals(self._to_replay[len(self.drawn)])
-        before = sampler_state.global_states()
-        yield
-        self.drawn.append(sampler_state.drawn_from(before))
-
-    def _read_first(self) -> None:
-        with self._noting_draws():
-            self._read()
-        if self.earlier is not None:
-            self.earlier.require_nothing_lost()
-        self.earlier = None
-
-    def _read(self) -> bool:
-        """Take a batch from the sampler, and return whether it had one."""
-        try:
-            batch = next(self._batches, _END)
-        except Exception as error:
-            self.error, batch = error, _END
-        if batch is _END:
-            self.is_read = True
-            return False
-        run = _checked(batch if self._is_batched else [batch], self._length)
-        indices = run.indices
-        if run.keys is not None and not self._is_batched:  # a key may be a list of indices
-            indices = _checked(batch, self._length).indices
-        self._waiting.append(run)
-        self.read += 1
-        if self.read <= _DIGESTED:
-            data = indices.astype("<i8", copy=False).data
-            self.digests.append(zlib.crc32(data, self.digests[-1]))
-        # A sampler may never end.
-        if len(self._indices) < 2 * self._length + (1 << 20) or self.read <= 1024:
-            self._indices.frombytes(indices.tobytes())
-            self._sizes.append(len(indices))
-        return True
-
-    def _read_more(self) -> None:
-        if len(self.drawn) < 2:
-            self._read_first()
-        elif not self.is_hidden:
-            self._read()
-        else:
-            self.ahead = self.ahead or ReadAhead(self._sampler, self.read)
-            before = self.read
-            if error := self.ahead.read(self._read, min(self.read, _MOST_HIDDEN)):
-                for _ in range(self.read - before):
-                    self._waiting.pop()
-                self.read, self.error, self.is_read = before, error, True
-
-    def keep_up(self, batches: int) -> None:
-        epoch = getattr(self._keeper, "epoch", None)
-        while self.read < batches and not self.is_read:
-            self._read_more()
-        if self.ahead is not None:
-            self.ahead.reveal(batches)
-        if getattr(self._keeper, "epoch", None) is not epoch:
-            self.epoch_left = self._keeper.epoch
-
-    def runs(self, rows: int) -> Iterator[Run]:
-        while self._waiting or not self.is_read:
-            if self._waiting:
-                yield self._waiting.popleft()
-            else:
-                self._read_more()
-
-    def pass_over(self, batches: int | None) -> None:
-        """Count that many more batches as received, or all, without handing them out."""
-        first = self.received
-        while self.received - first != batches and next(self.runs(1), None) is not None:
-            self.failed.append(self.received)
-            self.received += 1
-
-    def end(self) -> None:
-        if self.received < self.read or not self.is_read:
-            raise RuntimeError(CUT_SHORT)
-        self.keep_up(self.read + 1)
-        if self.error is not None:
-            raise self.error
-        self.is_over = True
-
-    def _first(self, steps: int) -> tuple[Index, Index]:
-        if steps > len(self._sizes):
-            raise RuntimeError(
-                "The pass has gone over the dataset several times, and the loader no longer knows "
-                "its rows. Use a sampler that visits each row once."
-            )
-        sizes = np.array(self._sizes[:steps], np.int64)
-        return np.array(self._indices[: sizes.sum()], np.int64), sizes
-
-
-def _checked(batch: Any, length: int) -> Run:
-    """Return a sampler's batch as indices, or else as the keys that a dataset may yet know."""
-    try:
-        if type(batch) is not list:
-            batch = batch.tolist() if isinstance(batch, np.ndarray | torch.Tensor) else list(batch)
-        indices = np.frombuffer(array("q", batch), np.int64)
-    except (TypeError, OverflowError):
-        indices = np.empty(0, np.int64)
-    cuts = (slice(0, len(indices)),)
-    if not len(indices):
-        problem = f"A sampler must yield integers, and a batch at least one, not {batch!r:.80}."
-        return Run(indices, cuts, keys=batch, error=TypeError(problem))
-    if np.maximum.reduce(indices.view(np.uint64)) >= length:
-        for index in indices[(indices < -length) | (indices >= length)]:
-            problem = (
-                f"The sampler gave index {index}, which is out of range for {length} samples. "
-                "Make the sampler for the dataset that the loader has."
-            )
-            return Run(indices[:0], cuts, keys=batch, error=IndexError(problem))
-        indices %= length
-    return Run(indices, cuts)
-
-
-def _with_epochs(sampler: object) -> list[Any]:
-    parts = sampler, getattr(sampler, "sampler", None)
-    return [part for part in parts if callable(getattr(part, "set_epoch", None))]
-
-
-def _keeper_of(sampler: object) -> Any:
-    """Return the part of a sampler that keeps its epoch, or None."""
-    parts = _with_epochs(sampler)
-    return next((part for part in parts if type(getattr(part, "epoch", None)) is int), None)
-
-
-def _length(sampler: Any) -> int | None:
-    try:
-        return len(sampler)
-    except TypeError:
-        return None
+_DIGESTED = 16  # batches, in a record that does not say
+_UNREPEATED = (
+    "The sampler does not repeat the batches that it gave before the state was saved. Build and "
+    "seed it as before. If its order follows from more than its own attributes, give it a "
+    "state_dict and a load_state_dict."
+)
 
 
 class SamplerCursor(Cursor, stored_as="SamplerCursor"):
+    _packed = (*Cursor._packed, "_earlier", "_at_load", "_opens_twice")
     current: SamplerPass | None = None
     last: SamplerPass | None = None
     resume: Mapping[str, Any] | None = None
     counted_epoch = 0  # for a sampler that has none
+    _earlier: Json | None = None  # the record of the newest pass before `last` that gave a batch
+    _at_load: Json | None = None  # the sampler's state then, if passes had changed it
+    _opens_twice = False
 
     def __init__(self, sampler: Any, is_batched: bool, dataset: Sized, rows: RowMap) -> None:
         self.sampler = sampler
@@ -206,7 +44,7 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
     @property
     def epoch(self) -> int:  # type: ignore[override]
         """Frameworks call the sampler's own set_epoch, so that knows best."""
-        return getattr(_keeper_of(self.sampler), "epoch", self.counted_epoch)
+        return getattr(sampler_state.epoch_keeper(self.sampler), "epoch", self.counted_epoch)
 
     @property
     def resumes_inside(self) -> bool:
@@ -221,8 +59,13 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
     def set_epoch(self, epoch: int) -> None:
         self.counted_epoch = whole_number("epoch", epoch)
         self.current = None
-        for part in _with_epochs(self.sampler):
+        for part in sampler_state.with_epochs(self.sampler):
             part.set_epoch(epoch)
+
+    def open_in_vain(self, is_usual: bool) -> None:
+        self._opens_twice = is_usual
+        if self.resume is None:
+            iter(self.sampler)
 
     def open(self, batching: Batching) -> SamplerPass | None:
         return self._start() if self.resume is None else None
@@ -231,7 +74,7 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
         if self.resume is not None or not isinstance(opened, SamplerPass):
             return self._start()
         # Frameworks may call iter() before set_epoch().
-        is_drawn = opened.read and _keeper_of(self.sampler) is not None
+        is_drawn = opened.read and sampler_state.epoch_keeper(self.sampler) is not None
         if opened.epoch_left != self.epoch and not is_drawn:
             opened.epoch = opened.epoch_left = self.epoch
         self.current = self.last = opened
@@ -239,60 +82,101 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
 
     def _start(self) -> SamplerPass:
         resume, self.resume = self.resume, None
-        if self.counts_from_zero and _with_epochs(self.sampler):
+        if self.counts_from_zero and sampler_state.with_epochs(self.sampler):
             if resume is not None:
                 self.offset = resume["epoch"] - self.epoch
             self.set_epoch(self.epoch + self.offset)
         elif self.current is not None and self.current.is_over:
             self.counted_epoch += 1
-        epoch, started = self.epoch, None
-        if resume is not None and epoch == resume["pass"]["epoch"]:
-            started = self._replay(resume["pass"], goes_on=True)
-        elif resume is not None and epoch > resume["pass"]["epoch"] and resume["pass"]["own"]:
-            self._replay(resume["pass"], goes_on=False)
-        self._move_to(epoch)
-        started = started or SamplerPass(self)
-        started.epoch_left = self.epoch
-        self.current = self.last = started
-        return started
+        started = None if resume is None else self._resumed(resume["pass"])
+        self._earlier = self._newest_record()
+        self.current = self.last = started or self._new_pass()
+        self.current.epoch_left = self.epoch
+        return self.current
+
+    def _new_pass(self, drawn: list[Json] | None = None) -> SamplerPass:
+        length = len(self.dataset)
+        return SamplerPass(self.sampler, self.is_batched, length, self.epoch, drawn or ())
 
     def _move_to(self, epoch: int) -> None:
         if epoch != self.epoch:
             self.set_epoch(epoch)
 
-    def _replay(self, saved: Mapping[str, Any], goes_on: bool) -> SamplerPass:
-        """Run the saved pass again, as far as it came or, for a later epoch, to its end."""
-        is_ours, seeds = saved["rank"] == self.world.rank, sampler_state.seeds(self.sampler)
-        if not is_ours and any(seed != seeds.get(name) for name, seed in saved["seeds"].items()):
+    def _resumed(self, saved: Json) -> SamplerPass | None:
+        """Bring the sampler to where it was. Return the saved pass, if this epoch goes on in it."""
+        epoch = self.epoch
+        if epoch < saved["epoch"]:
+            return None
+        # What the program has set for this pass, such as a curriculum's level, must stay.
+        settings = sampler_state.numbers_changed(self.sampler, self._at_load or self.first)
+        if earlier := saved.get("earlier"):
+            self._catch_up(earlier, earlier["batches"])
+        if epoch == saved["epoch"] and (saved["drawn"] or saved["batches"]):
+            again = self._go_on(saved)
+            self._move_to(epoch)
+            return again
+        if epoch == saved["epoch"]:
+            self._restore(saved, needs_seeds=True)
+        elif saved["own"] or saved.get("is_opaque"):
+            self._catch_up(saved, None if isinstance(self.sampler, Sized) else saved["batches"])
+        self._move_to(epoch)
+        sampler_state.restore(self.sampler, settings)
+        if self._opens_twice:
+            iter(self.sampler)
+        return None
+
+    def _is_ours(self, saved: Json) -> bool:
+        return bool((saved["rank"], saved["world_size"]) == (self.world.rank, self.world.size))
+
+    def _restore(self, saved: Json, needs_seeds: bool) -> None:
+        seeds = sampler_state.seeds(self.sampler)
+        is_alike = all(seed == seeds.get(name) for name, seed in saved["seeds"].items())
+        if needs_seeds and not is_alike and saved["rank"] != self.world.rank:
             raise ValueError(
                 f"The state was saved by rank {saved['rank']}, whose sampler has another seed than "
                 f"that of rank {self.world.rank}. Save a state on each rank, or seed all alike."
             )
         self._move_to(saved["epoch"])
-        sampler_state.restore(self.sampler, saved["own"])
-        count = saved["batches"] if goes_on or not isinstance(self.sampler, Sized) else None
+        try:
+            sampler_state.restore(self.sampler, saved["own"])
+        except AttributeError as error:  # it is another kind of sampler
+            raise ValueError(_UNREPEATED) from error
+
+    def _replay(self, saved: Json, batches: int | None) -> tuple[SamplerPass, bool, bool]:
+        """Return the pass run again, whether it gave the same, and whether it draws as it goes."""
         with generators_kept():
-            again = SamplerPass(self, saved)
-            again.keep_up(1 if count != 0 else 0)
+            again = self._new_pass(saved["drawn"])
+            again.keep_up(1 if batches != 0 else 0)
             started = GeneratorStates.now()
-            again.pass_over(count)
+            again.pass_over(batches)
             draws_late = GeneratorStates.now() != started
             if saved["is_over"]:
                 again.keep_up(again.received + 1)  # what a sampler does as it ends
-        if not goes_on or again.error is not None or (draws_late and saved["is_over"]):
+        digested = saved.get("digested", min(saved["batches"], _DIGESTED))
+        return again, again.digests[: digested + 1][-1] == saved["digest"], draws_late
+
+    def _catch_up(self, saved: Json, batches: int | None) -> None:
+        """Leave the sampler as that many batches of an earlier pass did, or all."""
+        self._restore(saved, needs_seeds=bool(saved["own"]))
+        self.last, repeats, draws_late = self._replay(saved, batches)
+        is_comparable = self._is_ours(saved) and saved.get("batch_size") == self._batch_size
+        if saved.get("is_opaque") and is_comparable and not (repeats or draws_late):
+            raise ValueError(_UNREPEATED)
+
+    def _go_on(self, saved: Json) -> SamplerPass:
+        self._restore(saved, needs_seeds=True)
+        again, repeats, draws_late = self._replay(saved, saved["batches"])
+        if again.error is not None or (draws_late and saved["is_over"]):
             return again
-        repeats = again.digests[: saved["batches"] + 1][-1] == saved["digest"]
-        if draws_late and not (repeats and is_ours and saved["batches"] <= _DIGESTED):
+        is_all_digested = saved["batches"] <= saved.get("digested", _DIGESTED)
+        if draws_late and not (repeats and self._is_ours(saved) and is_all_digested):
             raise ValueError(
                 "The sampler draws from a global generator as it goes, so it cannot repeat the "
                 "batches that it gave before the state was saved. Give it a generator of its own, "
                 "or resume between epochs."
             )
-        if is_ours and not repeats:
-            raise ValueError(
-                "The sampler does not repeat the batches that it gave before the state was saved. "
-                "Build it as before, or give it a state_dict."
-            )
+        if self._is_ours(saved) and not repeats:
+            raise ValueError(_UNREPEATED)
         return again
 
     def skip(self, batches: int) -> None:
@@ -303,37 +187,56 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
         rows = {"row count": len(self.dataset), "source": self.rows.source}
         return rows | {"sampler": "the user's own"}
 
+    @property
+    def _batch_size(self) -> int | None:
+        size = getattr(self.sampler, "batch_size", None)
+        return size if type(size) is int else None
+
+    def _newest_record(self) -> Json | None:
+        last = self.last
+        return _record(last, last.read, last.is_read) if last and last.read else self._earlier
+
     def state_dict(self, pending: int = 0) -> Json:
         if self.resume is not None:
             return dict(self.resume)
-        now = sampler_state.own_state(self.sampler)
-        saved: Json = {"epoch": self.epoch, "batches": 0, "is_over": False}
-        saved |= {"own": now, "drawn": [], "digest": 0}
-        current = self.current
+        now, current = sampler_state.own_state(self.sampler), self.current
         # A framework that has set the sampler's epoch has left the pass.
         if current is not None and current.epoch_left == self.epoch:
             count, is_over = current.received, current.is_finished
             if pending:
-                count, is_over = (count - pending) % (_length(self.sampler) or count + 1), False
+                count = (count - pending) % (current.expected_steps() or count + 1)
+                is_over = False
             if not is_over:
                 current.require_countable()
-            saved = {"epoch": current.epoch, "batches": count, "is_over": is_over}
-            saved |= {"own": current.own, "drawn": current.drawn}
-            saved["digest"] = current.digests[: count + 1][-1]
-        has_epochs = bool(_with_epochs(self.sampler))
-        saved["own"] = sampler_state.what_moves(self.first, saved["own"], now, has_epochs)
-        used = {*saved["own"], *(name for states in saved["drawn"] for name in states)}
-        seeds = sampler_state.seeds(self.sampler)
-        saved["seeds"] = {name: seed for name, seed in seeds.items() if name in used}
-        saved |= {"rank": self.world.rank, "world_size": self.world.size}
+            record, earlier = _record(current, count, is_over), self._earlier
+        else:
+            record = {"epoch": self.epoch, "batches": 0, "is_over": False}
+            record |= {"own": now, "drawn": [], "digest": 0}
+            earlier = self._newest_record()
+        saved = self._as_saved(record, now)
+        if earlier is not None and saved["is_opaque"] and not saved["batches"]:
+            saved["earlier"] = self._as_saved(earlier, now)  # the only evidence that there is
         epoch = saved["epoch"] + saved["is_over"]
         return {"version": VERSION, "epoch": epoch, "pass": saved, "data": self.identity()}
+
+    def _as_saved(self, record: Json, now: Json) -> Json:
+        has_epochs = bool(sampler_state.with_epochs(self.sampler))
+        own = sampler_state.what_moves(self.first, record["own"], now, has_epochs)
+        used = {*own, *(name for states in record["drawn"] for name in states)}
+        seeds = sampler_state.seeds(self.sampler)
+        return record | {
+            "own": own,
+            "seeds": {name: seed for name, seed in seeds.items() if name in used},
+            "is_opaque": sampler_state.is_opaque(self.sampler),
+            "batch_size": self._batch_size,
+            "rank": self.world.rank,
+            "world_size": self.world.size,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with read_state(state, self.identity()):
             saved = state["pass"]
-            is_same_world = saved["world_size"] == self.world.size
-            if not is_same_world and not saved["is_over"] and saved["batches"]:
+            if saved["world_size"] != self.world.size and not saved["is_over"] and saved["batches"]:
                 raise ValueError(
                     f"The state was saved inside an epoch on {saved['world_size']} ranks, and "
                     f"there are now {self.world.size}. Your own sampler resumes only on as many; "
@@ -341,7 +244,21 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
                     "resume on any."
                 )
             self.set_epoch(state["epoch"])
-        self.resume = state if is_same_world else None
+        self.resume = state
+        self._at_load = self.last and sampler_state.own_state(self.sampler)
 
     def _upgrade(self, state: Any) -> None:
         vars(self).update(state)  # for its loader to read
+
+
+def _record(made: SamplerPass, batches: int, is_over: bool) -> Json:
+    digested = min(batches, made.read)
+    return {
+        "epoch": made.epoch,
+        "batches": batches,
+        "is_over": is_over,
+        "own": made.own,
+        "drawn": made.drawn,
+        "digested": digested,
+        "digest": made.digests[digested],
+    }

@@ -9,18 +9,21 @@ from __future__ import annotations
 import base64
 import contextlib
 import io
+import math
 import random
 import zlib
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Sampler
 
 from partition._order.state import Json
 
 _GLOBAL = {"torch": torch.default_generator, "numpy": np.random, "random": random}
+_KNOWN = ("torch", "numpy")
 _DATA = ("data_source", "dataset")
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -28,9 +31,36 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 def parts_of(sampler: object, path: str = "") -> Iterator[tuple[str, Any]]:
     """Yield a sampler and those that it wraps."""
     yield path, sampler
-    for name, held in list(getattr(sampler, "__dict__", {}).items()) if path.count(".") < 4 else ():
-        if "sampler" in type(held).__name__.lower() or isinstance(held, torch.utils.data.Sampler):
+    if path.count(".") >= 4:
+        return
+    for name, held in list(getattr(sampler, "__dict__", {}).items()):
+        is_named = "sampler" in name and isinstance(held, Iterable)
+        if is_named or "sampler" in type(held).__name__.lower() or isinstance(held, Sampler):
             yield from parts_of(held, f"{path}.{name}")
+
+
+def with_epochs(sampler: object) -> list[Any]:
+    parts = sampler, getattr(sampler, "sampler", None)
+    return [part for part in parts if callable(getattr(part, "set_epoch", None))]
+
+
+def epoch_keeper(sampler: object) -> Any:
+    """Return the part of a sampler that keeps its epoch, or None."""
+    parts = with_epochs(sampler)
+    return next((part for part in parts if type(getattr(part, "epoch", None)) is int), None)
+
+
+def is_opaque(sampler: object) -> bool:
+    """Whether its order may follow from something that `own_state` does not see."""
+    parts = [part for _, part in parts_of(sampler)]
+    return not any(map(_has_state_dict, parts)) and not all(
+        type(part) in (list, tuple, range) or type(part).__module__.split(".")[0] in _KNOWN
+        for part in parts
+    )
+
+
+def _has_state_dict(part: object) -> bool:
+    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
 
 
 def attributes(sampler: object) -> Iterator[tuple[str, object, str, object]]:
@@ -155,17 +185,27 @@ def own_state(sampler: object) -> Json:
     """Return JSON values, and bytes for the indices that it holds."""
     found: Json = {}
     for path, part in parts_of(sampler):
-        if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
+        if _has_state_dict(part):
             torch.save(part.state_dict(), stream := io.BytesIO())
             found[f"{path}()"] = base64.b64encode(stream.getvalue()).decode()
     for key, _, _, held in attributes(sampler):
         if is_own_generator(held):
             found[key] = _as_json(state_of(held))
-        elif type(held) is int:
+        elif _is_number(held):
             found[key] = held
         elif (indices := as_indices(held)) is not None:
             found[key] = indices
     return found
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, bool) or (type(value) is float and math.isfinite(value))
+
+
+def numbers_changed(sampler: object, before: Json) -> Json:
+    """Return its numbers that are no longer as in an earlier `own_state`."""
+    numbers = ((key, held) for key, _, _, held in attributes(sampler) if _is_number(held))
+    return {key: held for key, held in numbers if held != before.get(key)}
 
 
 def restore(sampler: object, saved: Mapping[str, Any]) -> None:
@@ -177,7 +217,7 @@ def restore(sampler: object, saved: Mapping[str, Any]) -> None:
             owner, _, name = key.rpartition(".")
             if owner != path or key.endswith("()"):
                 continue
-            if type(state) is int:
+            if _is_number(state):
                 setattr(part, name, state)
             elif isinstance(state, dict) and "indices" in state:
                 _reorder(getattr(part, name, None), state["indices"])

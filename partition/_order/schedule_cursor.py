@@ -189,7 +189,10 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
                 fold,
                 fold.indices if self.by_row else spec_of(fold).sampler_positions(),
             )
-        return places if self._positions[1] is None else self._positions[1].take(places)
+            if spec_of(fold).ascending and fold.total > 1 << 16:
+                trim_heap()  # the order of all ranks was needed for a moment
+        # Not `take`, which first copies the places as int64.
+        return places if self._positions[1] is None else self._positions[1][places]
 
     def identity(self) -> Json:
         rows = {"seed": self.rows.seed, "source": self.rows.source}

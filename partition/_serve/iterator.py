@@ -8,7 +8,6 @@ nothing. Random numbers are drawn when a stock loader would draw them, since dro
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -18,11 +17,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from partition._frameworks import agreement, usage
-from partition._load.job_placement import JobPlacement
 from partition._order.cursors import Batching, Cursor, Pass
 from partition._serve.batcher import Batcher, Failure
 from partition._serve.pinning import can_pin, pinned, pinned_ahead
-from partition._serve.prefetch import fetched_ahead
+from partition._serve.prefetch import with_rows
 from partition._serve.workers import Workers
 
 _END = object()
@@ -99,22 +97,18 @@ class LoaderIterator(Iterator[Any]):
             self._start(begun.current)
         self._opened = None
         self._steps = begun.current.expected_steps()
-        self._turns = _turns(begun, self._steps, self._depth, self._peers)
+        self._turns = _turns(begun, self._steps, self._depth)
         return self._turns
 
     def _start(self, current: Pass) -> None:
         """Put the stages together."""
         batcher, workers = self._batcher, self._pool
         current.is_ordered = self._is_ordered
-        current.is_hidden = bool(batcher.remote)
-        # A user's sampler may fail on one rank, which must then end the others' passes too.
-        self._peers = batcher.remote if current.steps is None else []
-        for placement in self._peers:
-            placement.begin_pass()
         current.keep_up(current.received + self._depth)
         rows = batcher.rows_at_once() if workers is None else workers.rows_at_once
         if batcher.remote:
-            runs = fetched_ahead(current, batcher, rows, is_sent=workers is not None)
+            fetch = partial(with_rows, batcher=batcher, is_sent=workers is not None)
+            runs = current.fetched_runs(rows, fetch)
         else:
             runs = current.runs(rows)
         if workers is not None:
@@ -130,8 +124,6 @@ class LoaderIterator(Iterator[Any]):
     def _end(self) -> None:
         self._turns = self._outcomes = iter(())
         self._current.end()
-        for placement in self._peers:
-            placement.check(math.inf)
         self._check.finish()
         if self._current.received != self._steps:
             self._note_order()
@@ -151,8 +143,8 @@ class LoaderIterator(Iterator[Any]):
 
 def _draw_seed(loader: DataLoader[object], cursor: Cursor) -> torch.Generator:
     """Draw what a stock loader's new iterator draws. Return the generator as it was before."""
-    if loader.num_workers and not (cursor.is_own_order or cursor.has_loaded_state):
-        iter(loader._index_sampler)  # as a stock loader with workers does, to no purpose
+    if loader.num_workers:
+        cursor.open_in_vain(is_usual=not loader.persistent_workers)
     source = loader.generator or torch.default_generator
     before = torch.Generator(source.device).set_state(source.get_state())
     if not cursor.resumes_inside:  # where the run that was saved drew nothing
@@ -160,20 +152,16 @@ def _draw_seed(loader: DataLoader[object], cursor: Cursor) -> torch.Generator:
     return before
 
 
-def _turns(
-    begun: Begun, steps: int | None, depth: int, remote: list[JobPlacement]
-) -> Iterator[None]:
+def _turns(begun: Begun, steps: int | None, depth: int) -> Iterator[None]:
     """Do what is due before each batch. An error here is not one batch's, and ends the pass."""
     current, guard, check = begun
-    first, last = current.received, (steps or 0) - 1
+    last = (steps or 0) - 1
     while current.steps is not None and current.received < last:  # the common case, in short
         guard()
         check.poll()
         yield
     while True:
         current.keep_up(current.received + 1 + depth)
-        for placement in remote:
-            placement.check(current.received - first)
         if current.received != steps:
             guard()
         (check.finish if current.received == last else check.poll)()

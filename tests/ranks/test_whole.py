@@ -145,8 +145,6 @@ def like_stock(rank, machines, shared):
     listed = list(map(sample, range(COUNT)))
     ours = PreloadedDataset(range(COUNT), sample, shared=shared)
     for name, (view, options) in orders(rank).items():
-        if name == "as it goes" and len(set(machines)) > 1:
-            continue
         own, stock = view(ours, ours.with_transform(jitter)), view(listed, Transformed(listed))
         persistent = {"num_workers": 2, "persistent_workers": name != "weighted", "timeout": 60}
         for workers in ({}, persistent):
