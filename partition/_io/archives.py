@@ -3,7 +3,7 @@
 import posixpath
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from partition._io.containers import Address, Container, Member
@@ -25,7 +25,8 @@ def unpacked_path(name: str) -> str:
 def repeated(label: str, name: str) -> ValueError:
     return ValueError(
         f"{label} holds {name!r} twice, and one would hide the other. Write the archive again with "
-        "a name for each, or unpack it, which keeps the last."
+        "a name for each. If the last is meant to replace the other, unpack it, or pass its path "
+        "to Files with keep_last=True."
     )
 
 
@@ -43,8 +44,8 @@ class Archive(Container):
         self._pattern = Pattern(self.inside[len(fixed) :])
 
     @abstractmethod
-    def _directory(self) -> dict[str, Address | None]:
-        """Return the address of each path, or None for a folder."""
+    def _directory(self, is_once: Callable[[str], object]) -> dict[str, Address | None]:
+        """Return the address of each path, or None for a folder. Some may be there only once."""
 
     def root_steps(self) -> list[str]:
         """Return the folders that the members' paths begin below, once they are listed."""
@@ -68,10 +69,10 @@ class Archive(Container):
         name = self._visible(path)
         return name if name and self._pattern.matches(name) else None
 
-    def members(self, folders: set[str]) -> Iterator[Member]:
+    def members(self, folders: set[str], keep_last: bool) -> Iterator[Member]:
         """Yield the chosen members, and add their folders to `folders`, also the empty ones."""
         with self.file.unchanged():
-            directory = self._directory()
+            directory = self._directory(lambda path: not keep_last and self._chosen(path))
         self._is_one_member = directory.get(self._root[:-1]) is not None
         for path, address in directory.items():
             folder = self._visible(path if address is None else posixpath.dirname(path))

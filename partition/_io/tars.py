@@ -3,7 +3,7 @@
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import IO, Any
@@ -74,7 +74,7 @@ class Tar(Archive, stored_as="Tar"):
         with self._open() as stream:
             return stream.take(512)[257:262] == b"ustar"
 
-    def _directory(self) -> dict[str, Address | None]:
+    def _directory(self, is_once: Callable[[str], object]) -> dict[str, Address | None]:
         found: dict[str, Address | None] = {}
         links: dict[str, str] = {}
         with self._open() as stream:
@@ -93,7 +93,7 @@ class Tar(Archive, stored_as="Tar"):
                         address = found.get(unpacked_path(info.linkname)) or self._dangling()
                     else:
                         address = self._address(path, info, stream)
-                    if found.get(path) not in (None, address) and self._chosen(path):
+                    if found.get(path) not in (None, address) and is_once(path):
                         raise repeated(self.label, path)
                     found[path] = address
             _require_end(stream)

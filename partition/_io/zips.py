@@ -126,9 +126,9 @@ class ZipMember(File, stored_as="ZipMember"):
 class Zip(Archive, stored_as="Zip"):
     """zipfile only lists it: to read by its means, each process would hold an object a member."""
 
-    def _directory(self) -> dict[str, Address | None]:
+    def _directory(self, is_once: Callable[[str], object]) -> dict[str, Address | None]:
         with open_zip(self.file) as archive:
-            members = members_by_path(archive, self.label, self._chosen)
+            members = members_by_path(archive, self.label, is_once)
         return {path: self._address(member) for path, member in members.items()}
 
     def _address(self, member: zipfile.ZipInfo) -> Address | None:

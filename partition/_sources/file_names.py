@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from partition._io import brief
 
@@ -33,14 +33,31 @@ _MEDIA = re.compile(
     r"(?i).*\.(jpe?g|png|gif|bmp|tiff?|webp|p[bgp]m|dcm|wav|flac|mp[34]|ogg|opus|avi|mkv|webm)"
 )
 _SPLIT = re.compile(
-    r"(?<![a-z])(train(?:ing)?|trn|val(?:id(?:ation)?)?|dev|eval(?:uation)?|test(?:ing)?|tst"
-    r"|h[oe]ld[-_ ]?out)(?:set|data)?(?![a-z])"
+    r"(?<![a-z])(?:[xy]|public|private)?"
+    r"(train(?:ing|val|dev)?|trn|minival|val(?:id(?:ation|ate)?)?|dev(?:el(?:op(?:ment)?)?|test)?"
+    r"|eval(?:uation|uate)?|test(?:ing|dev|[abs])?|tst|t10k|h[oe]ld[-_ ]?out|calibration"
+    r"|unlabell?ed|unsup(?:ervised)?|entra[iî]nement|entrenamiento|treino|teste|prueba"
+    r"|validaci[oó]n|训练|验证|测试)"
+    r"(?:set|data(?:set)?|split|files?|list|images?|imgs?|[xy])?(?![a-z])"
 )
 # These name a split even where the other files name none.
-_HELD_OUT = re.compile(r"(?i)(^|/)(test|val|validation|holdout)(\.[^/]*|/|$)")
+_HELD_OUT = re.compile(
+    r"(?i)(^|/)(data(set)?[-_.])?(test|val|validation|holdout)([-_]?(set|data|batch))?[-_\d]*"
+    r"(\.[^/]*|/|$)"
+)
+# These name splits only together: `tr` and `te` are languages too.
+_SETS_OF_SPLITS = ({"tr", "va", "cv", "te", "tt"}, {"query", "gallery"})
 _SPLIT_COLUMN = re.compile(rf"(?i)=train|split={_SPLIT.pattern}")
 _NUMBERED = re.compile(r"(?:^|/)(\w*?[a-z])[\d_]*-\d{5}-of-\d{5}[^/]*$")
-_MOST_OTHERS = 20  # among more names than this, "test" is a word like any other
+# The folders of a sample's parts.
+_INPUTS = re.compile(
+    r"(?i)(.*[-_ ]|jpeg|png)?(images?|imgs?|rgb|frames|audio|wavs?|inputs?)[\d_]*(tr)?"
+)
+_TARGETS = re.compile(
+    r"(?i)mask|(.*[-_ ])?(labels?|masks|ann(s|os?|ots?|otations?)?|targets?|gts?|depths?"
+    r"|ground[-_ ]?truths?|seg(s|mentation\w*)?|trimaps|captions|transcript(ion)?s)[\d_]*(tr)?"
+)
+MOST_OTHERS = 20  # among more names than this, "test" is a word like any other
 
 
 def is_note(name: str) -> bool:
@@ -69,6 +86,25 @@ def is_media(name: str) -> bool:
     return bool(_MEDIA.fullmatch(name))
 
 
+def names_targets(folder: str) -> bool:
+    return bool(_TARGETS.fullmatch(folder))
+
+
+def parts_among(folders: Collection[str]) -> list[str]:
+    """Return a folder of inputs and one of their targets, if there are both.
+
+    >>> parts_among(["images", "masks"]), parts_among(["mask", "no_mask"])
+    (['images', 'masks'], [])
+    """
+    inputs = sorted(filter(_INPUTS.fullmatch, folders))
+    targets = sorted(filter(names_targets, folders))
+    return [inputs[0], targets[0]] if inputs and targets and len(folders) <= MOST_OTHERS else []
+
+
+def names_split(name: str) -> bool:
+    return bool(_split_words(name, has_column=False))
+
+
 def refuse_copies(paths: Iterable[str], stem_of: Callable[[str], str], label: str) -> None:
     stems: dict[str, str] = {}
     for path in paths:
@@ -94,6 +130,9 @@ def splits_among(paths: Iterable[str]) -> list[str]:
     (['train/0.csv', 'val/0.csv'], [])
     """
     paths = sorted(paths)
+    tops = {path.lower().partition("/")[0].partition(".")[0]: path for path in paths}
+    if len(tops) > 1 and any(names.issuperset(tops) for names in _SETS_OF_SPLITS):
+        return list(tops.values())
     has_column = any(map(_SPLIT_COLUMN.search, paths))
     words = {path: _split_words(path, has_column) for path in paths}
     shared = len(os.path.commonprefix(list(words.values())))  # noqa: RUF071
@@ -104,11 +143,17 @@ def splits_among(paths: Iterable[str]) -> list[str]:
         if len(own) == shared:
             others.add(re.sub(r"\d", "", path))
     named = [path for split, path in first.items() if split]
-    if len(others) > max(_MOST_OTHERS, 2 * (len(paths) - len(others))):
+    if len(others) > max(MOST_OTHERS, 2 * (len(paths) - len(others))):
         return []
-    if len(named) > 1 or (named and others and not shared and _HELD_OUT.search(named[0])):
+    if len(named) > 1 or (named and others and not shared and _is_held_out(named[0], paths)):
         return list(first.values())
     return []
+
+
+def _is_held_out(path: str, paths: list[str]) -> bool:
+    """Whether it is `test.csv` or the like, or `news_test.csv` beside `news.csv`."""
+    plain = re.sub(r"(?i)[-_.](test|val|valid|validation|dev|holdout)(?=\.[^/]*$)", "", path)
+    return bool(_HELD_OUT.search(path)) or (plain != path and plain in paths)
 
 
 def _split_words(path: str, has_column: bool) -> list[str]:

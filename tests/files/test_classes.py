@@ -111,6 +111,64 @@ def test_splits_within_the_classes_are_not_merged(tree):
     assert len(Files(root, classes=["bed", "cup", None])) == 4
 
 
+@pytest.mark.parametrize("folder", ["", "happy/"])
+def test_splits_in_the_files_names_are_not_merged(tree, folder):
+    root = tree(*(f"a/{folder}{split}_{n}.jpg" for split in ("train", "test") for n in range(3)))
+    root /= "a"
+    with pytest.raises(ValueError, match="several splits, such as 'test_0"):
+        Files(root)
+    assert len(Files(root / "**/train_*")) == 3
+    assert len(Files(root, classes=["happy", None])) == 6
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ("images/a.jpg", "labels/a.txt"),
+        ("images/a.png", "masks/a.png"),
+        ("annotations/all.json", "images/a.jpg"),
+        ("JPEGImages/a.jpg", "SegmentationClass/a.png"),
+        ("imagesTr/a_0000.nii.gz", "labelsTr/a.nii.gz"),
+        ("photos/a.jpg", "trimaps/a.png"),
+        ("boxes/a.xml", "photos/a.jpg"),
+        ("txt/p1/a.txt", "wav48/p1/a.wav"),
+    ],
+)
+def test_the_parts_of_a_sample_are_not_taken_for_classes(tree, paths):
+    root, folders = tree(*paths), [path.partition("/")[0] for path in paths]
+    with pytest.raises(ValueError, match=r"parts of the same samples.*classes=\["):
+        Files(root)
+    assert labels(root, classes=folders) == dict(zip(paths, folders, strict=True))
+    assert labels(root, classes=[]) == dict.fromkeys(paths)
+
+
+def test_masks_within_the_classes_are_not_samples_of_them(tree):
+    root = tree(
+        *(f"{kind}/{part}/1.png" for kind in ("ill", "well") for part in ("images", "masks"))
+    )
+    with pytest.raises(ValueError, match="'images', 'masks', which look like parts"):
+        Files(root)
+    assert labels(root / "*/images") == {"ill/images/1.png": "ill", "well/images/1.png": "well"}
+    assert len(Files(root, classes=["ill", "well", None])) == 4
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ("cat/1.jpg", "dog/1.jpg"),
+        ("fake/1.png", "real/1.jpg"),
+        ("mask/1.jpg", "no_mask/1.jpg"),
+        ("with_mask/1.png", "without_mask/1.jpg"),
+        ("fake_images/1.jpg", "real_images/1.jpg"),
+        ("neg/1.txt", "pos/1.txt"),
+        ("bus/bus_1.jpg", "train/train_1.jpg"),
+        ("cat/train_1.jpg", "dog/train_2.jpg"),
+    ],
+)
+def test_classes_may_number_their_files_alike(tree, paths):
+    assert labels(tree(*paths)) == {path: path.partition("/")[0] for path in paths}
+
+
 def test_the_shards_of_several_splits_are_one_source_only_in_a_list(write, tmp_path):
     shards = [write(tarred({f"{name}.jpg": b""}), f"s/{name}-0.tar") for name in ("train", "val")]
     with pytest.raises(ValueError, match=r"several splits.*val-0\.tar"):
@@ -209,6 +267,7 @@ def test_a_member_is_not_hidden_by_another_of_its_name(tmp_path):
         with pytest.raises(ValueError, match=rf"{name} holds 'k\.jpg' twice"):
             Files(tmp_path / name)
         assert [row["bytes"] for row in Files(tmp_path / name / "*.cls")] == [b"0"]
+        assert [row["bytes"] for row in Files(tmp_path / name, keep_last=True)] == [b"0", b"other"]
 
 
 def test_what_was_stored_under_other_classes_is_not_taken(tmp_path):

@@ -15,6 +15,11 @@ from support.tables import content
 CSV, RECORD = "a,b\n1,2\n", '{"a": 1}\n'
 PARQUET = pd.DataFrame({"a": [1]}).to_parquet()
 
+OTHER_SPLITS = [
+    *("dev", "devel", "development", "devtest", "eval", "heldout", "minival", "PublicTest"),
+    *("t10k", "testa", "testing", "testset", "unlabeled", "valid", "validate", "VAL"),
+]
+
 
 @pytest.fixture(params=["disk", "url"])
 def folder(request, tmp_path):
@@ -114,6 +119,15 @@ def test_a_file_is_not_read_beside_its_compressed_copy(folder, names):
         ["TrainSet.csv", "holdout.csv"],
         ["myTrainData.csv", "myTestData.csv"],
         ["data.csv", "test.csv"],
+        ["data_batch_1.csv", "test_batch.csv"],
+        ["news.csv", "news_test.csv"],
+        *(["a/train.csv", f"a/{name}.csv"] for name in OTHER_SPLITS),
+        ["test.csv", "trainval.csv"],
+        ["xtest.csv", "xtrain.csv"],
+        ["cv/a.csv", "tr/a.csv"],
+        ["gallery.csv", "query.csv"],
+        ["teste.csv", "treino.csv"],
+        ["测试集.csv", "训练集.csv"],
         ["train_test_split/train.csv", "train_test_split/test.csv"],
         ["split=train/0.csv", "split=test/0.csv"],
         ["split=val/0.csv", "split=ood/0.csv"],
@@ -127,6 +141,13 @@ def test_splits_are_one_table_only_in_a_list(folder, names):
         with pytest.raises(ValueError, match=f"several splits.*{names[1]}.*list of files"):
             Table(source)
     assert len(Table([f"{path}/{name}" for name in names])) == 2
+
+
+@pytest.mark.parametrize(
+    "names", [["de.csv", "tr.csv"], ["blood_test.csv", "xray.csv"], ["contest.csv", "latest.csv"]]
+)
+def test_other_names_are_no_splits(folder, names):
+    assert len(Table(folder(*names))) == 2
 
 
 def test_one_split_is_chosen_by_a_glob_and_a_list_keeps_the_column(folder):

@@ -36,6 +36,12 @@ def column(write, cells, sep=","):
         pd.Series([0.5, 1.5]).to_csv(index=False),
         "Hello\tHallo\nHow are you today\tWie geht es dir\nSee you next week\tBis zur Woche\n",
         "2019,2020\n7,9\n8,3\n",
+        "text\napple\nhouse\n",
+        "label\napple\nhouse\n",
+        "city,Stadt\ndog,Hund\nhouse,Haus\n",
+        "word\tWort\ndog\tHund\nhouse\tHaus\n",
+        "Great product\nWaste of money\nIt broke in a day.\n",
+        "Good question,Gute Frage\nGood day,Guten Tag\nSee you,Bis bald\n",
     ],
 )
 def test_a_first_row_that_could_be_names_or_data(write, text):
@@ -56,6 +62,8 @@ def test_a_first_row_that_could_be_names_or_data(write, text):
         "Fruit,Colour\nlime,green\nplum,blue\n",
         "utterance,Mood\n" + "".join(f"Sentence {'la ' * n}ends,M{'m' * n}\n" for n in range(20)),
         "src\ttgt\nthe cat\tdie katze\nthe dog\tder hund\n",
+        "text,label\napple,fruit\nhouse,thing\n",
+        "word,translation\ndog,Hund\nhouse,Haus\n",
     ],
 )
 def test_text_under_a_header_needs_no_keyword(write, text):
@@ -68,6 +76,29 @@ def test_text_under_a_header_needs_no_keyword(write, text):
 )
 def test_numbers_without_a_header_need_no_keyword(write, text):
     assert len(Table(write(text))) == text.count("\n")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["text", "the cat sat", "on the mat"],
+        ["label", "cat", "dog", "cat"],
+        ["word", "apple", "house"],
+        ["Name", "Alice", "Bob"],
+        ["Product Name", "Red Shoes", "Blue Hat"],
+        ["city", "Paris", "Lima"],
+    ],
+)
+def test_one_column_under_a_header_needs_no_keyword(write, lines):
+    assert content(write("\n".join(lines))) == {lines[0]: lines[1:]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["text\ntitle\nfigure\ntext\n", "label,3\napple,7\nhouse,1\n", "text,a\nlist,a\ntext,b\n"],
+)
+def test_a_first_value_may_be_a_usual_name(write, text):
+    assert content(write(text))["column_0"] == [row.split(",")[0] for row in text.split()]
 
 
 def test_names_that_are_asked_for_or_in_another_file_settle_the_header(write):
@@ -218,7 +249,11 @@ WESTERN = [
     "São João, informações, é só",
     "¿Año? ¡Sí! Nº 1, 2ª",
     "Søren på Ærø, hyvää päivää",
-    "così è più",
+    "così è più, non lo è",
+    "Øystein Høiland, miljø, træ, Søen, europæisk, å være",
+    "3ème fête, vis-à-vis, naïve, Ève, bœuf, ciência, você, maçã, cãibra, història, 5 cm³",
+    "für Größe Müller schön Bär Köln Tür Öl über spät Škoda",
+    "été;1\r\nà",
     "20 °C, 5 m², 3 µg, ±2, ½ cup, “Brand®” © 2020…",
 ]
 
@@ -226,7 +261,7 @@ WESTERN = [
 @pytest.mark.parametrize("text", WESTERN)
 def test_western_text_from_excel_needs_no_keyword(write, text):
     rows = "name;n\r\n" + "plain;1\r\n" * 10_000 + f"{text};2\r\n;\r\n;\r\n"
-    assert content(write(rows.encode("cp1252")))["name"][-1] == text
+    assert content(write(rows.encode("cp1252")))["name"][-1] == text.split("\n")[-1]
 
 
 @pytest.mark.parametrize(
@@ -252,6 +287,32 @@ def test_other_encodings_are_never_read_as_western(write, text, encoding, form):
     with pytest.raises(ValueError, match="encoding="):
         content(path)
     assert text in str(content(path, encoding=encoding))
+
+
+STRAYS = {
+    "cp1251": ["и", "Class А", "да"],  # noqa: RUF001
+    "cp1253": ["α", "TNF-α", "β-blocker", "5 μg"],  # noqa: RUF001
+    "cp1254": ["Ayşe", "Erdoğan", "Yılmaz"],  # noqa: RUF001
+    "cp1250": [
+        *("Paweł", "Gdańsk", "się", "są", "być", "coś", "że", "Łukasz", "Petrović", "Győr"),
+        *("Kučera", "Kovač", "čas", "Dvořák", "Jiří", "Ondřej", "Plzeň", "Věra", "Bacău"),
+    ],
+}
+
+
+@pytest.mark.parametrize("above", ["plain", "“quoted” \u2013 text"])
+@pytest.mark.parametrize(("encoding", "word"), [(e, w) for e in STRAYS for w in STRAYS[e]])
+def test_one_stray_foreign_word_is_not_read_as_western(write, above, encoding, word):
+    path = write(("name,n\n" + f"{above},1\n" * 2000 + f"{word},2\n").encode(encoding))
+    with pytest.raises(ValueError, match=r"line 2002.*encoding="):
+        content(path)
+    assert content(path, encoding=encoding)["name"][-1] == word
+
+
+def test_letters_that_both_encodings_have_do_not_hide_one_that_differs(write):
+    path = write(("name,n\n" + "Müller,1\n" * 500 + "Wałęsa,2\n").encode("cp1250"))
+    with pytest.raises(ValueError, match=r"encoding='cp1250'\) for 'Wałęsa"):
+        content(path)
 
 
 def test_the_refusal_shows_the_text_in_a_likely_encoding(write):

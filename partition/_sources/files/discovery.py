@@ -48,9 +48,12 @@ class Listed(NamedTuple):
 class Discovery:
     """An iterable of all that is listed. One's members must be gone through before the next."""
 
-    def __init__(self, typed: Sequence[str], storage: Mapping[str, object] | None) -> None:
+    def __init__(
+        self, typed: Sequence[str], storage: Mapping[str, object] | None, keep_last: bool
+    ) -> None:
         self._locations = list(dict.fromkeys(spelled_out(typed)))
         self._storage = storage
+        self._keep_last = keep_last
         self.folders: set[str] = set()  # also those that hold no file
         self.looks_inside = False  # whether a path goes on into an archive
 
@@ -93,7 +96,7 @@ class Discovery:
         folders: set[str] = set()
 
         def members() -> Iterator[Member]:
-            yield from archive.members(folders)
+            yield from archive.members(folders, self._keep_last)
             self.folders.update(base + folder for folder in folders)
 
         return Listed(archive, members(), base)

@@ -37,6 +37,8 @@ class Files(Stored, Sequence[Row], stored_as="Files"):
         classes: The folder that each label stands for, such as another split's `classes`.
             `[]` gives no labels. A last None takes every file, and -1 is the label of those
             in no class.
+        keep_last: Whether the last of an archive's members with one name replaces the others,
+            as after `tar --update`.
         storage_options: Passed to fsspec for a URL.
     """
 
@@ -47,9 +49,10 @@ class Files(Stored, Sequence[Row], stored_as="Files"):
         path: Location | Sequence[Location],
         *,
         classes: Sequence[str | None] | None = None,
+        keep_last: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._unpack({"catalog": list_files(path, storage_options, classes)})
+        self._unpack({"catalog": list_files(path, storage_options, classes, keep_last)})
 
     def _pack(self) -> dict[str, object]:
         return {"catalog": self._catalog}

@@ -2,13 +2,26 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import permutations
 from posixpath import basename, splitext
 
+import numpy as np
+
 from partition._io import brief
-from partition._sources.file_names import is_media, refuse_splits, splits_among
+from partition._sources.file_names import (
+    MOST_OTHERS,
+    is_media,
+    names_split,
+    names_targets,
+    parts_among,
+    refuse_splits,
+    splits_among,
+)
+from partition._sources.files.catalog import Catalog
 
 NO_CLASS = -1
 MOST_STRAYS = 16
+_COMPARED = 200  # names
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,7 @@ class Labelling:
             depth += 1
         first = next(steps for steps in sorted(own) if len(steps) > depth)
         if self.given is None:
+            self._refuse_parts(parts_among(found), f"classes={classes!r} if they are classes")
             self._refuse_splits(found, f", or if these are the classes, pass classes={classes!r}")
             if is_wrapper:
                 raise ValueError(
@@ -76,6 +90,7 @@ class Labelling:
         if not self.is_list:
             below = {"/".join(steps[depth + 1 :]) for steps in own if len(steps) > depth}
             self._refuse_splits(below, ", or a list of globs to have several")
+            self._refuse_parts(parts_among(below), "a list of globs to have both")
         numbers = {name: number for number, name in enumerate(classes)}
         labels = [numbers[steps[depth]] if len(steps) > depth else NO_CLASS for steps in own]
         return classes, labels
@@ -84,6 +99,29 @@ class Labelling:
         if not self.takes_all:
             remedy = f"Pass the folder or glob of one{other_way}."
             refuse_splits(splits_among(folders), self.source, remedy)
+
+    def _refuse_parts(self, folders: Sequence[str], other_way: str) -> None:
+        if folders and not self.takes_all:
+            raise ValueError(
+                f"{self.source} has {brief(folders)}, which look like parts of the same samples. "
+                "Pass the folder or glob of the inputs and open each one's target in load=, or "
+                f"pass {other_way}."
+            )
+
+    def check_names(self, catalog: Catalog) -> None:
+        """Raise if the files' own names show several splits, or a sample in several classes."""
+        if not self.is_list and names_split(basename(catalog.path(0))):
+            rows = range(0, len(catalog), len(catalog) // _COMPARED + 1)
+            names = [basename(catalog.path(row)) for row in (*rows, len(catalog) - 1)]
+            if all(map(names_split, names)):
+                self._refuse_splits(names, ", or a list of globs to have several")
+        if self.given is None and len(catalog.classes) <= MOST_OTHERS:
+            firsts = {
+                name: list(map(catalog.path, np.flatnonzero(catalog.labels == label)[:_COMPARED]))
+                for label, name in enumerate(catalog.classes)
+            }
+            remedy = f"classes={catalog.classes!r} if they are classes"
+            self._refuse_parts(_parts_by_stems(firsts), remedy)
 
     def require_skippable(self, strays: Sequence[str], count: int, samples: Sequence[str]) -> None:
         """Raise unless the `count` files beside the class folders are few, and of another kind."""
@@ -96,6 +134,24 @@ class Labelling:
                 f"glob such as '*/*'. To have them with the label {NO_CLASS}, end classes= in "
                 "None, or pass classes=[] for no labels at all."
             )
+
+
+def _parts_by_stems(paths: Mapping[str, list[str]]) -> list[str]:
+    """Return two folders whose files share their stems, and are inputs and their targets.
+
+    Stems alone show nothing, since each class may number its files from 1.
+    """
+    stems = {
+        name: {basename(path).partition(".")[0] for path in own} for name, own in paths.items()
+    }
+    kinds = {name: set(map(_extension, own)) for name, own in paths.items()}
+    for one, other in permutations(paths, 2):
+        are_alike = 2 * len(stems[one] & stems[other]) > len(stems[other])
+        if are_alike and kinds[one].isdisjoint(kinds[other]):
+            has_media = [any(map(is_media, kinds[name])) for name in (one, other)]
+            if names_targets(other) or has_media == [True, False]:
+                return [one, other]
+    return []
 
 
 def _names_at(folders: list[list[str]], depth: int) -> list[str]:

@@ -31,11 +31,14 @@ _SAMPLES = 1000  # whose kinds a stray file's is compared with
 
 
 def list_files(
-    path: Location | Sequence[Location], storage: Mapping[str, object] | None, classes: object
+    path: Location | Sequence[Location],
+    storage: Mapping[str, object] | None,
+    classes: object,
+    keep_last: bool,
 ) -> Catalog:
     typed = locations(path, "Files")
     labelling = Labelling.parse(classes, label_of(path), len(typed) > 1)
-    discovery = Discovery(typed, storage)
+    discovery = Discovery(typed, storage, keep_last)
     found = _FoundFiles()
     for listed in discovery:
         found.add(listed)
@@ -53,6 +56,7 @@ def list_files(
         labels = np.array(by_owner, np.int32)[np.asarray(found.owners)]
     is_kept = _samples_among(found, labelling, labels == NO_CLASS, bool(names))
     catalog = found.sorted(labelling.source, names, labels, is_kept)
+    labelling.check_names(catalog)
     catalog.verify_archives()
     return catalog
 

@@ -6,7 +6,12 @@ from dataclasses import dataclass, replace
 
 from partition._io import brief
 from partition._sources.tables import limits
-from partition._sources.tables.infer.encoding import count_words, is_western, unknown_encoding
+from partition._sources.tables.infer.encoding import (
+    count_uses,
+    is_western,
+    sample_at,
+    unknown_encoding,
+)
 from partition._sources.tables.infer.header import SURE, header_score, is_number, is_numeric
 from partition._sources.tables.infer.separators import (
     Reading,
@@ -130,9 +135,11 @@ def _refuse_double_colons(head: bytes, is_whole: bool, keywords: Keywords, label
 
 def _check_encoding(text: Text, header: bytes, head: bytes) -> None:
     """The names are given out before the rows are read, and may be the only words."""
-    is_utf8 = header.decode(errors="ignore").encode() == header
-    if not is_utf8 and not is_western(*count_words(head[: limits.HEAD_BYTES])):
-        raise unknown_encoding(text.label, header + b"\n" + head[: limits.HEAD_BYTES])
+    if header.decode(errors="ignore").encode() == header:
+        return
+    uses, place = count_uses(head)
+    if not is_western(uses):
+        raise unknown_encoding(text.label, sample_at(head, place or 0))
 
 
 def head_of(text: Text, start: int) -> tuple[bytes, bool]:

@@ -3,7 +3,9 @@
 import codecs
 import math
 import re
+from collections import Counter
 
+import numpy as np
 from charset_normalizer import from_bytes
 
 from partition._sources.tables.keywords import ambiguous
@@ -12,41 +14,87 @@ UTF8 = "utf-8"
 WESTERN = "cp1252"
 
 _LETTER = "[À-ÖØ-öø-ÿ]"
-# What other scripts and alphabets look like when they are read as cp1252.
-_GARBLED = re.compile(
-    "|".join(
-        [
-            "[\ufffd\u201aƒ\u02c6\u02dc†‡¤¨¯\u00b8ðÐýÝþÞŸšŠžŽ]",  # rare in Western text
-            f"{_LETTER}{{3}}",
-            rf"\b{_LETTER}{{2}}\b|\b(?![àáåéèíóöøÀÉÈØ]){_LETTER}\b",  # no ASCII letter
-            f"{_LETTER}[¡-ª¬®¶¹¼-¿]|[¤-¨¬¶¹³¼-¾]{_LETTER}",
-            "[a-z][¡-¬®-³¶¹-¿„][a-z]|[³¹¾£][a-z]{2}",  # a sign among letters
-            "[ìù][a-z]|õ[a-df-z]",
-        ]
-    )
-)
-_WORD = re.compile(r"[^\0-@|]+")
+_VOWEL = "[aeiouyáéíóú]"
+_AROUND = 200  # bytes
+_EACH = 16  # places at which a byte is looked at
+# What a byte beyond ASCII may be when it is read as cp1252. The first that matches there decides.
+_USES = {
+    "undefined": ["\ufffd"],
+    "phrase": [  # a Western word of one letter, among other words
+        r"(?<!\w)[àåéèøÀÉÈØ] [\w\"'(«“]|(?<=[a-z][ '\u2019])[éè](?![\w-])|(?<=-)à-",
+    ],
+    "alone": [  # a word without an ASCII letter, as in Cyrillic and Greek
+        rf"(?<![a-zA-Z0-9])(?<![a-zA-Z0-9]{_LETTER}){_LETTER}+(?![a-zA-Z0-9À-ÿ])",
+    ],
+    "eastern": [  # where no Western language has it, but cp1250 or cp1254 has a letter
+        r"(?<=[a-z])[¹¿]|(?<=[a-z]{2})(?<![cdkm]m|ft|in|yd)³|[³¹¾ºª][a-z]{2}|³[aeouyóê¹]",
+        r"¿(?!.*\?)|£[aeouóê][a-z]",
+        rf"(?i:[ðýþ]|[ìù][a-z]|õ[a-df-z]|ã[b-df-hj-lprt-v]|ñ(?!{_VOWEL})|œ(?![uidstn])",
+        rf"(?<={_VOWEL})æ(?![a-z])|ê[dgkz]|(?<=[ijkw])ê(?!n)|(?<=[csr]z)ê",
+        rf"è{_VOWEL}|èk|(?<=[aeáéí])[èò]|(?<!\w)è(?![mrsv])[a-z]|ò[aeouák]",
+        r"ø([áíìou]|ej)|(?<=[pt])øi|(?<=[aeiouáéí])ø)",
+    ],
+    "rare": [  # as in the code pages of DOS, the Mac and East Asia
+        "[\u201aƒ\u02c6\u02dc†‡¤¨¯\u00b8ŸšŠžŽ]",
+        f"{_LETTER}{{3}}|{_LETTER}[¡-ª¬®¶¹¼-¿]|[¤-¨¬¶¹³¼-¾]{_LETTER}",
+        "(?<=[a-z])[¡-¬®-³¶¹-¿„][a-z]",
+    ],
+    "western": ["(?i:[àãåæèêìïñòõøùûœ])|[¡£¿]"],  # which cp1250 lacks
+    "letter": [_LETTER],
+    "sign": ["."],
+}
+_USE = {use: re.compile("|".join(ways)) for use, ways in _USES.items()}
+_FOREIGN = ("undefined", "alone", "eastern", "rare")
 
 
-def count_words(data: bytes) -> tuple[int, int]:
-    """Return how many words of cp1252 text are not ASCII, and how many of those look garbled.
+def count_uses(data: bytes) -> tuple[Counter[str], int | None]:
+    """Return about how often bytes have each of the `_USES`, and where one looks foreign.
 
-    >>> count_words("café für 5€".encode("cp1252")), count_words("мир да".encode("cp1251"))
-    ((3, 0), (2, 2))
+    >>> count_uses("café à 5€".encode("cp1252")), count_uses("a я".encode("cp1251"))
+    ((Counter({'sign': 1, 'phrase': 1, 'letter': 1}), None), (Counter({'alone': 1}), 2))
     """
-    words = [word for word in _WORD.findall(data.decode(WESTERN, "replace")) if not word.isascii()]
-    return len(words), sum(bool(_GARBLED.search(word)) for word in words)
+    view = np.frombuffer(data, np.uint8)
+    places = np.flatnonzero(view > 127)
+    values = view[places]
+    uses = Counter[str]()
+    foreign = []
+    for byte in np.flatnonzero(np.bincount(values)):
+        own = places[values == byte]
+        step = len(own) // _EACH + 1
+        for place in own[::step].tolist():
+            start = max(0, place - 2)
+            text = data[start : place + _AROUND].decode(WESTERN, "replace")
+            use = next(use for use, ways in _USE.items() if ways.match(text, place - start))
+            uses[use] += step
+            if use in _FOREIGN:
+                foreign.append(place)
+    return uses, min(foreign, default=None)
 
 
-def is_western(words: int, garbled: int) -> bool:
-    return garbled <= words / 10
+def is_western(uses: Counter[str]) -> bool:
+    """Odd uses are outweighed only by bytes that the other encoding would garble in turn."""
+    return (
+        not uses["undefined"]
+        and uses["alone"] <= uses["western"] + uses["letter"]
+        and uses["eastern"] <= uses["western"] / 10
+        and uses["rare"] <= sum(uses[use] for use in _USES) / 10
+    )
+
+
+def sample_at(data: bytes, place: int) -> bytes:
+    """Return the text from just before a byte on."""
+    start = max(data.rfind(b"\n", 0, place) + 1, place - 20)
+    return data[start : start + (16 << 10)]
 
 
 def unknown_encoding(where: str, sample: bytes) -> ValueError:
     """Return the error for text that is neither UTF-8 nor Western, given its first odd bytes."""
+    uses, _ = count_uses(sample)
+    name = "cp1254" if re.search(b"[\xdd\xde\xf0\xfe]", sample) else "cp1250"
+    if uses["alone"] > uses["eastern"] or re.search(rb"[\xc0-\xff]{4}", sample):
+        name = "cp1251"
     other = from_bytes(sample, cp_exclusion=[WESTERN]).best()
-    name = "cp1251" if re.search(rb"[\xc0-\xff]{3}", sample) else "cp1250"
-    if other and len(sample) > 200:  # it cannot judge a few words
+    if other and uses.total() > 100:  # it cannot judge a few words
         name = other.encoding
     shown = {e: sample.decode(e, "replace").splitlines()[0][:40] for e in (WESTERN, name)}
     return ambiguous(

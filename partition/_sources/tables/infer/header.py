@@ -1,6 +1,7 @@
 """Whether a row holds names, judged against the rows below it."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import filterfalse, pairwise
 
@@ -23,6 +24,8 @@ _USUAL_NAME = re.compile(
     r"|context|completion|translation|word|token|language|country|city|author|user|product|item"
     r"|type|tag|x|y)s?[ _]?\d?"
 )
+# Over a lone column of words, these say what the words are.
+_NAME_OF_WORDS = re.compile(r"(?i).*(name|word|token|tag|language|country|city|author|user)s?")
 _TRAITS: tuple[Callable[[str], object], ...] = (
     re.compile(r"\d").search,
     re.compile(r"[/\\]").search,
@@ -68,6 +71,8 @@ def header_score(row: Sequence[str], body: Sequence[Sequence[str]]) -> int:
             numbers.append((cell, column))
         elif cell not in MISSING:
             score += 2 * SURE if is_numeric(column) else _text_score(cell, column)
+    if len(cells) == 1 and score == 1 and _NAME_OF_WORDS.fullmatch(cells[0]):
+        return SURE
     if not cells[0] and columns[0][:2] in (["0"], ["0", "1"]):  # pandas' index
         score += 2 * SURE
     if not body and not numbers:
@@ -97,7 +102,9 @@ def _text_score(cell: str, column: list[str]) -> int:
     if cell in column:
         return -SURE
     if _USUAL_NAME.fullmatch(cell) and _share(_USUAL_NAME.fullmatch, column) < 0.1:
-        return SURE if len(cell.split()) < 3 else 0
+        if len(cell.split()) > 2:
+            return 0
+        return 1 if _could_be_next(cell, column) else SURE
     shared = [trait for trait in _TRAITS if column and all(map(trait, column))]
     if shared:
         return -SURE if all(trait(cell) for trait in shared) else SURE
@@ -110,6 +117,23 @@ def _text_score(cell: str, column: list[str]) -> int:
     # In a column of few labels, the first would most likely come again.
     is_above_labels = len(set(column)) <= len(column) / 5
     return SURE if hints else is_above_prose + is_above_labels
+
+
+def _could_be_next(cell: str, column: list[str]) -> bool:
+    """Whether values that are new, and written as this one is, are common in the column.
+
+    >>> _could_be_next("text", ["dog", "cat"]), _could_be_next("text", ["dog", "cat"] * 2)
+    (True, False)
+    """
+    style = _style(cell)
+    alike = [text for text, n in Counter(column).items() if n == 1 and _style(text) == style]
+    # "Great product" begins a list of reviews more often than "product" does.
+    return len(alike) > len(column) / (20 if " " in cell else 3)
+
+
+def _style(text: str) -> list[bool]:
+    tests = (*_TRAITS, *_NAME_TRAITS, str.istitle, str.isupper)
+    return [" " in text, len(text) > 2, *(bool(test(text[:200])) for test in tests)]
 
 
 def _share(test: Callable[[str], object], column: Sequence[str]) -> float:

@@ -120,8 +120,8 @@ class ChunkReader(FileReader):
                 f"{text.label}, line {line}: bytes that are not UTF-8. "
                 "Repair the line, or pass the file's encoding=."
             )
-        if seen["not cp1252"] or not is_western(seen["words"], seen["garbled"]):
-            raise unknown_encoding(f"{text.label}, line {line}", index.foreign)
+        if not is_western(seen):
+            raise unknown_encoding(f"{text.label}, line {index.first['foreign']}", index.foreign)
         text.is_western = True
 
     def _learn_types(self, names: Sequence[str]) -> None:

@@ -9,14 +9,13 @@ import numpy as np
 
 from partition._sources.tables import limits
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.infer.encoding import count_words
+from partition._sources.tables.infer.encoding import count_uses, sample_at
 from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.text.splitting import RowSpans, first_rows, without_blank_end
 from partition._sources.tables.text.stream import Text, line_of
 from partition._sources.tables.text.syntax import Syntax, among
 
 UNCLOSED, BROKEN, TOO_LONG, RAGGED = "unclosed", "broken", "too long", "ragged"
-_NOT_CP1252 = b"\x81\x8d\x8f\x90\x9d"
 
 
 class TextChunk(NamedTuple):
@@ -56,11 +55,11 @@ class RowIndex:
     lines: int = 0
     chunks: list[TextChunk] = field(default_factory=list)
     # Counts of quoted values, bare and doubled quotes, escapes that no writer would need, and
-    # bytes beyond ASCII that are valid or invalid as UTF-8, and what `count_words` finds.
+    # bytes beyond ASCII that are valid or invalid as UTF-8, and what `count_uses` finds.
     seen: Counter[str] = field(default_factory=Counter)
-    # The first line with a quoted break, a zero, an invalid byte, or no tail.
+    # The first line with a quoted break, a zero, an invalid or a foreign byte, or no tail.
     first: dict[str, int] = field(default_factory=dict)
-    foreign: bytes = b""  # the text from just before the first invalid byte on
+    foreign: bytes = b""  # the text from just before the first foreign byte on
     last_row: tuple[int, bytes] = (0, b"")  # its line and its start
     fault: Fault | None = None
     # Each column's integers, floats and blanks, in the chunks where it is plain.
@@ -96,10 +95,11 @@ class RowIndex:
         except UnicodeDecodeError as error:
             text = data[:size].decode(errors="replace")
             self.first["invalid"] = line_of(data, error.start)
-            start = max(data.rfind(b"\n", 0, error.start) + 1, error.start - 20)
-            self.foreign = data[start : min(start + (16 << 10), size)]
-            self.seen["words"], self.seen["garbled"] = count_words(self.foreign)
-            self.seen["not cp1252"] = any(data.find(byte, 0, size) >= 0 for byte in _NOT_CP1252)
+            uses, place = count_uses(data[:size])
+            self.seen += uses
+            if place is not None:
+                self.first["foreign"] = line_of(data, place)
+                self.foreign = sample_at(data[:size], place)
             self.seen["invalid"] = text.count("\ufffd")
         self.seen["valid"] = size - len(text)
 
