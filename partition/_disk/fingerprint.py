@@ -19,7 +19,7 @@ import inspect
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import (
     CodeType,
     FunctionType,
@@ -46,8 +46,6 @@ from partition._store.store import Store
 from partition._system.pickles import Stored
 from partition._system.stamps import LocalFile
 
-__all__ = ["Facts", "Opaque", "Walk", "fingerprint", "full_fingerprint", "unhooked"]
-
 _SPECIAL_MEMBERS = ("__call__", "__getitem__", "__new__", "__pydantic_fields__")
 # A cache, and the function behind the annotations, which closes over the class's whole namespace.
 _IGNORED = ("_abc_impl", "__annotate__", "__annotate_func__")
@@ -63,22 +61,6 @@ class Facts(NamedTuple):
     facts: object
 
 
-def fingerprint(value: object) -> str:
-    """Return a digest that is the same in every process, or raise Opaque.
-
-    >>> fingerprint(lambda x: x + 1) == fingerprint(lambda x: x + 2)
-    False
-    """
-    return Walk(Watch()).whole_digest(value)
-
-
-def full_fingerprint(value: object) -> str:
-    """Return a digest that also changes with the modules and libraries that the value reaches."""
-    watch = Watch()
-    digest = Walk(watch).whole_digest(value)
-    return hashlib.sha256(ascii([digest, watch.digests()]).encode()).hexdigest()
-
-
 class Walk:
     """One visit to a value and to all that it leads to, which tells `watch` of the modules met.
 
@@ -90,6 +72,8 @@ class Walk:
         self.files: set[LocalFile] = set()
         self.imported: set[str] = set()  # submodules that only this visit has imported
         self.may_reach_any_module = False
+        self.spelled: dict[str, object] = {}  # libraries' plain attributes that the code reads
+        self.searched: list[Module] = []  # in which the code looks up globals by their names
         self._watch = watch
         self._follows_names = follows_names
         self._graph = Graph(self._parts)
@@ -99,8 +83,8 @@ class Walk:
         self._namesakes = Counter[tuple[str, ...]]()
         # Code can take any attribute of a module that it holds as a value. Those count whose
         # name is among the words, which are the names and short texts that the visit has met.
-        self._held: dict[int, Module] = {}
-        self._words = self._graph.words
+        self.held: dict[int, Module] = {}
+        self.words = self._graph.words
 
     def whole_digest(self, value: object) -> str:
         """Return the digest, or raise Opaque if it would have gaps."""
@@ -116,15 +100,15 @@ class Walk:
             while self._named:
                 name, parts = heapq.heappop(self._named)
                 digest.update(self._graph.digest([name, *parts]))
-            for key, module in self._held.items():
-                for word in self._words.intersection(module.scope):
+            for key, module in self.held.items():
+                for word in self.words.intersection(module.scope):
                     if (key, word) not in taken and not word.startswith("__"):
                         taken.add((key, word))
                         self._defer((module.name, word), [module.scope[word]])
             if not self._named:
                 break
         if self.may_reach_any_module:
-            for word in {each.strip(".") for each in self._words}:
+            for word in {each.strip(".") for each in self.words}:
                 found = Module.named(word) if word.replace(".", "_").isidentifier() else None
                 if found and found.name != SCRIPT and self._watch.library(found) is None:
                     self._watch.add_with_submodules(found)
@@ -220,7 +204,7 @@ class Walk:
 
     def _take_named_attributes(self, module: Module) -> None:
         if self._follows_names and self._watch.library(module) is None:
-            self._held[id(module.scope)] = module
+            self.held[id(module.scope)] = module
 
     def _class(self, kind: type) -> Iterable[object]:
         module, name = self._meet(_module_of(kind)), kind.__qualname__
@@ -266,12 +250,13 @@ class Walk:
             yield vars(function)
             for statement in imports_in(code, module.scope.get("__package__")):
                 yield list(self._import(statement))
-            self._note_words(code)
+            self._note_words(code, module)
             reads = dict.fromkeys(reads_in(code))
             for read in reads:
                 scope = module.scope if read.is_global else enclosed
                 if read.name in scope:
                     yield from (read.name, self._read(scope[read.name], read))
+                    self.spelled.update(setting_in(scope[read.name], read, self._is_library))
                 elif read.name in _EVALUATORS:
                     self._hold(module)
                     self.may_reach_any_module = True
@@ -280,15 +265,20 @@ class Walk:
                     enclosed.pop(read.name, None)
         yield enclosed
 
-    def _note_words(self, code: CodeType) -> None:
+    def _is_library(self, module: ModuleType) -> bool:
+        return self._watch.library(Module.of(vars(module))) is not None
+
+    def _note_words(self, code: CodeType, module: Module) -> None:
         for inner in codes_in(code):
             names = set(inner.co_names)
-            self._words |= names
+            self.words |= names
             for constant in inner.co_consts:
                 held = constant if type(constant) in (tuple, frozenset) else [constant]
-                self._words.update(each for each in held if type(each) is str)
+                self.words.update(each for each in held if type(each) is str)
             if names & {"import_module", "__import__"} or names >= {"sys", "modules"}:
                 self.may_reach_any_module = True
+            if "globals" in names or names >= {"modules", "__name__"}:
+                self.searched.append(module)
 
     def _read(self, value: object, read: Read) -> object:
         """Return the part of a value that is read, so that `args.size` leaves out `args.lr`."""
@@ -329,6 +319,25 @@ class Walk:
             __import__(name, fromlist=taken)
             self.imported |= sys.modules.keys() - before
             yield from (getattr(imported, each) for each in taken)
+
+
+def setting_in(
+    value: object, read: Read, is_library: Callable[[ModuleType], bool]
+) -> dict[str, object]:
+    """Return the plain attribute of a library that is read, such as `sys.argv`, by its name."""
+    for is_attribute, key in read.steps:
+        if not (is_attribute and isinstance(value, ModuleType) and key in vars(value)):
+            break
+        module, value = value, vars(value)[key]
+        if is_plain_setting(value) and value is not sys.path and is_library(module):
+            return {f"{module.__name__}.{key}": value}
+    return {}
+
+
+def is_plain_setting(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return SCALARS.issuperset(map(type, value.values() if type(value) is dict else value))
+    return type(value) in SCALARS
 
 
 def unhooked(value: Any) -> object:

@@ -19,8 +19,10 @@ import numpy as np
 import pandas as pd
 
 from partition._disk.entry_file import Record
-from partition._disk.fingerprint import Facts, Opaque, Walk
+from partition._disk.fingerprint import Facts, Walk
+from partition._disk.graph import Opaque
 from partition._disk.modules import Watch, digest_now
+from partition._disk.settings import settings_of
 from partition._sources.files import FilesSource, catalog_of
 from partition._sources.frames import FrameSource
 from partition._sources.objects import Deferred, HuggingFace, is_plain
@@ -40,6 +42,10 @@ WalkMaker = Callable[..., Walk]
 
 def digest_of(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:32]
+
+
+def differing(one: dict[str, str], other: dict[str, str]) -> set[str]:
+    return {name for name in one.keys() | other.keys() if one.get(name) != other.get(name)}
 
 
 class DatasetState:
@@ -100,14 +106,16 @@ class Evidence:
     def __init__(
         self,
         watch: Watch | None,
-        may_reach_any_module: bool,
+        walks: Collection[Walk],
         files: Collection[LocalFile],
         dataset: DatasetState | None,
     ) -> None:
         self._watch = watch
         self._dataset = dataset
         self._modules = {} if watch is None else watch.digests()
+        self.settings = {} if watch is None else settings_of(walks, watch)
         self._state = None if dataset is None else dataset.digest
+        may_reach_any_module = any(walk.may_reach_any_module for walk in walks)
         self._unrelated = set() if may_reach_any_module else set(sys.modules)
         self._files = sorted(files, key=lambda file: os.path.abspath(file.path))
         self._contents: dict[LocalFile, str | None] = {}
@@ -120,7 +128,7 @@ class Evidence:
 
     def digest(self) -> str:
         rows = self._dataset and self._dataset.repeatable_rows
-        return digest_of([self._modules, self._state, rows])
+        return digest_of([self._modules, self.settings, self._state, rows])
 
     def pool(self, all_gather: AllGather) -> None:
         """Let what any of the ranks holds count on all of them, since each loads for the others."""
@@ -129,6 +137,9 @@ class Evidence:
             self._modules = {"the ranks": digest_of(sorted(distinct))}
             self._state = None
             self._is_pooled = True
+        distinct = set(all_gather(digest_of(self.settings)))
+        if len(distinct) > 1:
+            self.settings = {"a setting of some rank": digest_of(sorted(distinct))}
 
     def record(self, nbytes: int) -> Record:
         """Return what to keep with `nbytes` of samples that have just been loaded."""
@@ -142,6 +153,7 @@ class Evidence:
         later = sys.modules.keys() - self._unrelated - self._modules.keys()
         return {
             "modules": self._modules,
+            "settings": self.settings,
             "imported": {} if self._watch is None else self._watch.own_among(later),
             "files": [[f.changed, self.content(f) if has_contents else None] for f in self._files],
             "dataset": states,
@@ -150,8 +162,7 @@ class Evidence:
 
     def changes(self, recorded: Record) -> set[str]:
         """Return what differs from a record. The costly checks run only if the others pass."""
-        then, now = recorded["modules"], self._modules
-        changed = {name for name in then.keys() | now.keys() if then.get(name) != now.get(name)}
+        changed = differing(recorded["modules"], self._modules)
         for name, (path, digest) in recorded["imported"].items():
             if digest_now(name, path) != digest:
                 changed.add(name)
@@ -257,14 +268,10 @@ def key_of(recipe: Recipe, all_gather: AllGather, walk_of: WalkMaker = Walk) -> 
         dataset = DatasetState(data, content, recipe.read_row, walk_of)
     try:
         code = code_walk.whole_digest(recipe.code)
+        files = code_walk.files if dataset else code_walk.files | source_walk.files
+        evidence = Evidence(None if has_key else watch, [source_walk, code_walk], files, dataset)
     except Opaque as reason:
         raise unknown("cache_key" if has_key else "load", reason) from None
-    evidence = Evidence(
-        None if has_key else watch,
-        source_walk.may_reach_any_module or code_walk.may_reach_any_module,
-        code_walk.files if dataset else code_walk.files | source_walk.files,
-        dataset,
-    )
     evidence.pool(all_gather)
     fields = Walk(Watch()).digest(recipe.fields)
     name = digest_of([content, fields, sorted({*all_gather(code)}), recipe.held])

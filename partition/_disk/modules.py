@@ -28,6 +28,7 @@ _FEW = 300  # source files, which can be read at every start
 class Library(NamedTuple):
     name: str
     digest: str
+    distribution: Path | None = None  # its .dist-info folder
 
 
 PYTHON = Library("", "")
@@ -66,7 +67,7 @@ def _library(site: Path, name: str, is_in_site: bool, installed_at: int) -> Libr
         for path in sorted(sources if lines else _files(site / name, (".py", ".so"))):
             below = path.removeprefix(os.path.join(site, ""))
             digest.update(os.fsencode(below) + file_digest(path).encode())
-    return Library(name, digest.hexdigest())
+    return Library(name, digest.hexdigest(), distribution)
 
 
 def _record(site: Path, name: str) -> tuple[Path | None, list[bytes]]:
@@ -185,6 +186,7 @@ class Watch:
     """Collects modules. Their files are read only when `digests` is called."""
 
     def __init__(self) -> None:
+        self.libraries: set[Library] = set()  # that `digests` has come upon
         self._libraries: dict[Module, Library | None] = {}
         self._added: dict[Module, bool] = {}  # and whether what it imports counts too
 
@@ -227,6 +229,7 @@ class Watch:
                 continue
             seen.add(item)
             if library is not None:
+                self.libraries.add(library)
                 found.add((f"installed {library.name}", library.digest))
                 if module.path and module.path.endswith(".py"):
                     found.add((module.name, file_digest(module.path)))

@@ -21,7 +21,8 @@ import numpy as np
 from partition._disk import drafts
 from partition._disk.entry import Entry
 from partition._disk.entry_file import Damaged, EntryFile, Found, Note
-from partition._disk.fingerprint import Facts, Opaque
+from partition._disk.fingerprint import Facts
+from partition._disk.graph import Opaque
 from partition._disk.key import columns_in, digest_of, key_of
 from partition._legacy.format1 import migrate, samples_in
 from partition._legacy.key1 import released_fingerprint
@@ -138,7 +139,8 @@ def _holds_in_place(
     assert entry.kept is not None
     path = entry.path(entry.kept.number)
     suffix = "frozen" * bool(cache.arguments.freeze)
-    mark = path.with_name(f"{path.stem}.{cache.key.name[:16]}{suffix}.trusted")
+    today = digest_of([cache.key.name, cache.key.evidence.settings])
+    mark = path.with_name(f"{path.stem}.{today[:16]}{suffix}.trusted")
     with contextlib.suppress(OSError, ValueError):
         if cache.change_in(mark.read_text()) is None:
             return True

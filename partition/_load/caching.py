@@ -16,8 +16,9 @@ from types import FunctionType
 
 from partition._disk.entry import Entry, prepare_folder
 from partition._disk.entry_file import VERSION, Found, Record
-from partition._disk.fingerprint import Opaque, Walk
-from partition._disk.key import DATASET, Recipe, digest_of, identity_of, key_of
+from partition._disk.fingerprint import Walk
+from partition._disk.graph import Opaque
+from partition._disk.key import DATASET, Recipe, differing, digest_of, identity_of, key_of
 from partition._disk.modules import SCRIPT, Watch
 from partition._load.arguments import Arguments
 from partition._load.checks import LoadChecks
@@ -126,6 +127,9 @@ class RankCache:
         if recorded["frozen"] and not self.arguments.freeze:
             return {"freeze"}
         if changed := self.key.evidence.changes(recorded):
+            return changed
+        if changed := differing(recorded["settings"], self.key.evidence.settings):
+            self.causes.append(min(changed))
             return changed
         parts = recorded["reads"]
         if self._parts is not None:  # another process has committed it while this one loaded

@@ -13,8 +13,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
-from partition._disk.fingerprint import fingerprint, full_fingerprint
 from partition._disk.graph import Opaque
+from partition._disk.settings import fingerprint, switches
 from partition._memo import codec
 from partition._memo.access import ACCESS, Access, unhooked
 from partition._memo.arena import Bytes
@@ -120,7 +120,7 @@ class _Remembered(Generic[_T]):
         except Opaque as error:
             self._fail(f"it names {error}, whose changes cannot be seen", _PATIENCE)
             return None
-        return digest(f"{self._known[1]} {arguments}")
+        return digest(f"{self._known[1]} {switches()} {arguments}")
 
     def _watch(self, run: functools.partial[_T]) -> tuple[_T, Reads]:
         """Run it. Compiled code and other programs may read the arguments' files, and no more."""
@@ -182,7 +182,7 @@ def _full_fingerprint(function: object) -> str:
         inner = getattr(each, "__wrapped__", None) if hasattr(type(each), "cache_info") else None
         if type(inner) is FunctionType and not is_installed(inner):  # its reads may be long past
             raise Opaque(f"the memoised function {inner.__name__}")
-    return full_fingerprint(function)
+    return fingerprint(function, with_modules=True)
 
 
 def _paths_in(value: object) -> Iterator[str]:

@@ -9,23 +9,26 @@ from __future__ import annotations
 import argparse
 import hashlib
 import pickle
+import sys
 from functools import cache
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from partition._disk.bytecode import Read, imports_in, reads_in
+from partition._disk.bytecode import Read, codes_in, imports_in, reads_in
+from partition._disk.fingerprint import setting_in
 from partition._disk.modules import Module, Watch
 
 _NAMESPACES = (argparse.Namespace, SimpleNamespace, ModuleType)
+_IMPORTERS = frozenset({"import_module", "__import__", "modules"})
 
 
 def outline(function: object) -> str | None:
     """Return None where only a fingerprint can tell."""
     digest = hashlib.sha256()
     try:
-        _Outliner(SimpleNamespace(write=digest.update), protocol=5).dump(function)
+        _Outliner(SimpleNamespace(write=digest.update), protocol=5).dump([function, sys.argv])
     except Exception:
         return None
     return digest.hexdigest()
@@ -76,7 +79,7 @@ def _named_by(function: FunctionType) -> list[object]:
     named: list[object] = [function.__defaults__, function.__kwdefaults__, vars(function)]
     for read in _reads(code, scope.get("__package__")):
         value = (scope if read.is_global else enclosed).get(read.name)
-        named.append(_part_of(value, read))
+        named += _part_of(value, read), setting_in(value, read, bool)
     return named
 
 
@@ -99,6 +102,7 @@ def _reads(code: CodeType, package: str | None) -> tuple[Read, ...]:
     reads = tuple(dict.fromkeys(reads_in(code)))
     imported = filter(None, (Module.named(each.module) for each in imports_in(code, package)))
     is_open_ended = any(read.name in ("eval", "exec", "globals") for read in reads)
+    is_open_ended |= any(_IMPORTERS.intersection(inner.co_names) for inner in codes_in(code))
     if is_open_ended or any(_is_own(module.name, module.path) for module in imported):
         raise pickle.PicklingError("it reads names that its code does not spell")
     return reads

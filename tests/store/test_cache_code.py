@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shutil
 import sys
 import warnings
 import zipfile
@@ -89,6 +90,35 @@ RELEVANT = {
         "import config\nconfig.K = GIVEN\ndef load(r, c=config, n='K'): return r * getattr(c, n)",
         {"config.py": "K = 0"},
     ),
+    "a module's value by a computed name": (
+        "import config\nconfig.K = GIVEN\nload = lambda r: r * getattr(config, chr(75))",
+        {"config.py": "K = 0"},
+    ),
+    "a value in a module that is imported by its name": (
+        "import importlib, config\nconfig.K = GIVEN\n"
+        "load = lambda r: r * importlib.import_module('conf' + chr(105) + 'g').K",
+        {"config.py": "K = 0"},
+    ),
+    "a global by a computed name": ("K = GIVEN\nload = lambda r: r * globals()[chr(75)]", {}),
+    "an attribute of the script": (
+        "import sys\nload = lambda r: r * getattr(sys.modules[__name__], 'GIVE' + chr(78))",
+        {},
+    ),
+    "sys.argv": ("import sys\nsys.argv[1:] = [GIVEN]\nload = lambda r: r * sys.argv[1]", {}),
+    "arguments that load parses": (
+        "import argparse, sys\nsys.argv[1:] = [str(GIVEN)]\ndef load(r):\n"
+        " p = argparse.ArgumentParser()\n p.add_argument('k')\n return r * int(p.parse_args().k)",
+        {},
+    ),
+    "a library's attribute": (
+        "import tempfile\ntempfile.TMP_MAX = GIVEN\nload = lambda r: r * tempfile.TMP_MAX",
+        {},
+    ),
+    "torch's default dtype": (
+        "import torch\ntorch.set_default_dtype([torch.float32, torch.float64][GIVEN - 1])\n"
+        "load = lambda r: r * torch.ones(1).itemsize // 4",
+        {},
+    ),
     "a copy in site-packages": ("from mine import load", INSTALLED),
     "an edit to an installed package": ("from mine import load", INSTALLED | RECORD),
     "a new release of a large library": (
@@ -113,6 +143,16 @@ IRRELEVANT = {
         "from pk.readers import load",
         {"pk/__init__.py": "from . import h", "pk/h.py": F, "pk/readers.py": READER["readers.py"]},
     ),
+    "the command line": (
+        "import sys\nsys.argv[1:] = [GIVEN]\nload = lambda r: min(r, sys.maxsize)",
+        {},
+    ),
+    "a switch of a library that load does not use": (
+        "import torch\ntorch.set_default_dtype([torch.float32, torch.float64][GIVEN - 1])\n"
+        "load = lambda r: r",
+        {},
+    ),
+    "a global beside an eval of the row": ("lr = GIVEN\nload = lambda r: eval(str(r))", {}),
     "a comment": ("import h\nload = h.load # @", {"h.py": "# @\n" + READER["readers.py"]}),
     "another argument": (
         "import argparse\nargs = argparse.Namespace(k=1, lr=GIVEN)\nload = lambda r: r * args.k",
@@ -199,6 +239,20 @@ def test_an_edit_to_the_script_that_defines_load_says_how_to_avoid_the_rebuild(t
     _, (samples, entries, (said,)) = runs(tmp_path, "lr = @\nload = lambda r: r", {}, (1, 2))
     assert (samples, entries) == ([0, 1, 2], 2)
     assert "module of its own, or pass cache_key=" in said
+
+
+def test_a_new_release_of_what_a_library_depends_on_rebuilds_the_entry(tmp_path):
+    library = {
+        f"{SITE}/mine/__init__.py": "def load(r):\n import other\n return r * other.K",
+        f"{SITE}/my_project-1.dist-info/METADATA": "Requires-Dist: Other.Project (>=1)\n",
+        f"{SITE}/other.py": "K = @",
+    }
+    for version in (1, 2):
+        release = f"{SITE}/other_project-{version}.dist-info"
+        files = library | RECORD | {f"{release}/RECORD": "other.py,sha256=@,1\n"}
+        lay_out(tmp_path, "from mine import load", files, version)
+        assert in_process(train, tmp_path) == ([0, version, 2 * version], version, [])
+        shutil.rmtree(tmp_path / release)
 
 
 def test_a_cache_key_stands_for_all_code(tmp_path):

@@ -10,7 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from partition._disk.fingerprint import Opaque, fingerprint
+from partition._disk.graph import Opaque
+from partition._disk.settings import fingerprint
 from partition._legacy.key1 import released_fingerprint
 from support.programs import run
 
@@ -239,7 +240,7 @@ EVERY_PROCESS = """
 import dataclasses, datetime, enum, sys, uuid
 import pandas as pd, torch
 from partition import PackedList, PreloadedDataset, Table, partition
-from partition._disk.fingerprint import fingerprint
+from partition._disk.settings import fingerprint
 
 class Colour(enum.Enum):
     RED, GREEN, BLUE = range(3)
