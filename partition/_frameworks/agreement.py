@@ -1,7 +1,7 @@
-"""Ranks compare their passes through the process group's store, and none waits for another.
+"""Ranks compare their passes, and none waits for another.
 
-Now and then a rank posts its tally, and reads those of its two neighbours. Whichever of two ranks
-posts later sees both tallies, and raises if they conflict.
+Now and then, and as it exits, a rank posts its tally and reads its neighbours'. Whichever of two
+ranks posts later sees both tallies, and raises if they conflict.
 
 A rank may be any distance behind another, and may look at a few batches alone. So a whole pass is
 missing on a rank only if that has not even begun it, and has provably come further.
@@ -9,22 +9,20 @@ missing on a rank only if that has not even begun it, and has provably come furt
 
 from __future__ import annotations
 
-import atexit
 import hashlib
 import json
-import os
-import socket
-import sys
-import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from functools import lru_cache, partial
 
 import torch.distributed as dist
 
+from partition._order import bulletin
+from partition._order.bulletin import Bulletin, Note
+from partition._order.content import SAME_SOURCE
 from partition._order.fold import FoldSpec
 from partition._order.held import are_on
-from partition._order.world import World, group_is_up
+from partition._order.world import World, calls_made
 
 _LONGEST_GAP = 1000  # batches between two comparisons
 _MOST_DATASETS = 256  # a program that makes more has been compared long enough
@@ -103,9 +101,7 @@ def _other_data(one: Tally, other: Tally, in_step: bool) -> str | None:
     difference = "{} and {} rows".format(*counts) if name == "row count" else "other rows or orders"
     return (
         f"Ranks {one.rank} and {other.rank} have split different sources ({difference}), so some "
-        "rows would be visited twice and others never. Give every rank the same, whole source: "
-        "sort what os.listdir, glob or a set gives, seed any shuffle alike, and do not cut it to "
-        "one rank's rows first. If only rounding differs, set PARTITION_GUARDS=0."
+        f"rows would be visited twice and others never. {SAME_SOURCE}"
     )
 
 
@@ -136,105 +132,69 @@ def _alone(one: Tally, other: Tally, in_step: bool, size: int) -> str | None:
 
 
 class _Comparison:
-    """This rank's part in the comparisons of one process group."""
+    """This rank's part in the comparisons among some ranks of the job."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = weakref.ref(group)
-        self.tally = Tally(dist.get_rank(group))
+    def __init__(self, notes: Bulletin, members: tuple[int, ...]) -> None:
+        self.tally = Tally(members.index(notes.rank))
         self.exempt: set[str] = set()  # data of which this process goes through other ranks' folds
-        self.ranks = dist.get_process_group_ranks(group)
-        self._prefix: str | None = None
-        self._process = os.getpid()
+        self._notes = notes
+        self._members = members
+        self._topic = f"passes/{_digest(members)}"
         self._has_ended = False
-        # Any other store would stay open in the way of the next init_process_group.
-        is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        self._lasting = dist.distributed_c10d._get_default_store() if is_torchruns else None
-
-    def collectives(self) -> int:
-        """Return how many calls the group has made, or 0 if its backend does not count them."""
-        try:
-            return int(self.group()._get_sequence_number_for_group())  # type: ignore[union-attr]
-        except (AttributeError, RuntimeError):
-            return 0
+        notes.at_exit(self._exit)
 
     def compare(self) -> None:
-        is_many = len(self.tally.passes) > _MOST_DATASETS
-        if self._has_ended or is_many or os.getpid() != self._process:
+        self._compare(partial(self._notes.swap, are_in_step=self.tally.step is not None))
+
+    def _exit(self) -> None:
+        self.tally.step = None
+        self.tally.has_exited = True
+        self._compare(self._notes.swap_last)
+
+    def _compare(self, swap: Callable[[str, Note, tuple[int, ...]], list[Note]]) -> None:
+        if self._has_ended or len(self.tally.passes) > _MOST_DATASETS:
             return
-        try:
-            tallies = self._swap()
-        except (OSError, RuntimeError):  # rank 0 has left, and its store with it
-            tallies, self._has_ended = [], True
-        for theirs in tallies:
-            if message := conflict(self.tally, theirs, len(self.ranks)):
+        for theirs in swap(self._topic, asdict(self.tally), self._members):
+            if message := conflict(self.tally, _parsed(theirs), len(self._members)):
                 self._has_ended = True
                 raise RuntimeError(message)
 
-    def _swap(self) -> list[Tally]:
-        store = self._store()
-        rank, size = self.tally.rank, len(self.ranks)
-        if store is None:
-            return []
-        if self._prefix is None:  # torchrun's store outlives a restart
-            members = f"partition/passes/{_digest(self.ranks)}"
-            self._prefix = f"{members}/{store.add(f'{members}/starts/{rank}', 1)}"
-        store.set(f"{self._prefix}/{rank}", json.dumps(asdict(self.tally)))
-        neighbours = sorted({(rank - 1) % size, (rank + 1) % size})
-        # Unlike get, compare_set does not wait for a key.
-        posted = (store.compare_set(f"{self._prefix}/{each}", "", "") for each in neighbours)
-        return [_parsed(text) for text in posted if text]
 
-    def _store(self) -> Any:
-        if self._lasting is not None or not group_is_up():
-            return self._lasting
-        store = dist.distributed_c10d._get_default_store()
-        inner: Any = store
-        while hasattr(inner, "underlying_store"):
-            inner = inner.underlying_store
-        if hasattr(inner, "port") and self.tally.step is None:
-            # Rank 0 may be done, and torch prints a C++ stack on finding its store gone.
-            socket.create_connection((inner.host, inner.port), 5).close()
-        return store
-
-    def exit(self) -> None:
-        if self._lasting is not None and not hasattr(sys, "last_value"):  # or it has failed anyway
-            self.tally.step, self.tally.has_exited = None, True
-            self.compare()
+@lru_cache(maxsize=1)
+def _comparisons(notes: Bulletin) -> dict[tuple[int, ...], _Comparison]:
+    """Return a job's, by their members. A rank that never makes a pass has its part in one too."""
+    everyone = tuple(range(notes.size))
+    return {everyone: _Comparison(notes, everyone)}
 
 
-_COMPARISONS: list[_Comparison] = []
+def join_job() -> None:
+    if are_on() and (notes := bulletin.current()) is not None:
+        _comparisons(notes)
 
 
 def join(world: World) -> _Comparison | None:
     """Return the comparison among the world's ranks, if they are those of a process group."""
-    if world.size == 1 or not are_on():
+    notes = bulletin.current() if world.size > 1 and are_on() else None
+    if notes is None or (world.is_chosen and not notes.is_up):
         return None
-    if not group_is_up():
-        ended = (each for each in _COMPARISONS if len(each.ranks) == world.size)
-        return None if world.is_chosen else next(ended, None)
-    group = world.group or dist.group.WORLD
-    if group is None or group.size() != world.size:
+    groups = dist.distributed_c10d._world.pg_group_ranks  # without those that have ended
+    members = tuple(range(notes.size) if world.group is None else groups.get(world.group, ()))
+    if len(members) != world.size:
         return None
-    known = next((each for each in _COMPARISONS if each.group() is group), None)
-    if known is None:
-        _COMPARISONS[:] = [each for each in _COMPARISONS if each.group() is not None]
-        _COMPARISONS.append(known := _Comparison(group))
-    return known
-
-
-@atexit.register
-def _exit() -> None:
-    for comparison in _COMPARISONS:
-        comparison.exit()
+    known = _comparisons(notes)
+    if members not in known:
+        known[members] = _Comparison(notes, members)
+    return known[members]
 
 
 class Check:
     """Follows one pass."""
 
-    def __init__(self, comparison: _Comparison | None, name: str) -> None:
+    def __init__(self, comparison: _Comparison | None, name: str, world: World | None = None):
         self._comparison = comparison
         self._name = name
-        self._collectives = comparison.collectives() if comparison else 0
+        self._group = world and world.group
+        self._collectives = calls_made(self._group) if comparison else 0
         self._batches = 0
         self._due = 2 if comparison else -1
 
@@ -256,7 +216,7 @@ class Check:
     def _compare(self, is_whole: bool) -> None:
         if (comparison := self._comparison) is None:
             return
-        tally, collectives = comparison.tally, comparison.collectives()
+        tally, collectives = comparison.tally, calls_made(self._group)
         tally.current = self._name
         tally.step = [self._batches, collectives] if collectives > self._collectives else None
         if is_whole:
@@ -282,7 +242,7 @@ def begin(world: World, facts: Mapping[str, object], epoch: int | None) -> Check
     passes.begun += 1
     if epoch is not None:
         passes.epoch = epoch if passes.epoch is None else max(epoch, passes.epoch)
-    return Check(comparison, name)
+    return Check(comparison, name, world)
 
 
 def begin_over(spec: FoldSpec) -> Check:
@@ -294,7 +254,6 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _parsed(text: bytes) -> Tally:
-    fields = json.loads(text)
+def _parsed(fields: Note) -> Tally:
     fields["passes"] = {name: Passes(**passes) for name, passes in fields["passes"].items()}
     return Tally(**fields)

@@ -1,6 +1,7 @@
 """Lets the guards see torch's own samplers, Subsets and loaders, which call nothing of ours.
 
 Three constructors are wrapped. Over a dataset that holds no fold, each does what it did before.
+So is the start of a process group, since a rank may end without having called anything of ours.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch.utils.data import (
     BatchSampler,
@@ -30,20 +32,23 @@ from partition._order.held import folds_in
 
 
 def install() -> None:
-    _after_init(DistributedSampler, lambda sampler, *_, **__: guards.check_sampler(sampler))
-    _after_init(Subset, lambda subset, *_, **__: guards.check_subset(subset))
-    _after_init(_BaseDataLoaderIter, _watch)
+    _after(DistributedSampler, "__init__", lambda sampler, *_, **__: guards.check_sampler(sampler))
+    _after(Subset, "__init__", lambda subset, *_, **__: guards.check_subset(subset))
+    _after(_BaseDataLoaderIter, "__init__", _watch)
+    if dist.is_available() and hasattr(dist.distributed_c10d, "_update_default_pg"):
+        _after(dist.distributed_c10d, "_update_default_pg", lambda _: agreement.join_job())
+        agreement.join_job()
 
 
-def _after_init(kind: Any, check: Callable[..., None]) -> None:
-    stock = kind.__init__
+def _after(owner: object, name: str, check: Callable[..., None]) -> None:
+    stock = getattr(owner, name)
 
     @functools.wraps(stock)
-    def checked(self: object, *args: object, **options: object) -> None:
-        stock(self, *args, **options)
-        check(self, *args, **options)
+    def checked(*args: object, **options: object) -> None:
+        stock(*args, **options)
+        check(*args, **options)
 
-    kind.__init__ = checked
+    setattr(owner, name, checked)
 
 
 def _watch(iterator: Any, loader: DataLoader[object]) -> None:

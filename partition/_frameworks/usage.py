@@ -1,17 +1,19 @@
-"""In which order each live dataset has last given its rows, so that `gather` can tell."""
+"""In which order each live dataset has last given its rows, to tell what values stand for."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
 
 from partition._frameworks import agreement
-from partition._order.fold import Fold, spec_of
+from partition._order.fold import Fold, is_exchanged, spec_of
 from partition._order.held import folds_in
 
 _Dataset: TypeAlias = Any  # the user's
@@ -26,6 +28,8 @@ class _Use(NamedTuple):
 
 _USES: dict[int, _Use] = {}  # by the dataset's id, the latest last
 _COLUMNS: dict[int, NDArray[np.int64]] = {}  # the first rows of what column() returned, by its id
+_NAMES: dict[int, tuple[weakref.ref[_Dataset], set[Hashable]]] = {}  # of the columns asked for
+_EXCHANGED = "an exchange has changed the dataset's rows, and they may be from before or after it"
 
 
 def note_dataset(dataset: _Dataset) -> None:
@@ -55,25 +59,78 @@ def is_known(dataset: _Dataset) -> bool:
     return id(dataset) in _USES
 
 
-def note_column(values: NDArray[np.generic], fold: Fold) -> None:
+def note_column(
+    values: NDArray[np.generic], fold: Fold, dataset: _Dataset = None, name: Hashable = None
+) -> None:
+    """Record that `dataset.column(name)` is, or would be, these values."""
     _COLUMNS[id(values)] = fold.indices[:FIRST].copy()
     weakref.finalize(values, _COLUMNS.pop, id(values), None)
+    if dataset is None:
+        return
+    if id(dataset) not in _NAMES:
+        _NAMES[id(dataset)] = weakref.ref(dataset), set()
+        weakref.finalize(dataset, _NAMES.pop, id(dataset), None)
+    _NAMES[id(dataset)][1].add(name)
 
 
 def other_order(fold: Fold, arrays: list[object]) -> str | None:
     """Return why these values for a fold may well be in another order than its own."""
-    columns = [_COLUMNS[id(each)] for each in arrays if id(each) in _COLUMNS]
-    if not all(np.array_equal(first, fold.indices[:FIRST]) for first in columns):
+    if any(is_other_column(each, fold.indices) for each in arrays):
         return "column() returned them for another fold, such as the one before an exchange"
-    if len(columns) == len(arrays):
-        return None
-    if _other_order(fold) is None:
+    doubt = _EXCHANGED if is_exchanged(fold) else _other_use(fold, only_passes=False)
+    return None if doubt is None or all(_is_column(each, fold) for each in arrays) else doubt
+
+
+def other_padding(fold: Fold, values: object) -> str | None:
+    """Return why these values may well stand for other rows than the fold's, once the last goes."""
+    spec = spec_of(fold)
+    doubt = None
+    if spec.sharding.dealt < spec.sharding.count and is_exchanged(fold):
+        doubt = _EXCHANGED  # and drop_last left out other rows then
+    elif spec.real < len(fold) and id(values) not in _COLUMNS:
+        doubt = _other_use(fold, only_passes=True)
+    return None if doubt is None or _is_column(values, fold) else doubt
+
+
+def may_be_stale(values: object, fold: Fold) -> bool:
+    """Whether values by position may be those of another fold than this one."""
+    is_doubted = is_exchanged(fold) and not _is_column(values, fold)
+    return is_doubted or is_other_column(values, fold.indices)
+
+
+def is_other_column(values: object, rows: NDArray[np.integer]) -> bool:
+    """Whether `column()` returned them, for other rows than these or in another order."""
+    return id(values) in _COLUMNS and not np.array_equal(_COLUMNS[id(values)], rows[:FIRST])
+
+
+def _is_column(values: Any, fold: Fold) -> bool:
+    """Whether they are what `column()` has given for this fold, or equal to that."""
+    if id(values) in _COLUMNS:
+        return not is_other_column(values, fold.indices)
+    return any(
+        _are_equal(values, dataset.column(name))
+        for held, names in list(_NAMES.values())
+        if (dataset := held()) is not None and dataset.fold == fold
+        for name in list(names)
+    )
+
+
+def _are_equal(values: Any, column: NDArray[np.generic]) -> bool:
+    try:
+        own = np.asarray(values.detach().cpu() if isinstance(values, torch.Tensor) else values)
+        return np.array_equal(own, column, equal_nan=own.dtype.kind == column.dtype.kind == "f")
+    except (TypeError, ValueError):  # rows of unequal length, or a type that NumPy lacks
+        return False
+
+
+def _other_use(fold: Fold, only_passes: bool) -> str | None:
+    if _latest_use(fold, only_passes) is None:
         return None
     gc.collect()
-    return _other_order(fold)
+    return _latest_use(fold, only_passes)
 
 
-def _other_order(fold: Fold) -> str | None:
+def _latest_use(fold: Fold, only_passes: bool) -> str | None:
     live = [
         (use, data) for use in reversed(list(_USES.values())) if (data := use.dataset()) is not None
     ]
@@ -89,7 +146,7 @@ def _other_order(fold: Fold) -> str | None:
                 is_same = use.first is not None and np.array_equal(use.first, fold.indices[:FIRST])
                 return None if is_same else "the last pass over these rows had another order"
             if (held := _index_fold(data)) is not None:
-                is_same = np.array_equal(held.indices, fold.indices)
+                is_same = only_passes or np.array_equal(held.indices, fold.indices)
                 return None if is_same else "a dataset holds these rows in another order"
     return None
 

@@ -24,6 +24,7 @@ from partition._sources.tabular import TableSource
 from partition._store.encoding import as_array
 from partition._store.forms import Sample, dumps, is_dense
 from partition._store.images import encode_frame, is_image
+from partition._store.list_array import ListArray
 
 _built: dict[str, list[str]] = defaultdict(list)  # the loads so far, for each content
 
@@ -115,6 +116,7 @@ def _sampled(length: int, row: Callable[[int], Sample]) -> str:
 def _parts(value: Sample, depth: int) -> Iterator[bytes]:
     kind = type(value)
     is_record = kind is dict and all(type(key) in (str, int) for key in value)
+    is_array = kind in (np.ndarray, ListArray) or isinstance(value, np.generic)
     if depth < 16 and (is_record or (kind is tuple and len(value) <= 256)):
         for member in value.values() if is_record else value:
             yield from _parts(member, depth + 1)
@@ -126,7 +128,7 @@ def _parts(value: Sample, depth: int) -> Iterator[bytes]:
         yield np.array(value, {int: "<i8", float: "<f8", bool: "?"}[kind]).tobytes()
     elif kind is torch.Tensor and is_dense(value):
         yield as_array(value)[0].tobytes()
-    elif (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmM":
+    elif is_array and value.dtype.kind in "biufcmM":
         yield value.tobytes()
     elif is_image(value):
         yield encode_frame(value)

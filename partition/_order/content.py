@@ -20,6 +20,11 @@ from torch.utils.data import ConcatDataset, Subset
 from partition._order.shuffles import Index
 from partition._system.pickles import Stored
 
+SAME_SOURCE = (
+    "Give every rank the same, whole source: sort what os.listdir, glob or a set gives, seed any "
+    "shuffle alike, and do not cut it to one rank's rows first. If each rank computes it and "
+    "machines round differently, have one compute it: PreloadedDataset.build_once(make_source)."
+)
 _ROWS, _MEMBERS, _BYTES, _DEEPEST = 1024, 64, 4096, 4
 _WHOLE_BYTES = 64 << 20  # an array up to this size is read whole
 _ARRAYS = (np.ndarray, torch.Tensor)

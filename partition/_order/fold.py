@@ -63,7 +63,8 @@ class Fold(Stored, stored_as="Fold"):
     ([1, 3, 0], [False, False, True], 5)
     """
 
-    _packed = ("_spec", "_indices")
+    _packed = ("_spec", "_indices", "_is_exchanged")
+    _is_exchanged = False
 
     def __init__(self, spec: FoldSpec, assignment: Assignment | None = None) -> None:
         self._spec = spec
@@ -167,6 +168,18 @@ class Fold(Stored, stored_as="Fold"):
 
 def spec_of(fold: Fold) -> FoldSpec:
     return fold._spec
+
+
+def exchanged(old: Fold, spec: FoldSpec, assignment: Assignment) -> Fold:
+    """Return the fold that takes another's place in a dataset."""
+    new = Fold(spec, assignment)
+    old._is_exchanged = new._is_exchanged = True
+    return new
+
+
+def is_exchanged(fold: Fold) -> bool:
+    """Whether it is one of several that a dataset has held, all of the same length."""
+    return fold._is_exchanged
 
 
 def note_content(fold: Fold, content: str | None) -> None:

@@ -53,6 +53,14 @@ def group_is_up() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def calls_made(group: dist.ProcessGroup | None) -> int:
+    """Return how many calls a group has made, or 0 if it has ended or does not count them."""
+    try:
+        return int((group or dist.group.WORLD)._get_sequence_number_for_group())  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):
+        return 0
+
+
 def find_world(rank: object = None, world_size: object = None, group: Any = None) -> World:
     """Return the rank and world size from the first source that answers."""
     if isinstance(group, int):  # what new_group() gives the ranks that it leaves out

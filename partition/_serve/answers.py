@@ -17,12 +17,14 @@ from torch.utils.data import DataLoader
 from partition._comm.collective import Collective, together
 from partition._frameworks import lightning, usage
 from partition._order.fold import Fold, spec_of
+from partition._order.schedule_cursor import SchedulePass
 from partition._order.shuffles import Index
 from partition._serve.loader import FoldLoader, cursor_in, rows_of_last_pass
 from partition._serve.row_maps import source_rows
 from partition._serve.sampler import FoldSampler, cursor_of
 
 Values: TypeAlias = Any  # the user's, with one entry a sample
+_PASS = "the loader's last pass"
 _GROUP_BYTES = 32 << 20
 _STATISTICS = ["count", "mean", "std", "min", "25%", "50%", "75%", "max"]
 Floats = NDArray[np.float64]
@@ -46,45 +48,63 @@ def gather(values: Values, fold: Fold | DataLoader[Values], *, by_position: bool
             order they are.
         by_position: Says that the values are in the Fold's order, where that is in doubt.
     """
+    arrays = tree_leaves(dict(values) if isinstance(values, Mapping) else values, _is_leaf)
     if not isinstance(fold, Fold):
-        return _gather_pass(values, fold)
+        with _over_pass("gather()", fold, arrays) as (ranks, rows):
+            return _pooled(ranks, values, rows, _PASS)
     with _over_fold("gather()", fold) as ranks:
-        if not by_position and (doubt := usage.other_order(fold, tree_leaves(values, _is_leaf))):
-            raise ValueError(
-                f"gather() would put the values in the order of the fold on its rows, but {doubt}. "
-                "For a loader's outputs, call gather(values, loader). If the values are in the "
-                "order of fold.indices, pass by_position=True."
-            )
+        _refuse("gather()", None if by_position else usage.other_order(fold, arrays))
         return _pooled(ranks, values, fold.indices, "the fold")
 
 
-def _gather_pass(values: Values, loader: Any) -> Values:
+def _refuse(purpose: str, doubt: str | None) -> None:
+    if doubt is not None:
+        raise ValueError(
+            f"{purpose} takes the values to be in the order of the fold, but {doubt}. For a "
+            f"loader's outputs, call {purpose[:-1]}values, loader). If the values are in the order "
+            "of fold.indices, pass by_position=True."
+        )
+
+
+@contextlib.contextmanager
+def _over_pass(
+    purpose: str, loader: Any, arrays: list[Values]
+) -> Iterator[tuple[Collective, Index]]:
+    """Give the source's row for each sample of the loader's last pass."""
     # Accelerate's and Fabric's wrappers
     loader = getattr(loader, "base_dataloader", getattr(loader, "_dataloader", loader))
     sampler = getattr(loader, "sampler", None)
     if not (isinstance(loader, FoldLoader) or isinstance(sampler, FoldSampler)):
         raise TypeError(
-            "gather() takes the values, then the FoldLoader that gave their samples, a DataLoader "
-            f"with a FoldSampler, or a Fold such as dataset.fold, not a {type(loader).__name__}."
+            f"{purpose} takes the values, then the FoldLoader that gave their samples, a "
+            "DataLoader with a FoldSampler, or a Fold such as dataset.fold, not a "
+            f"{type(loader).__name__}."
         )
     cursor = cursor_in(loader) if isinstance(loader, FoldLoader) else cursor_of(loader.sampler)
-    with together(cursor.world, "gather()") as ranks:
+    with together(cursor.world, purpose) as ranks:
         # With samplers of their own, ranks may each have another Subset.
         ranks.require_equal(cursor.identity() if cursor.is_own_order else {})
+        _require_same_source(ranks, cursor.rows.fold)
         if (copied := lightning.pass_of_copy(cursor)) is not None:
             rows = source_rows(loader.dataset, copied.delivered())
         elif cursor.last is None:
-            raise ValueError("gather() found no pass of this loader. Call it after the pass.")
+            raise ValueError(f"{purpose} found no pass of this loader. Call it after the pass.")
         elif isinstance(loader, FoldLoader):
             rows = rows_of_last_pass(loader)
         else:
+            assert isinstance(cursor.last, SchedulePass)
             rows = _rows_of_stock_pass(loader, cursor.last)
-        return _pooled(ranks, values, rows, "the loader's last pass")
+        if any(usage.is_other_column(each, rows) for each in arrays):
+            raise ValueError(
+                f"{purpose} got what column() returned, which is in the order of its fold and not "
+                f"of {_PASS}. Pass dataset.fold with it, or take the values from the batches."
+            )
+        yield ranks, rows
 
 
-def _rows_of_stock_pass(loader: DataLoader[Values], last: Any) -> Index:
+def _rows_of_stock_pass(loader: DataLoader[Values], last: SchedulePass) -> Index:
     if loader.num_workers and not getattr(loader, "in_order", True):
-        raise ValueError("gather() cannot know the order of a pass with in_order=False.")
+        raise ValueError("The order of a pass with in_order=False is not known. Leave that out.")
     indices = last.delivered()
     dropped = len(indices) % (loader.batch_size or 1) if loader.drop_last else 0
     return source_rows(loader.dataset, indices[: len(indices) - dropped], last.fold)
@@ -92,14 +112,36 @@ def _rows_of_stock_pass(loader: DataLoader[Values], last: Any) -> Index:
 
 @contextlib.contextmanager
 def _over_fold(purpose: str, fold: Fold) -> Iterator[Collective]:
-    if not isinstance(fold, Fold):
-        raise TypeError(f"{purpose} takes the values, then their Fold, such as dataset.fold.")
     spec = spec_of(fold)
     with together(spec.world, purpose) as ranks:
         ranks.require_equal({**spec.sharding.identity, "epoch": fold.epoch})
-        known = next(filter(None, ranks.all_gather(spec.content)), None)
-        ranks.require_equal({"source and its order": spec.content or known})
+        _require_same_source(ranks, fold)
         yield ranks
+
+
+def _require_same_source(ranks: Collective, fold: Fold) -> None:
+    content = spec_of(fold).content
+    known = next(filter(None, ranks.all_gather(content)), None)
+    ranks.require_equal({"source and its order": content or known})
+
+
+@contextlib.contextmanager
+def _each_row_once(
+    purpose: str, values: Values, order: Fold | DataLoader[Values], by_position: bool
+) -> Iterator[tuple[Collective, Values]]:
+    """Give those of this rank's values that no other sample, here or on another rank, repeats."""
+    if isinstance(order, Fold):
+        with _over_fold(purpose, order) as ranks:
+            own = _checked(purpose, len(order), "the fold", values)
+            _refuse(purpose, None if by_position else usage.other_padding(order, values))
+            yield ranks, getattr(own, "iloc", own)[: spec_of(order).real]
+        return
+    with _over_pass(purpose, order, [values]) as (ranks, rows):
+        own = _checked(purpose, len(rows), _PASS, values)
+        pooled = ranks.all_gather(rows)
+        places = np.sort(_earliest(pooled)[1]) - sum(map(len, pooled[: ranks.rank]))
+        places = places[(places >= 0) & (places < len(rows))]
+        yield ranks, _joined(rows[places], places, own)
 
 
 def _is_leaf(values: Values) -> bool:
@@ -130,15 +172,19 @@ def _pooled(ranks: Collective, values: Values, rows: Index, whose: str) -> Value
     values = dict(values) if isinstance(values, Mapping) else values
     own = tree_map(partial(_checked, "gather()", len(rows), whose), values, is_leaf=_is_leaf)
     pooled = [part for part in ranks.all_gather((rows, own)) if len(part[0])] or [(rows, own)]
-    # Padding comes last in a fold, so of a row's occurrences the earliest in any pass is taken.
-    every = np.concatenate([theirs for theirs, _ in pooled])
-    earliest = np.argsort(
-        np.concatenate([np.arange(len(theirs)) for theirs, _ in pooled]), kind="stable"
-    )
-    numbers, places = np.unique(every[earliest], return_index=True)
-    join = partial(_joined, numbers, earliest[places])
+    join = partial(_joined, *_earliest([theirs for theirs, _ in pooled]))
     joined = tree_map(join, *(theirs for _, theirs in pooled), is_leaf=_is_leaf)
     return tree_map(_on_device_of, joined, values, is_leaf=_is_leaf) if len(rows) else joined
+
+
+def _earliest(passes: list[Index]) -> tuple[Index, Index]:
+    """Return the distinct rows of all ranks' passes, and a place of each in their concatenation.
+
+    Padding comes last in a fold, so of a row's occurrences the earliest in any pass is taken.
+    """
+    order = np.argsort(np.concatenate([np.arange(len(rows)) for rows in passes]), kind="stable")
+    distinct, places = np.unique(np.concatenate(passes)[order], return_index=True)
+    return distinct, order[places]
 
 
 def _joined(rows: Index, places: Index, *parts: Values) -> Values:
@@ -156,23 +202,20 @@ def _on_device_of(joined: Values, own: Values) -> Values:
     return joined.to(own.device) if isinstance(own, torch.Tensor) else joined
 
 
-def _without_padding(purpose: str, values: Values, fold: Fold) -> Values:
-    values = _checked(purpose, len(fold), "the fold", values)
-    by_place: Values = getattr(values, "iloc", values)
-    return by_place[: spec_of(fold).real]
-
-
-def describe(values: Values, fold: Fold) -> pd.DataFrame:
+def describe(
+    values: Values, fold: Fold | DataLoader[Values], *, by_position: bool = False
+) -> pd.DataFrame:
     """Return what pandas' `describe()` would for the numeric columns of all ranks' rows.
 
-    Collective, and exact, the quartiles too. No rank sees another's rows.
+    Collective, and exact, the quartiles too. No rank sees another's values. The arguments are
+    those of `gather`.
 
     >>> from partition import partition
     >>> describe([1.0, 2.0, 9.0], partition(3)).loc[["mean", "50%"], 0].tolist()
     [4.0, 2.0]
     """
-    with _over_fold("describe()", fold) as ranks:
-        frame = _numeric_frame(_without_padding("describe()", values, fold))
+    with _each_row_once("describe()", values, fold, by_position) as (ranks, own):
+        frame = _numeric_frame(own)
         # A rank with no rows may not know the columns.
         names = next(
             (n for n in ranks.all_gather(list(frame) if len(frame) else None) if n), list(frame)
@@ -181,7 +224,7 @@ def describe(values: Values, fold: Fold) -> pd.DataFrame:
         if not names:
             raise ValueError("describe() found no numeric column. For labels, use value_counts().")
         frame = frame if len(frame) else pd.DataFrame(columns=names)
-        step = max(1, min(256, _GROUP_BYTES // (8 * max(1, -(-fold.total // fold.world_size)))))
+        step = max(1, min(256, _GROUP_BYTES // (8 * max(1, *ranks.all_gather(len(frame))))))
         parts = []
         for first in range(0, len(names), step):
             group = frame.iloc[:, first : first + step].to_numpy(np.float64, na_value=np.nan)
@@ -189,18 +232,20 @@ def describe(values: Values, fold: Fold) -> pd.DataFrame:
         return pd.DataFrame(np.concatenate(parts, axis=1), index=_STATISTICS, columns=names)
 
 
-def value_counts(values: Values, fold: Fold) -> pd.Series[int]:
+def value_counts(
+    values: Values, fold: Fold | DataLoader[Values], *, by_position: bool = False
+) -> pd.Series[int]:
     """Return how often each value occurs among all ranks' rows, the most frequent first.
 
     Collective. Ties are in the order of the values, so the index is one vocabulary for every
-    rank, seed and world size. Missing values are left out, as in pandas.
+    rank, seed and world size. Missing values are left out, as in pandas. The arguments are
+    those of `gather`.
 
     >>> from partition import partition
     >>> value_counts(["dog", "cat", "dog"], partition(3)).to_dict()
     {'dog': 2, 'cat': 1}
     """
-    with _over_fold("value_counts()", fold) as ranks:
-        own = _without_padding("value_counts()", values, fold)
+    with _each_row_once("value_counts()", values, fold, by_position) as (ranks, own):
         own = _numpy(own) if isinstance(own, torch.Tensor) else own
         if getattr(own, "ndim", 1) != 1:
             raise ValueError(f"value_counts() takes one label a row, not the shape {own.shape}.")
