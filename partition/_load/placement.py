@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from partition._load.apply import RowError
-from partition._order.fold import Fold, FoldSpec, spec_of
+from partition._order.fold import Fold, FoldSpec, exchanged, spec_of
 from partition._order.sharding import Assignment, History
 from partition._order.shuffles import Index
 from partition._order.world import World
@@ -123,7 +123,7 @@ class Placement(Stored, stored_as="Placement"):
         new = replace(old, sharding=sharding, history=history, ascending=False)
         assignment = sharding.assign(history, self.known if sharding is old.sharding else None)
         self._move(old, new, assignment)
-        self._fold = Fold(new, assignment)
+        self._fold = exchanged(self._fold, new, assignment)
         self.known = (history, assignment) if len(history) > 1 else None
 
     def _assignment(self, spec: FoldSpec) -> Assignment:

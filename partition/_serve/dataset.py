@@ -214,7 +214,7 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
     def column(self, name: Any) -> NDArray[Any]:
         """Return one field of the fold's stored samples, read-only and in fold order."""
         values = self._read_only(name, self._placement.column(name))
-        usage.note_column(values, self.fold)
+        usage.note_column(values, self.fold, self, name)
         return values
 
     def array(self, name: Any) -> NDArray[Any]:
@@ -223,7 +223,10 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
         It is no copy where the field has one shape and lies on this machine. With
         `shared="job"`, call it on every rank.
         """
-        return self._read_only(name, self._placement.array(name))
+        values = self._read_only(name, self._placement.array(name))
+        if not self._placement.is_whole:
+            usage.note_column(values, self.fold, self, name)
+        return values
 
     def _read_only(self, name: Any, values: NDArray[Any]) -> NDArray[Any]:
         if (() if name is None else (name,)) in self._placement.lists:
