@@ -51,7 +51,7 @@ def upcoming(iterator: object, batch: list[int], count: int) -> Iterator[list[in
         read = partial(_batch_at, sequence, table, width)
         stride = max(width, position // count)  # more, where the ranks take turns
         for start in range(position - width, position - stride - 1, -width)[:_MOST_TURNS]:
-            if start >= 0 and read(start) == batch:
+            if 0 <= start < len(sequence) - stride and read(start) == batch:
                 return takewhile(bool, map(read, range(start + stride, len(sequence), stride)))
     return iter(())
 

@@ -214,7 +214,7 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
             record |= {"own": now, "drawn": [], "digest": 0}
             earlier = self._newest_record()
         saved = self._as_saved(record, now)
-        if earlier is not None and saved["is_opaque"] and not saved["batches"]:
+        if earlier is not None and saved.get("is_opaque") and not saved["batches"]:
             saved["earlier"] = self._as_saved(earlier, now)  # the only evidence that there is
         epoch = saved["epoch"] + saved["is_over"]
         return {"version": VERSION, "epoch": epoch, "pass": saved, "data": self.identity()}
@@ -224,11 +224,11 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
         own = sampler_state.what_moves(self.first, record["own"], now, has_epochs)
         used = {*own, *(name for states in record["drawn"] for name in states)}
         seeds = sampler_state.seeds(self.sampler)
+        if sampler_state.is_opaque(self.sampler):
+            record = record | {"is_opaque": True, "batch_size": self._batch_size}
         return record | {
             "own": own,
             "seeds": {name: seed for name, seed in seeds.items() if name in used},
-            "is_opaque": sampler_state.is_opaque(self.sampler),
-            "batch_size": self._batch_size,
             "rank": self.world.rank,
             "world_size": self.world.size,
         }
