@@ -12,6 +12,11 @@ from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.spellings import ANY_NAN, FALSE, MISSING, TRUE, Notation
 from partition._sources.tables.text.splitting import RowSpans
 
+# Arrow reads -nan as NaN anyway, and would follow each negative number into its list of nulls.
+_NULLS = [text for text in MISSING if not text.startswith("-")]
+_BLOCK_BYTES = 1 << 18
+_BLOCK_ROWS = 256
+
 
 def parse(
     spans: RowSpans,
@@ -32,7 +37,7 @@ def parse(
         pa.py_buffer(b"\n" + data.to_pybytes()) if guard else data,
         csv.ReadOptions(
             use_threads=False,
-            block_size=len(data) + 16,  # on a block's edge, a quoted CRLF would lose its LF
+            block_size=_block_size(spans, len(data)),
             skip_rows=guard,
             column_names=list(map(str, range(width))),
         ),
@@ -47,17 +52,24 @@ def parse(
             check_utf8=False,
             include_columns=names,
             column_types=dict(zip(names, types.values(), strict=True)),
-            null_values=[*MISSING, *missing],
+            null_values=[*_NULLS, *missing],
             true_values=[*TRUE, "1"],
             false_values=[*FALSE, "0"],
         ),
     )
     if len(table) != len(rows):
         raise pa.ArrowInvalid(f"{len(table)} rows were parsed where {len(rows)} were counted")
-    columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+    columns = [column.chunk(0) for column in table.combine_chunks().columns]
     if any(pa.types.is_floating(column.type) and count_infinite(column) for column in columns):
         raise pa.ArrowInvalid("a value is infinite")
     return columns
+
+
+def _block_size(spans: RowSpans, size: int) -> int:
+    """Arrow goes through a block once for each column, so it should stay in the CPU's cache."""
+    if spans.has_quotes:  # on a block's edge, a quoted CRLF would lose its LF
+        return size + 16
+    return min(size + 16, max(_BLOCK_BYTES, _BLOCK_ROWS * int((spans.stops - spans.starts).max())))
 
 
 def has_codes(spans: RowSpans) -> bool:

@@ -138,8 +138,10 @@ class RowSpans:
     def values(self, row: int, most: int | None = None) -> list[str]:
         """Return one row's first values. This is slow, and meant for the top of a file."""
         start, stop, quote = int(self.starts[row]), int(self.stops[row]), self.syntax.quote
-        if not self.has_quotes and self.syntax.sep and self.data[start:stop].isascii():
-            whole = self.data[start:stop].decode()
+        text = self.data[start:stop]
+        marks = (quote + self.syntax.escape).encode()
+        if self.syntax.sep and text.isascii() and not any(mark in text for mark in marks):
+            whole = text.decode()
             return whole.split(self.syntax.mark.decode(), -1 if most is None else most)[:most]
         cuts = [start - 1, *islice(chain.from_iterable(self._separators(start, stop)), most), stop]
         texts = [lenient(self.data[a + 1 : b]) for a, b in islice(pairwise(cuts), most)]
