@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -96,9 +97,17 @@ def launch(world: int, function: Callable[..., Figures], *args: Any) -> Figures:
 
 
 def _end(pid: int) -> None:
-    for member in meters.family(pid):
+    """Kill a rank and its children, and wait for them: the next run must not see memory go."""
+    members = meters.family(pid)
+    for member in members:
         with contextlib.suppress(ProcessLookupError):
             os.kill(member, signal.SIGKILL)
+    for member in members:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(member)
+            # A process is a zombie once its first thread has ended, and the last frees its memory.
+            while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                time.sleep(0.001)
 
 
 def _serve(pipes: list[Connection], pids: list[int], shared: int) -> Figures:

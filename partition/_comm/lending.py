@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,21 +15,12 @@ from partition._store.spans import Index
 from partition._store.store import Store
 
 
-class SamplerFailure(NamedTuple):
-    step: int
-    rank: int
-    pass_number: int
-    message: str
-
-
 class LentStore:
     """Its public methods are the requests that a rank can make."""
 
     def __init__(self, store: Store, world_size: int) -> None:
         self._rows = store.rows
         self._holders = set(range(world_size))
-        self._passes = np.zeros(world_size, np.int64)
-        self._failures: dict[int, SamplerFailure] = {}
 
     def take(self, positions: Index) -> Block:
         return self._rows.take(positions).pack()
@@ -48,26 +37,6 @@ class LentStore:
     @property
     def is_dropped(self) -> bool:
         return not self._holders
-
-    def begin(self, rank: int, pass_number: int) -> None:
-        self._passes[rank] = pass_number
-
-    def passes(self) -> Index:
-        """Return the number of each rank's newest pass over a sampler of the user's."""
-        return self._passes
-
-    def fail(self, failure: SamplerFailure) -> None:
-        # This machine's ranks may be waiting in an all-reduce, and never get to raise it.
-        os.write(2, f"{failure.message}\n".encode(errors="replace"))
-        # A rank may go on after a bad batch, and the others stop at its first.
-        earlier = self._failures.get(failure.rank)
-        if earlier is None or earlier.pass_number < failure.pass_number:
-            self._failures[failure.rank] = failure
-
-    def failures(self) -> list[SamplerFailure]:
-        """Return those whose rank has not gone on to another pass."""
-        newest = sorted(self._failures.values())
-        return [each for each in newest if each.pass_number >= self._passes[each.rank]]
 
 
 def _with_only(block: Block, key: object, rows: Index | slice) -> Block:

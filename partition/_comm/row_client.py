@@ -222,11 +222,6 @@ class RowClient:
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._pipe.fileno())) as own:
             own.shutdown(socket.SHUT_RDWR)
 
-    @property
-    def has_heard_failures(self) -> bool:
-        """Whether the server knows of a sampler that has failed. Asking costs no round trip."""
-        return bool(self._inbox.has_failures[0])
-
     def lend(self, ranks: Collective, store: Store, owner: object) -> int:
         """Lend a store until every rank's `owner` is gone, and return its number. Collective."""
         number = max(ranks.all_gather(self._datasets))
@@ -234,7 +229,7 @@ class RowClient:
         if self._rank in self._servers:
             message = number, ranks.size, sealed(store.schema), store.room and sealed(store.room)
             self.submit(partial(self._call, message, store.segment))()
-        weakref.finalize(owner, self.tell_all, number, "drop", self._rank).atexit = False
+        weakref.finalize(owner, self._drop, number).atexit = False
         ranks.all_gather(None)  # every server has it
         return number
 
@@ -256,9 +251,10 @@ class RowClient:
             self._inbox.trim()
         return results
 
-    def tell_all(self, number: int, *request: object) -> Callable[[], object]:
-        """Submit a request to every server that is still there."""
-        return self.submit(partial(self._places, number, dict.fromkeys(self._servers, request)))
+    def _drop(self, number: int) -> None:
+        """Tell every server that is still there that this rank is done with a store."""
+        requests = dict.fromkeys(self._servers, ("drop", self._rank))
+        self.submit(partial(self._places, number, requests))
 
     def _places(self, number: int, requests: Mapping[int, Request]) -> list[row_server.Place]:
         message = {

@@ -38,7 +38,6 @@ from partition._system.segment import Segment
 Place = tuple[int, int] | str  # of a reply in an inbox, or why there is none
 
 _LINGER = 60.0  # seconds without a request, after which a server whose host has left goes too
-_INBOX_START = 4096
 _KEPT_BYTES = 64 << 20
 
 # A message is a head, with its size and its tag, and then whatever did not fit into that.
@@ -89,12 +88,11 @@ class _HostsStore(dist.distributed_c10d.Store):
 
 
 class Inbox:
-    """The memory in which one rank reads its replies. Its first byte tells of failed samplers."""
+    """The memory in which one rank reads its replies."""
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self._memory = np.empty(0, np.uint8)
-        self.has_failures = self.view(0, _INBOX_START)[:1]
 
     def view(self, start: int, stop: int) -> Bytes:
         if stop > len(self._memory):
@@ -117,8 +115,6 @@ class _Server:
         self._peers = [peer for peer in range(count) if peer != number]
         self._timeout = timeout
         self._lent: dict[int, LentStore] = {}
-        self._lock = threading.Lock()
-        self._inboxes: list[Inbox] = []
         self._replies_under_way: SimpleQueue[list[Work]] = SimpleQueue()
         self._last_request = time.monotonic()
 
@@ -151,7 +147,6 @@ class _Server:
         """Act for one of this machine's ranks, until it leaves or dies."""
         with contextlib.suppress(EOFError, ConnectionError):
             inbox = Inbox(_segment(pipe))
-            self._inboxes.append(inbox)
             while True:
                 message = pipe.recv()
                 self._last_request = time.monotonic()
@@ -167,7 +162,7 @@ class _Server:
         places: dict[int, Place] = {}
         heads = {peer: np.empty(_HEAD_BYTES, np.uint8) for peer in requests if peer != self._number}
         works: dict[int, list[Work]] = {}
-        end = _INBOX_START
+        end = 0
 
         def attempt(peer: int, step: Callable[[int], list[Work]]) -> None:
             """Let the peer's last step end, and start the next."""
@@ -237,11 +232,6 @@ class _Server:
             result = getattr(lent, method)(*arguments)
             if lent.is_dropped:
                 self._lent.pop(number, None)
-            if method in ("fail", "begin", "drop"):
-                with self._lock:
-                    has_failures = any(each.failures() for each in list(self._lent.values()))
-                    for inbox in self._inboxes:
-                        inbox.has_failures[0] = has_failures
             return np.concatenate(wire.encode((result, None)))
         except Exception as error:
             return np.concatenate(wire.encode((None, f"{type(error).__name__}: {error}")))

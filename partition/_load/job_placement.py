@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
@@ -19,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partition._comm.collective import Collective
-from partition._comm.lending import SamplerFailure, seal
+from partition._comm.lending import seal
 from partition._comm.row_client import RowClient, client_for
 from partition._load.placement import Placement
 from partition._order.fold import Fold
@@ -34,7 +33,6 @@ from partition._store.store import Store
 _REQUEST_BYTES = 256 << 10
 _LEAST_WINDOW = 3 << 20
 _MOST_WINDOW = 48 << 20
-_GRACE = 0.5  # seconds for which a pass waits to hear that the other ranks' samplers have started
 
 
 class _Layout(NamedTuple):
@@ -82,10 +80,6 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
         self._at_hand: dict[int, tuple[Block, int]] = {}
         self._client = client_for(ranks, machines)
         self._number = self._client.lend(ranks, store, self)
-        # Passes over the user's samplers are numbered, and ranks need not make equally many.
-        self._pass = 0
-        self._passes_heard = np.zeros(ranks.size, np.int64)
-        self._passes_alongside = self._passes_heard
 
     @property
     def row_bytes(self) -> float:
@@ -197,36 +191,6 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
             (rows, self._ask(holder, "lengths", own)) for holder, rows, own in self._stretches()
         ]
         return scattered(self.length, parts)
-
-    def begin_pass(self) -> None:
-        self._pass += 1
-
-    def report(self, step: int, error: Exception) -> None:
-        """Tell the other ranks that this one's pass will fail at `step`."""
-        message = f"The sampler of rank {self.world.rank} failed: {type(error).__name__}: {error}"
-        failure = SamplerFailure(step, self.world.rank, self._pass, message)
-        self._connected().tell_all(self._number, "fail", failure)()
-
-    def await_samplers(self) -> None:
-        """Give the other ranks a moment to report a sampler that fails at once."""
-        self._connected().tell_all(self._number, "begin", self.world.rank, self._pass)()
-        deadline = time.monotonic() + _GRACE
-        while True:
-            passes = self._ask(self.world.rank, "passes")
-            if (passes > self._passes_heard).all() or time.monotonic() > deadline:
-                break
-            time.sleep(0.002)
-        self._passes_alongside = np.maximum(passes, self._passes_heard + 1)
-        self._passes_heard = passes
-
-    def check(self, step: float) -> None:
-        """Raise if another rank's pass fails by this step, so that all stop at the same one."""
-        if not self._connected().has_heard_failures:
-            return
-        for failure in self._ask(self.world.rank, "failures"):
-            is_alongside = failure.pass_number == self._passes_alongside[failure.rank]
-            if is_alongside and failure.step <= step and failure.rank != self.world.rank:
-                raise RuntimeError(failure.message)
 
     def _pack(self) -> dict[str, object]:
         return super()._pack() | {"layout": tuple(self._layout)}

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from itertools import accumulate, islice, pairwise
+from itertools import islice
 
 import numpy as np
 
 from partition._load.job_placement import JobPlacement
-from partition._order.cursors import Pass, Run
-from partition._order.shuffles import Index
+from partition._order.cursors import Run
 from partition._serve.batcher import Batcher
 
 _WINDOW_ROWS, _WINDOW_BATCHES = 1 << 16, 512
@@ -29,65 +28,6 @@ def with_rows(runs: Iterator[Run], batcher: Batcher, is_sent: bool) -> Iterator[
     while windows:
         yield from windows.popleft()
         windows.extend(_fetched(window, batcher, is_sent) for window in islice(planned, 1))
-
-
-def fetched_ahead(current: Pass, batcher: Batcher, rows: int, is_sent: bool) -> Iterator[Run]:
-    """Yield a pass's runs with their rows. They are read ahead on this thread, by count.
-
-    Args:
-        rows: About how many a run should have.
-        is_sent: Whether the runs go to workers.
-    """
-    remote = batcher.remote
-    runs = current.runs(rows)
-    is_sampled = current.steps is None
-    if is_sampled:
-        runs = _joined(_reported(runs, current, batcher), rows)
-    nbytes = max(placement.window_bytes for placement in remote)
-    planned = _windows(runs, max(1, min(_WINDOW_ROWS, int(nbytes / batcher.row_bytes))))
-    first = list(islice(planned, _AHEAD + 1))
-    for placement in remote if is_sampled else ():  # while the network is still free
-        placement.await_samplers()
-    windows = deque(_fetched(window, batcher, is_sent) for window in first)
-    while windows:
-        yield from windows.popleft()
-        windows.extend(_fetched(window, batcher, is_sent) for window in islice(planned, 1))
-
-
-def _reported(runs: Iterator[Run], current: Pass, batcher: Batcher) -> Iterator[Run]:
-    """Tell the other ranks at which step this one's sampler fails."""
-    step = 0
-    for run in runs:
-        if run.error is not None and batcher.refusal(run):
-            for placement in batcher.remote:
-                placement.report(step, run.error)
-        yield run
-        step += 1
-    if current.error is not None:
-        for placement in batcher.remote:
-            placement.report(step, current.error)
-
-
-def _joined(singles: Iterator[Run], rows: int) -> Iterator[Run]:
-    """Join a sampler's batches into runs of about that many rows."""
-    waiting: list[Index] = []
-    count = 0
-    for run in singles:
-        if waiting and (run.error is not None or count + len(run.indices) > rows):
-            yield _run_of(waiting)
-            waiting, count = [], 0
-        if run.error is None:
-            waiting.append(run.indices)
-            count += len(run.indices)
-        else:
-            yield run
-    if waiting:
-        yield _run_of(waiting)
-
-
-def _run_of(batches: list[Index]) -> Run:
-    edges = accumulate(map(len, batches), initial=0)
-    return Run(np.concatenate(batches), [slice(*pair) for pair in pairwise(edges)])
 
 
 def _windows(runs: Iterator[Run], most: int) -> Iterator[list[Run]]:

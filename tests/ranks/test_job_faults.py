@@ -72,48 +72,6 @@ def test_each_data_parallel_group_has_its_own_copy():
     assert on_ranks(4, in_groups) == [sampler_rows(20, rank // 2, 2) for rank in range(4)]
 
 
-def bad_samplers(rank):
-    def raising():
-        yield from range(200 if rank != 1 else 41)
-        raise KeyError("no luck")
-
-    def train(sampler):
-        for _ in FoldLoader(
-            dataset, 2, sampler=(index % 90 if index < 900 else index for index in sampler)
-        ):
-            steps.append(dist.all_reduce(torch.ones(1)))
-
-    dataset, found = job(rank), []
-    for sampler in (raising(), [*range(10), 999 if rank == 2 else 0, *range(50)]):
-        steps = []
-        found.append((failure(train, sampler), len(steps)))
-        dist.barrier()
-    return found, ids(FoldLoader(dataset, 9, sampler=range(90)))
-
-
-def test_a_sampler_that_fails_ends_every_rank_at_that_step_with_its_cause():
-    for ((raised, steps), (outside, more)), after in on_ranks(3, bad_samplers):
-        assert "KeyError: 'no luck'" in raised
-        assert "index 999, which is out of range for 90" in outside
-        assert (steps, more, after) == (20, 5, list(range(90)))
-
-
-def unreached_failure(rank):
-    def sampler():
-        yield from range(40)
-        if rank == 1:
-            raise KeyError("never reached")
-
-    dataset = job(rank)
-    first = next(iter(FoldLoader(dataset, 2, sampler=sampler()))).tolist()
-    dist.barrier()
-    return first, ids(FoldLoader(dataset, 2, sampler=range(90)))
-
-
-def test_a_failure_in_a_pass_that_was_left_does_not_end_the_next():
-    assert on_ranks(3, unreached_failure) == [([0, 1], list(range(90)))] * 3
-
-
 def with_the_gil_held(rank, fifo):
     on_machines(rank, (0, 1))
     dataset = PreloadedDataset(range(4000), lambda row: torch.full((500,), row), shared="job")
