@@ -102,9 +102,10 @@ class Channel:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank = dist.get_rank(group)
         self.size = dist.get_world_size(group)
+        self.members = dist.get_process_group_ranks(group)  # by their ranks in the job
         self.pid = os.getpid()
         # Siblings from split_group() have one name and one store prefix in torch 2.7 to 2.9.
-        members = repr(sorted(dist.get_process_group_ranks(group))).encode()
+        members = repr(sorted(self.members)).encode()
         self._shared_store = dist.distributed_c10d._get_process_group_store(group)
         name = hashlib.sha256(members).hexdigest()[:16]
         self.store = prefixed(self._shared_store, f"partition/{name}")

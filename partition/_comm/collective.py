@@ -20,6 +20,8 @@ import numpy as np
 from partition._comm import wire
 from partition._comm.channel import Channel, channel_for
 from partition._comm.wire import Bytes
+from partition._order import standstill
+from partition._order.content import SAME_SOURCE
 from partition._order.world import World
 from partition._store.forms import dumps
 
@@ -87,10 +89,11 @@ class Collective:
             odd = [f"rank {r} has {value!r}" for r, value in enumerate(values) if value != usual]
             if odd:
                 self._ask(self._to_all(_DONE, None))
+                advice = "Give every rank the same data and arguments."
                 self._failure = ValueError(
                     f"{self._purpose} needs the ranks to agree on the {name}, but "
                     f"{', '.join(odd[:8])} where rank {values.index(usual)} has {usual!r}. "
-                    "Give every rank the same data and arguments."
+                    + (SAME_SOURCE if name.startswith("source") else advice)
                 )
                 self.check()
 
@@ -122,9 +125,21 @@ class Collective:
     def _ask(self, request: _Request) -> list[Bytes]:
         self.check()
         self._requests.put(request)
-        reply = self._replies.get()
+        reply = self._reply()
         self.check()
         return reply
+
+    def _reply(self) -> list[Bytes]:
+        assert self.channel is not None
+        absence = None
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._replies.get(timeout=2 * standstill.TICK)
+            before, absence = absence, standstill.absence(self.channel.members)
+            if absence is not None and absence == before:
+                self.channel.abandon()
+                self._failure = RuntimeError(f"{self._purpose} is collective, but {absence}.")
+                return []
 
     def _serve(self, channel: Channel) -> None:
         try:
