@@ -81,7 +81,7 @@ def loader_attributes(state: dict[str, Any]) -> dict[str, Any]:
         cursor = SamplerCursor(indices, was["_is_batched"], state["dataset"], rows)
         cursor.counted_epoch = was["_epoch"]
         cursor.offset = was["_offset"]
-        cursor.first = was["_first"]
+        cursor.first |= was["_first"]
         cursor.resume = was["resume"]
         return state | {"_cursor": cursor, "_reader": cursor, "_iterator": None}
     is_wrapped = not isinstance(sampler, FoldSampler)

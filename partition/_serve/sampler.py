@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler
 
 from partition._frameworks import guards, lightning
 from partition._frameworks.ranks import first_ranks_seed
+from partition._order import standstill
 from partition._order.checks import whole_number
 from partition._order.cursors import Batching, Cursor, Pass
 from partition._order.schedule_cursor import ScheduleCursor, SchedulePass
@@ -125,6 +126,8 @@ def begin_pass(cursor: Cursor, batching: Batching, opened: Pass | None = None) -
         guards.check_world(cursor.world)
         if cursor.resumes_inside:
             guards.check_skip()
+    if isinstance(cursor, ScheduleCursor) and cursor.exchange and not cursor.is_told_epochs:
+        standstill.watch()  # a look at a batch on one rank would begin an exchange
     consult_framework(cursor)
     return cursor.begin(batching, opened)
 

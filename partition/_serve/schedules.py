@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from partition._comm.collective import alone, together
+from partition._frameworks import usage
 from partition._order.checks import whole_number
 from partition._order.fold import Fold, spec_of
 from partition._order.schedule import Floats
@@ -70,7 +71,7 @@ class Weights(Stored, stored_as="Weights"):
 
 def set_weights(cursor: ScheduleCursor, dataset: Any, given: object) -> None:
     is_named = isinstance(given, str | int)
-    weights = Weights(dataset, given) if is_named else _by_number(cursor, dataset, _numbers(given))
+    weights = Weights(dataset, given) if is_named else _by_number(cursor, dataset, given)
     values = weights(cursor)
     cursor.facts["weights"] = "of each fold"
     if cursor.rows.is_whole:
@@ -80,8 +81,9 @@ def set_weights(cursor: ScheduleCursor, dataset: Any, given: object) -> None:
     cursor.weights = weights
 
 
-def _by_number(cursor: ScheduleCursor, dataset: Sized, values: Floats) -> Weights:
+def _by_number(cursor: ScheduleCursor, dataset: Sized, given: object) -> Weights:
     """Tell by their number what the weights go by."""
+    values = _numbers(given)
     length, total = len(dataset), cursor.rows.fold.total
     if len(values) == total and not cursor.by_row:
         if length == total and (values != values[source_rows(dataset, np.arange(total))]).any():
@@ -101,6 +103,11 @@ def _by_number(cursor: ScheduleCursor, dataset: Sized, values: Floats) -> Weight
     if cursor.exchange and fold is not None:
         raise ValueError(
             f"exchange= changes the rows that weights= speaks of. {_BY_FIELD}{by_source}"
+        )
+    if fold is not None and usage.may_be_stale(given, fold):
+        raise ValueError(
+            "weights= goes by position, and may be that of other rows, such as those before an "
+            f"exchange. {_BY_FIELD}{by_source}"
         )
     return Weights(dataset, values, fold=fold)
 
