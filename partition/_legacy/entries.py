@@ -33,7 +33,7 @@ from partition._load.caching import RankCache, warn
 from partition._load.plan import stretch
 from partition._load.probe import FIRST_SAMPLES, Probe
 from partition._load.reading import BATCH_ROWS
-from partition._memo.reads import FOLDER, VARIABLE
+from partition._memo.observations import FILE, FOLDER, VARIABLE, file_of
 from partition._memo.sameness import Repeater, difference, snapshot
 from partition._order.fold import Fold, spec_of
 from partition._sources.frames import FrameSource
@@ -141,7 +141,7 @@ def _holds_in_place(
     suffix = "frozen" * bool(cache.arguments.freeze)
     today = digest_of([cache.key.name, cache.key.evidence.settings])
     mark = path.with_name(f"{path.stem}.{today[:16]}{suffix}.trusted")
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, EOFError):
         if cache.change_in(mark.read_text()) is None:
             return True
     if isinstance(cache.pipeline.source, Deferred) and cache.pipeline.ranks.rank:
@@ -207,12 +207,14 @@ def _holds(
     if isinstance(source, Deferred):
         with generators_kept(), contextlib.suppress(Exception):
             _try_make(cache)
-        is_same = VARIABLE not in recording.reads.to_plain()
+        is_same = VARIABLE not in cache.observed()
     else:
         is_same = len(source) == note["total"] and _is_same(cache, note, stored, mates)
-    has_folders = any(recording.reads.to_plain().get(FOLDER, {}).values())
+    observed = cache.observed()
+    has_files = any(file_of(*each) for each in observed.get(FILE, {}).items())
+    has_folders = any(observed.get(FOLDER, {}).values())
     is_unknown = recording.reads.unnamed and cache.arguments.cache_key is None
-    return is_same and not (recording.reads.files or has_folders or is_unknown)
+    return is_same and not (has_files or has_folders or is_unknown)
 
 
 def _try_make(cache: RankCache) -> None:

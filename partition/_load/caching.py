@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import functools
 import gc
-import json
+import marshal
 import os
 import sys
 import warnings
@@ -23,12 +23,12 @@ from partition._disk.modules import SCRIPT, Watch
 from partition._load.arguments import Arguments
 from partition._load.checks import LoadChecks
 from partition._load.pipeline import Pipeline
-from partition._memo.reads import FILE, observe
+from partition._memo.observations import FILE, Observed, file_of, observe
 from partition._memo.sameness import is_installed, reachable
 from partition._sources.source import Fields
-from partition._system.stamps import LocalFile
 
 _READS = "what load reads"
+_MARSHAL = 2  # later versions also write down which objects are shared
 _MEMO = type(functools.cache(int))
 
 
@@ -62,7 +62,6 @@ class RankCache:
         identity = identity_of(source)
         self.recipe = Recipe(source, identity, fields, load, arguments.cache_key, held, read_row)
         self.key = key_of(self.recipe, pipeline.ranks.all_gather)
-        self.recording.reads.written.update(self.key.evidence.paths)  # watched as it is
         self._ranks = pipeline.ranks
         self._checks = checks
         self._memos = _digest_of_memos([load, source.data])
@@ -104,16 +103,23 @@ class RankCache:
         """Call once `load` has run for the last time. Collective."""
         self.recording.require_named()
         parts = self._ranks.all_gather(self.own_reads())
+        self.recording.close()
         self._parts = parts if any(parts) else []
+
+    def observed(self) -> Observed:
+        """Return what has been read, apart from the files that the evidence covers."""
+        observed = self.recording.reads.of_others()
+        for path in self.key.evidence.paths:
+            observed.get(FILE, {}).pop(path, None)
+        return {kind: found for kind, found in observed.items() if found}
 
     def own_reads(self) -> str:
         """Return them packed, since a rank looks only at its own among those of a whole job."""
-        reads = self.recording.reads.to_plain()
-        evidence = self.key.evidence
-        paths = self.recording.reads.files if evidence.wants_contents else []
-        contents = {path: evidence.content(LocalFile(path, *reads[FILE][path])) for path in paths}
-        text = json.dumps({"reads": reads, "contents": contents}).encode()
-        return base64.b64encode(zlib.compress(text, 1)).decode() if reads else ""
+        observed, evidence = self.observed(), self.key.evidence
+        stamps = observed.get(FILE, {}) if evidence.wants_contents else {}
+        files = filter(None, map(file_of, stamps, stamps.values()))
+        contents = {file.path: evidence.content(file) for file in files}
+        return _packed(observed, contents) if observed else ""
 
     def record(self, nbytes: int) -> Record:
         return self.key.evidence.record(nbytes) | {
@@ -147,18 +153,20 @@ class RankCache:
         """Return the first of a rank's reads that is no longer as it was."""
         if not part:
             return None
-        evidence = self.key.evidence
-        record = json.loads(zlib.decompress(base64.b64decode(part)))
-        for kind, found in record["reads"].items():
+        observed, contents = _unpacked(part)
+        for kind, found in observed.items():
             for name, was in found.items():
                 now = observe(kind, name)
-                if now == was:
-                    continue
-                is_alike = type(was) is type(now) is list and was[:2] == now[:2]
-                content = record["contents"].get(name)
-                if not (is_alike and evidence.holds(LocalFile(name, *now), was[2], content)):
+                if now != was and not self._holds(name, was, now, contents.get(name)):
                     return f"the {kind} {name}"
         return None
+
+    def _holds(self, path: str, was: bytes, now: bytes, content: str | None) -> bool:
+        """Say whether only a file's ctime has changed."""
+        old, new = file_of(path, was), file_of(path, now)
+        if old is None or new is None or (old.size, old.modified) != (new.size, new.modified):
+            return False
+        return self.key.evidence.holds(new, old.changed, content)
 
     def _explain(self) -> None:
         """Raise if an entry may not be read, and warn of a rebuild that the user cannot expect."""
@@ -187,6 +195,25 @@ class RankCache:
             )
 
 
+def _packed(observed: Observed, contents: dict[str, str | None]) -> str:
+    """Return the same text in whichever order threads have read."""
+    kinds = {}
+    for kind, found in sorted(observed.items()):
+        names = sorted(found)
+        joined = zlib.compress("\0".join(names).encode(errors="surrogatepass"), 1)
+        kinds[kind] = joined, list(map(found.__getitem__, names))
+    return base64.b64encode(marshal.dumps((kinds, sorted(contents.items())), _MARSHAL)).decode()
+
+
+def _unpacked(part: str) -> tuple[Observed, dict[str, str | None]]:
+    kinds, contents = marshal.loads(base64.b64decode(part))
+    observed = {}
+    for kind, (joined, values) in kinds.items():
+        names = zlib.decompress(joined).decode(errors="surrogatepass").split("\0")
+        observed[kind] = dict(zip(names, values, strict=True))
+    return observed, dict(contents)
+
+
 def _digest_of_memos(roots: Iterable[Callable[..., object] | None]) -> str | None:
     """Return a digest of what the user's memoised functions hold, whose reads are long past."""
     memos = [each for each in reachable(roots) if type(each) is _MEMO]
@@ -205,6 +232,3 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_globals["__name__"].startswith("partition."):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
-
-
-Cache = RankCache

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -13,7 +13,8 @@ from torch.utils.data import Dataset
 from partition._disk.bytecode import imports_in
 from partition._disk.key import unknown
 from partition._memo import hooks
-from partition._memo.reads import Reads, Recorder
+from partition._memo.observations import Reads
+from partition._memo.reads import Recorder
 from partition._memo.sameness import is_installed, reachable
 
 _T = TypeVar("_T")
@@ -25,53 +26,55 @@ class Recording:
     """With `has_key`, the user answers for whatever cannot be named."""
 
     def __init__(self, has_key: bool) -> None:
-        self.reads = Reads()
         self._has_key = has_key
+        self._reads = Reads()
+        self._recorders: list[Recorder] = []
         self._inodes: set[int] = set()
+
+    @property
+    def reads(self) -> Reads:
+        """All that has been read so far. No call may be running."""
+        for recorder in self._recorders:
+            self._reads.update(recorder.take())
+        return self._reads
+
+    def _recorder(self) -> Recorder:
+        self._recorders.append(recorder := Recorder(self._inodes, is_long=True))
+        return recorder
 
     def of(self, function: Callable[..., _T], yields: bool = False) -> Callable[..., Any]:
         """Return the function, recorded. One that `yields` may do its reading only later."""
-        recorder = Recorder(self._inodes)
+        recorder = self._recorder()
         _import_readers(function)
 
         def recorded(*arguments: object) -> object:
             hooks.install()  # for what the last call has imported
-            made = recorder.call(self.reads, function, *arguments)
+            made = recorder.call(function, *arguments)
             is_lazy = yields and isinstance(made, Iterator | Dataset)
             return self.each_of(made, recorder) if is_lazy else made  # type: ignore[arg-type]
 
         return recorded
 
     def each_of(self, values: Iterable[_T], recorder: Recorder | None = None) -> Iterator[_T]:
-        recorder = recorder or Recorder(self._inodes)
-        iterator = recorder.call(self.reads, iter, values)
-        while (value := recorder.call(self.reads, next, iterator, _END)) is not _END:
+        recorder = recorder or self._recorder()
+        iterator = recorder.call(iter, values)
+        while (value := recorder.call(next, iterator, _END)) is not _END:
             yield value
 
     def apart(self, work: Callable[[Any], _T], task: object) -> tuple[_T, Reads]:
         """In a worker, return a task's result and what was read for it."""
-        self.reads = Reads()
+        self._reads = Reads()
         return work(task), self.reads
 
-    def sending(self, work: Callable[[Any], _T]) -> Callable[[Any], tuple[_T, Reads]]:
-        """Return what a worker does, with what it has read for that."""
-
-        def work_and_reads(task: object) -> tuple[_T, Reads]:
-            self.reads = Reads()
-            return work(task), self.reads
-
-        return work_and_reads
-
-    def received(self, sent: Generator[tuple[_T, Reads], None, None]) -> Generator[_T, None, None]:
-        with closing(sent):
-            for result, reads in sent:
-                self.reads.update(reads)
-                yield result
-
     def require_named(self) -> None:
-        if self.reads.unnamed and not self._has_key:
-            reason = f"something that it reads through {self.reads.unnamed}, and that has no name"
-            raise unknown("load", reason)
+        for reads in (self._reads, *(recorder.reads for recorder in self._recorders)):
+            if reads.unnamed and not self._has_key:
+                reason = f"something that it reads through {reads.unnamed}, and that has no name"
+                raise unknown("load", reason)
+
+    def close(self) -> None:
+        for recorder in self._recorders:
+            recorder.close()
 
 
 def _import_readers(root: object) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,8 +21,9 @@ from partition._memo.access import ACCESS, Access, unhooked
 from partition._memo.arena import Bytes
 from partition._memo.cache import HAS_SPOKEN, HITS, MISSES
 from partition._memo.keys import Unkeyable, digest, identify, spell
+from partition._memo.observations import Reads, are_unchanged
 from partition._memo.outline import outline
-from partition._memo.reads import Reads, Recorder, is_recording
+from partition._memo.reads import EVAL, NETWORK, PROGRAM, Recorder, is_recording
 from partition._memo.sameness import Repeater, is_installed, reachable, snapshot
 from partition._system.generators import GeneratorStates
 
@@ -32,9 +34,8 @@ _CHECKS = 4  # the calls that each process repeats
 _PATIENCE = 8  # calls in a row that cannot be remembered, before it stops trying
 _SLOW = 0.01  # seconds for a look at what it names, which every hit would pay
 _SLACK = 64 << 10  # bytes that a reader may read twice
-# These show which file they read, so they are accused only of one that is not an argument.
-_NO_ARGUMENT = ("the network", "h5py", "netCDF4")
-_UNWATCHED = "what cannot be watched. Pass it the path of each file that it reads"
+# Other compiled code may have read only the arguments. h5py and netCDF4 show which file they read.
+_NO_ARGUMENT = (NETWORK, PROGRAM, EVAL, "h5py", "netCDF4")
 
 
 def cached(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -66,13 +67,10 @@ class _Remembered(Generic[_T]):
         self._known = "", ""  # an outline, and the full fingerprint that it stands for
         self._checks = 0
         self._failures = 0
+        self._local = threading.local()  # for a recorder
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Remembered, (self._function,)
-
-    @functools.cached_property
-    def _recorder(self) -> Recorder:
-        return Recorder()
 
     def call(self, access: Access, run: functools.partial[_T]) -> _T:
         cache = access.cache
@@ -123,7 +121,7 @@ class _Remembered(Generic[_T]):
         return digest(f"{self._known[1]} {switches()} {arguments}")
 
     def _watch(self, run: functools.partial[_T]) -> tuple[_T, Reads]:
-        """Run it. Compiled code and other programs may read the arguments' files, and no more."""
+        """Run it. Compiled code may read the arguments' files, and no more."""
         files = list(filter(os.path.isfile, _paths_in([run.args, run.keywords])))
         allowed = sum(os.path.getsize(path) * 3 // 2 + _SLACK for path in files)
 
@@ -132,15 +130,18 @@ class _Remembered(Generic[_T]):
                 os.stat(path)  # which the recording notes
             return run()
 
-        reads = Reads()
+        recorder = self._local.recorder = getattr(self._local, "recorder", None) or Recorder()
         generators = GeneratorStates.now()
-        result = unhooked(lambda: self._recorder.call(reads, watched))
+        try:
+            result = unhooked(lambda: recorder.call(watched))
+        finally:
+            reads = recorder.take()
         if GeneratorStates.now() != generators:
             self._check_repeats(run, result)
             self._fail("later random numbers depend on its use of the global generators", _PATIENCE)
         reads.unexplained = max(0, reads.unexplained - allowed - 128)
         if reads.unnamed and (reads.unexplained or not files or reads.unnamed in _NO_ARGUMENT):
-            self._fail(f"it reads through {reads.unnamed} {_UNWATCHED}", _PATIENCE)
+            self._fail(_unwatched(reads.unnamed), _PATIENCE)
         return result, reads
 
     def _encode(
@@ -153,10 +154,10 @@ class _Remembered(Generic[_T]):
         elif time.thread_time() - start > _SLOW:
             self._fail("it names a large value. Look up what it needs outside, and pass that")
         elif reads.unexplained:
-            self._fail(f"it reads through compiled code {_UNWATCHED}")
+            self._fail(_unwatched("compiled code"))
         else:
             try:
-                return codec.encode((result, reads.to_plain()), takes_records=True)
+                return codec.encode((result, reads.of_others()), takes_records=True)
             except codec.Unstorable as error:
                 self._fail(f"it returns {error}. Return arrays, tensors, images and plain values")
         return None
@@ -175,6 +176,12 @@ class _Remembered(Generic[_T]):
             message = f"The cached function {self._name} runs at every access: {reason}."
             warnings.warn(message, stacklevel=2)
         self._failures += count
+
+
+def _unwatched(means: str) -> str:
+    reason = f"it reads through {means} what cannot be watched"
+    is_mendable = means not in (NETWORK, PROGRAM, EVAL)
+    return f"{reason}. Pass it the path of each file that it reads" if is_mendable else reason
 
 
 def _full_fingerprint(function: object) -> str:
@@ -197,7 +204,7 @@ def _if_unchanged(payload: Bytes) -> tuple[Any, object] | None:
     """Return the result and what was read for it, if all of that is as it was."""
     with contextlib.suppress(Exception):  # the result's class may be gone
         result, observed = codec.decode(payload)
-        if Reads.from_plain(observed).change() is None:
+        if are_unchanged(observed):
             return result, observed
     return None
 
@@ -207,4 +214,4 @@ def _is_settled(reads: Reads, access: Access) -> bool:
         is_old = all(identify(path).is_trustworthy(access.began) for path in reads.files)
     except (OSError, Unkeyable):
         return False
-    return is_old and reads.change() is None
+    return is_old and are_unchanged(reads.of_others())

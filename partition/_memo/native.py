@@ -23,16 +23,21 @@ _FEW_BYTES = 128  # as when the C library counts the processors
 _MANY_BYTES = 8 << 20
 _FOOTER_BYTES = 1024
 _FIRST_CALLS, _MOST_EVENTS = 4, 20_000
+_WARY_CALLS, _IDLE_CALLS = 64, 1023
 
 
 class Meter:
     """One thread's reads, over the calls of one function.
 
     A library that starts up reads about the machine, once. So it takes several calls to accuse.
+    A file that Python opens excuses its whole call. So a few calls are followed step by step, and
+    as long as every call opens one, most are not measured at all.
     """
 
-    def __init__(self, inodes: set[int]) -> None:
-        self.thread = threading.get_native_id()
+    def __init__(self, inodes: set[int], may_idle: bool) -> None:
+        self.idle_calls = 0  # that need no `begin`, nor an `end` if they open a file
+        self.is_measuring = False
+        self.unexplained = 0  # bytes, in the last call
         self.opens = 0  # each excuses what is read around it
         self.excuses = 0  # while there is one, whatever is read is known
         self._inodes = inodes  # of the files that are known
@@ -43,12 +48,14 @@ class Meter:
         self._streak = 0
         self._looked: dict[int, int] = {}  # by inode, the bytes that a look at a file allows for
         self._counter: io.FileIO | None = None
-        with contextlib.suppress(OSError):
-            self._counter = io.FileIO("/proc/thread-self/io")
+        self._thread = 0  # whose counter that is
+        self._may_idle = may_idle  # until a call opens no file
+        self._next_followed = _FIRST_CALLS * 4
 
     def __del__(self) -> None:
         if self._counter is not None:
             self._counter.close()
+            self._counter = None
 
     def _bytes_read(self) -> int:
         if self._counter is None:
@@ -70,16 +77,23 @@ class Meter:
             self._looked.setdefault(status.st_ino, 2 * status.st_size + _FOOTER_BYTES)
 
     def begin(self) -> None:
+        if self._thread != threading.get_native_id():  # as after a fork
+            self._thread, self._own = threading.get_native_id(), 0
+            self.__del__()
+            with contextlib.suppress(OSError):
+                self._counter = io.FileIO("/proc/thread-self/io")
+        self.is_measuring = True
         self._calls += 1
         self._looked.clear()
         self.unexplained = 0
         self._culprit = "compiled code"
         self._is_certain = False
         self._count = self._bytes_read()
-        self._opens = self.opens
+        self._opens = self._opens_before = self.opens
         self._was_open = False
-        # A file that Python opens excuses a whole call, so a few calls are followed step by step.
-        is_chosen = self._calls <= _FIRST_CALLS or self._calls.bit_count() == 1
+        is_chosen = self._calls <= _FIRST_CALLS or self._calls >= self._next_followed
+        if self._calls >= self._next_followed:
+            self._next_followed *= 4
         self._events = _MOST_EVENTS if is_chosen and sys.getprofile() is None else 0
         self._is_following = bool(self._events)
         if self._is_following:
@@ -87,6 +101,13 @@ class Meter:
 
     def end(self) -> str | None:
         """Return what has read something unknown, if that is beyond doubt."""
+        was_measuring, self.is_measuring = self.is_measuring, False
+        self._may_idle &= was_measuring and self.opens != self._opens_before
+        self.idle_calls = _IDLE_CALLS if self._may_idle and self._calls >= _WARY_CALLS else 0
+        self._calls += self.idle_calls
+        if not was_measuring:
+            self.unexplained = 0
+            return None
         if self._is_following:
             sys.setprofile(None)
         if self.opens == self._opens:

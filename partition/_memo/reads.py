@@ -1,4 +1,4 @@
-"""What a call has read: files, folders, links and environment variables, or something unnamed.
+"""What a call reads: files, folders, links and environment variables, or something unnamed.
 
 Python's audit events tell of opens, listings, sockets and child processes. The few functions that
 raise none are wrapped, from the first recording on, and outside a recording only pass the call on.
@@ -8,121 +8,62 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import linecache
 import os
+import socket
+import ssl
 import stat
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from types import CodeType, FrameType, ModuleType
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
+from partition._disk.bytecode import reads_in
+from partition._disk.modules import Module, Watch
 from partition._memo.native import Meter
+from partition._memo.observations import (
+    FILE,
+    FOLDER,
+    LINK,
+    VARIABLE,
+    Backlog,
+    Reads,
+    observe,
+    stamp_of,
+    status_of,
+)
+from partition._memo.programs import inputs_of
 from partition._system.stamps import seconds_to_settle
 
 _T = TypeVar("_T")
-FILE, FOLDER, LINK, VARIABLE = "file", "folder", "link", "environment variable"
+NETWORK, PROGRAM, EVAL = "the network", "another program", "eval"
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 _WRITES = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
 # What these modules read, and whatever they call, is no part of a sample.
 _IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")
 _BYSTANDERS = frozenset({*_IMPORTERS, "inspect", "logging", "tempfile", "traceback", "warnings"})
-_NETWORK = ("socket.connect", "socket.sendto", "http.client.send")
-_PROCESSES = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork")
 _NAMES = (str, bytes, os.PathLike)
+_NO_EXCUSE = contextlib.nullcontext()
 
 
-def _status(path: str) -> os.stat_result | None:
-    try:
-        return os.stat(path)
-    except (OSError, ValueError):
-        return None
+class _Call:
+    """One thread's calls of a recorder, which follow each other."""
 
+    __slots__ = ("folders", "is_running", "meter", "outer", "recorder", "wait")
 
-def _of_file(status: os.stat_result | None) -> Any:
-    if status is None:
-        return None
-    if not stat.S_ISREG(status.st_mode):
-        return "no regular file"
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def observe(kind: str, name: str) -> Any:
-    """Return what changes with a file, folder, link or variable. It is None for a missing one."""
-    if kind == FILE:
-        return _of_file(_status(name))
-    try:
-        if kind == FOLDER:
-            text = "/".join(sorted(os.listdir(name)))
-        else:
-            text = os.readlink(name) if kind == LINK else os.environ[name]
-    except (OSError, ValueError, KeyError):
-        return None
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]  # a variable may hold a secret
-
-
-@dataclass
-class Reads:
-    """What was observed of each thing before it was first read. Relative paths stay relative."""
-
-    observed: dict[tuple[str, str], Any] = field(default_factory=dict)
-    written: set[str] = field(default_factory=set)  # the calls' own files and folders
-    unnamed: str | None = None  # through what something else was read
-    unexplained: int = 0  # bytes that no known file accounts for, which need not mean anything
-
-    @property
-    def files(self) -> list[str]:
-        """The regular files that were there."""
-        found = self.to_plain().get(FILE, {})
-        return [name for name, stamp in found.items() if isinstance(stamp, list)]
-
-    def update(self, other: Reads) -> None:
-        for key, value in other.observed.items():
-            self.observed.setdefault(key, value)
-        self.written |= other.written
-        self.unnamed = self.unnamed or other.unnamed
-
-    def to_plain(self) -> dict[str, dict[str, Any]]:
-        """Return the observations as JSON can hold them, in an order that threads do not change."""
-        plain: dict[str, dict[str, Any]] = {}
-        for kind, name in sorted(self.observed):
-            if kind == VARIABLE or not self.is_own(name):
-                plain.setdefault(kind, {})[name] = self.observed[kind, name]
-        return plain
-
-    @classmethod
-    def from_plain(cls, plain: dict[str, dict[str, Any]]) -> Reads:
-        return cls({(kind, name): was for kind in plain for name, was in plain[kind].items()})
-
-    def change(self) -> str | None:
-        """Return the first thing that is no longer as it was, or None."""
-        with unrecorded():
-            for kind, found in self.to_plain().items():
-                for name, was in found.items():
-                    if observe(kind, name) != was:
-                        return f"the {kind} {name}"
-        return None
-
-    def is_own(self, path: str) -> bool:
-        while self.written and path:
-            if path in self.written:
-                return True
-            path = path.rpartition("/")[0]
-        return False
-
-
-class _Call(NamedTuple):
-    recorder: Recorder
-    reads: Reads
-    meter: Meter
-    outer: _Call | None
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.outer: _Call | None = None
+        self.is_running = False
+        self.folders = recorder.backlog.folders
+        self.wait = recorder.backlog.paths.append
+        self.meter = Meter(recorder.inodes, recorder.is_long)
 
 
 _current: ContextVar[_Call | None] = ContextVar("partition.reads", default=None)
@@ -131,46 +72,67 @@ _current: ContextVar[_Call | None] = ContextVar("partition.reads", default=None)
 class Recorder:
     """Runs the calls of one function, on any threads, and notes what they read.
 
-    >>> reads = Reads()
-    >>> Recorder().call(reads, os.path.exists, "no such file"), reads.to_plain()
-    (False, {'file': {'no such file': None}})
+    >>> recorder = Recorder()
+    >>> recorder.call(os.path.exists, "no such file"), recorder.take().observed
+    (False, {'file': {'no such file': b''}})
     """
 
-    def __init__(self, inodes: set[int] | None = None) -> None:
-        """Functions that hand open files to each other share their `inodes`."""
+    def __init__(self, inodes: set[int] | None = None, *, is_long: bool = False) -> None:
+        """Functions that hand open files to each other share their `inodes`.
+
+        If it `is_long`, the reads of many calls are taken together, which allows for less work.
+        """
         _install()
         self.inodes = set() if inodes is None else inodes
-        self.running: list[None] = []  # a count that threads can share
+        self.backlog = Backlog(self.inodes)
+        self.reads = Reads()
+        self.is_long = is_long
+        self.is_closed = False  # a thread that a call has started may outlive all of them
         self._local = threading.local()
 
-    def call(self, reads: Reads, function: Callable[..., _T], *arguments: Any) -> _T:
-        outer = _current.get()
-        meter: Meter | None = vars(self._local).pop("meter", None)  # a nested call needs its own
-        if meter is None or meter.thread != threading.get_native_id():  # and so does a fork
-            with unrecorded():
-                meter = Meter(self.inodes)
-        token = _current.set(_Call(self, reads, meter, outer))
-        self.running.append(None)
-        meter.begin()
+    def call(self, function: Callable[..., _T], *arguments: object) -> _T:
+        call: _Call | None = getattr(self._local, "call", None)
+        if call is None or call.is_running:
+            call = self._local.call = _Call(self)
+        meter, outer = call.meter, _current.get()
+        if meter.idle_calls and outer is None:
+            meter.idle_calls -= 1
+        else:
+            self._settle()
+            meter.begin()
+        call.outer, call.is_running, opens = outer, True, meter.opens
+        token = _current.set(call)
         try:
             return function(*arguments)
         finally:
-            culprit = meter.end()
-            self.running.pop()
             _current.reset(token)
-            self._local.meter = meter
-            reads.unnamed = reads.unnamed or culprit
-            reads.unexplained += meter.unexplained
+            call.is_running = False
+            if meter.is_measuring or meter.opens == opens:
+                self.reads.unnamed = meter.end() or self.reads.unnamed
+                self.reads.unexplained += meter.unexplained
+
+    def _settle(self) -> None:
+        if self.backlog.paths:
+            self.backlog.settle(self.reads)
+
+    def take(self) -> Reads:
+        """Return what has been read since the last time. No call may be running."""
+        self._settle()
+        reads, self.reads = self.reads, Reads()
+        return reads
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.backlog.folders.clear()
 
 
 def _calls() -> list[_Call]:
-    """Return the recordings that are going on. A thread may outlive the call that started it."""
+    """Return the recordings that are going on."""
     calls, call = [], _current.get()
-    while call is not None:
-        if call.recorder.running:
-            calls.append(call)
+    while call is not None and call not in calls:
+        calls.append(call)
         call = call.outer
-    return calls
+    return [call for call in calls if not call.recorder.is_closed]
 
 
 def is_recording() -> bool:
@@ -203,66 +165,78 @@ def unrecorded() -> Iterator[None]:
 
 def reading(path: object) -> contextlib.AbstractContextManager[None]:
     """Tell the recordings that the compiled code called inside reads this file."""
-    _note(FILE, path, is_opened=True)
-    return _excused()
+    _audit("open", (os.fspath(path) if isinstance(path, os.PathLike) else path, "r", 0))
+    call = _current.get()
+    return _excused() if call is not None and call.meter.is_measuring else _NO_EXCUSE
 
 
-def _is_bystander() -> bool:
-    """Look at the frames between this module's, which note a read and which began the call."""
-    frame: FrameType | None = sys._getframe(2)
+def _frames() -> Iterator[FrameType]:
+    """Yield the frames between this module's, which note a read and which began the call."""
+    frame: FrameType | None = sys._getframe()
     own = globals()
     while frame is not None and frame.f_globals is own:
         frame = frame.f_back
     while frame is not None and frame.f_globals is not own:
-        if frame.f_globals.get("__name__") in _BYSTANDERS:
-            return True
+        yield frame
         frame = frame.f_back
-    return False
+
+
+def _is_bystander() -> bool:
+    return any(frame.f_globals.get("__name__") in _BYSTANDERS for frame in _frames())
 
 
 def _note(kind: str, subject: object, is_opened: bool = False) -> None:
     if not isinstance(subject, _NAMES):  # a descriptor
         return
     name, calls = os.fsdecode(subject), _calls()
-    lacking = [call.reads for call in calls if (kind, name) not in call.reads.observed]
+    if "\0" in name:  # nothing has such a name
+        return
+    lacking = [c.recorder for c in calls if name not in c.recorder.reads.observed.get(kind, ())]
+    if not (lacking or any(call.meter.is_measuring for call in calls)):
+        for call in calls:
+            call.meter.opens += is_opened
+        return
     is_system = name.startswith(_SYSTEM) and not name.startswith("/dev/shm/")
     if lacking and (is_system or _is_bystander()):
         lacking = []
     token = _current.set(None)
     try:
         if kind == FILE:
-            waits = bool(lacking) and not lacking[0].is_own(name)
-            status = _settled_status(name) if waits else _status(name)
-            value = _of_file(status)
+            is_input = bool(lacking) and not lacking[0].reads.is_own(name)
+            status = _settled_status(name) if is_input else status_of(name)
+            value = stamp_of(status)
             for call in calls:
                 call.meter.note(status, is_opened)
-        else:
-            value = observe(kind, name) if lacking else None
+            if status and is_input and is_opened and calls[0].meter.idle_calls:
+                calls[0].recorder.backlog.admit_folder_of(name, status)
+        elif lacking:
+            value = observe(kind, name)
     finally:
         _current.reset(token)
-    for reads in lacking:
-        reads.observed.setdefault((kind, name), value)
+    for recorder in lacking:
+        recorder.reads.observed.setdefault(kind, {}).setdefault(name, value)
 
 
 def _settled_status(path: str) -> os.stat_result | None:
     """Wait, before a new file is read, until a write to it would show in its stamp."""
-    status = _status(path)
-    if (
-        status
-        and stat.S_ISREG(status.st_mode)
-        and (seconds := seconds_to_settle(status.st_ctime_ns))
-    ):
+    status = status_of(path)
+    is_file = status is not None and stat.S_ISREG(status.st_mode)
+    if status and is_file and (seconds := seconds_to_settle(status.st_ctime_ns)):
         time.sleep(seconds)
-        return _status(path)
+        return status_of(path)
     return status
 
 
-def _note_written(subject: object) -> None:
+def _excuse_the_rest(*_: object) -> None:
     for call in _calls():
-        if isinstance(subject, _NAMES):
-            call.reads.written.add(os.fsdecode(subject))
         call.meter.opens += 1
-        call.meter.stop_following()  # it may be read back, and is not there yet to be known
+        call.meter.stop_following()
+
+
+def _note_written(subject: object) -> None:
+    for call in _calls() if isinstance(subject, _NAMES) else ():
+        call.recorder.reads.written.add(os.fsdecode(subject))  # type: ignore[arg-type]
+    _excuse_the_rest()  # it may be read back, and is not there yet to be known
 
 
 def _on_open(path: object, mode: object, flags: int) -> None:
@@ -273,9 +247,7 @@ def _on_open(path: object, mode: object, flags: int) -> None:
 
 
 def _on_mkdir(path: str, *_: object) -> None:
-    with unrecorded():
-        is_new = not os.path.exists(path)
-    if is_new:
+    if status_of(path) is None:
         _note_written(path)
 
 
@@ -284,8 +256,7 @@ def _on_database(location: str) -> None:
     path = unquote(urlsplit(name).path) if name.startswith("file:") else name
     _note(FILE, path, is_opened=True)
     # Changes wait in this file while a writer is connected. A reader makes an empty one.
-    with unrecorded():
-        log = _status(f"{path}-wal")
+    log = status_of(f"{path}-wal")
     if log is not None and log.st_size:
         _note(FILE, f"{path}-wal", is_opened=True)
 
@@ -297,7 +268,32 @@ def _on_import(*_: object) -> None:
 
 def _on_unnamed(means: str, *_: object) -> None:
     for call in () if _is_bystander() else _calls():
-        call.reads.unnamed = call.reads.unnamed or means
+        call.recorder.reads.unnamed = means
+
+
+def _on_program(command: Sequence[object], folder: object = None) -> None:
+    if _is_bystander():
+        return
+    inputs = inputs_of([command] if isinstance(command, _NAMES) else command, folder)
+    for path in inputs.paths:
+        _note(FILE, path)
+    if not inputs.are_all:
+        _on_unnamed(PROGRAM)
+    _excuse_the_rest()  # what it prints is read from a pipe
+
+
+def _on_eval(code: object) -> None:
+    """Text that is only a value, such as a row's "[1, 2]", depends on nothing."""
+    frame = next(_frames(), None)
+    if frame is None or not isinstance(code, CodeType) or code.co_filename != "<string>":
+        return
+    scope = frame.f_globals
+    named = [scope[read.name] for read in reads_in(code) if read.is_global and read.name in scope]
+    modules = [vars(each) if isinstance(each, ModuleType) else scope for each in named]
+    with unrecorded():
+        is_own = any(Watch().library(Module.of(each)) is None for each in modules)
+    if is_own:
+        _on_unnamed(EVAL)
 
 
 _EVENTS: dict[str, Callable[..., None]] = {
@@ -310,14 +306,41 @@ _EVENTS: dict[str, Callable[..., None]] = {
     "sqlite3.connect": _on_database,
     "import": _on_import,
     "ctypes.dlopen": _on_import,
-    **dict.fromkeys(_NETWORK, functools.partial(_on_unnamed, "the network")),
-    **dict.fromkeys(_PROCESSES, functools.partial(_on_unnamed, "a process")),
+    "exec": _on_eval,
+    "socket.connect": functools.partial(_on_unnamed, NETWORK),
+    "socket.sendto": functools.partial(_on_unnamed, NETWORK),
+    "subprocess.Popen": lambda _, command, folder, *rest: _on_program(command, folder),
+    "os.posix_spawn": lambda _, command, *rest: _on_program(command),
+    "os.system": lambda line: _on_program(["sh", "-c", line]),
+    "os.fork": functools.partial(_on_unnamed, PROGRAM),
 }
 
 
-def _audit(event: str, arguments: tuple[object, ...]) -> None:
-    if event in _EVENTS and _current.get() is not None:
-        _EVENTS[event](*arguments)
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or (call := _current.get()) is None:
+        return
+    # This runs for each file of a long load, so the usual case takes as few steps as it can.
+    if event == "open" and not call.meter.is_measuring:
+        path, _, flags = arguments
+        is_usual = type(path) is str and not flags & _WRITES and path[-3:] != ".py"
+        if is_usual and path.rpartition("/")[0] in call.folders:
+            call.wait(path)
+            call.meter.opens += 1
+            return
+    _EVENTS[event](*arguments)
+
+
+def _sending(original: Callable[..., _T]) -> Callable[..., _T]:
+    """A connection may have been open before. A pair of sockets only wakes an event loop."""
+
+    def send(connection: socket.socket, *arguments: Any, **options: Any) -> _T:
+        if _current.get() is not None:
+            with contextlib.suppress(OSError):
+                if connection.getpeername():
+                    _on_unnamed(NETWORK)
+        return original(connection, *arguments, **options)
+
+    return send
 
 
 def _noting(kind: str, place: int, original: Callable[..., _T]) -> Callable[..., _T]:
@@ -351,7 +374,7 @@ def _submitting(original: Callable[..., _T]) -> Callable[..., _T]:
             return original(pool, task, *arguments, **options)
         bound = functools.partial(task, *arguments, **options)
         with unrecorded():  # the pool's threads go on to other work
-            return original(pool, call.recorder.call, call.reads, bound)
+            return original(pool, call.recorder.call, bound)
 
     return submit
 
@@ -363,6 +386,8 @@ _WRAPPED: list[tuple[Any, str, Callable[[Any], Any]]] = [
     # Python 3.10's pathlib holds on to the original os.stat.
     *[(Path, "stat", functools.partial(_noting, FILE, 0))] * (sys.version_info < (3, 11)),
     (linecache, "getlines", functools.partial(_noting, FILE, 0)),  # which may have read it before
+    *((socket.socket, name, _sending) for name in ("send", "sendall")),
+    (ssl.SSLSocket, "send", _sending),
     (threading.Thread, "start", _starting),
     (ThreadPoolExecutor, "submit", _submitting),
 ]

@@ -155,7 +155,3 @@ def _members(value: Sample) -> Iterable[tuple[Hashable, Sample]]:
     if isinstance(value, MutableMapping):
         return value.items()
     return getattr(value, "__dict__", {}).items() if is_dataclass(value) else ()
-
-
-def with_list_arrays(function: Callable[[Sample], Sample], fields: Any, row: Sample) -> Sample:
-    return function(with_lists([(key,) for key in fields], row))

@@ -7,18 +7,37 @@ import hashlib
 import os
 import time
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 from partition._system.checksum import RUN, checksum
 
-_SECOND = 10**9
-_TICK = _SECOND // 50  # two ticks of the slowest clock that a kernel stamps files by
+SECOND = 10**9
+TICK = SECOND // 50  # two ticks of the slowest clock that a kernel stamps files by
+_LOCAL = ("ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpfs", "overlay")
 
 
 def seconds_to_settle(changed: int) -> float:
     """Return for how long a further write could still leave a file with this ctime."""
-    tick = _TICK if changed % _SECOND else 2 * _SECOND  # some file systems keep whole seconds
+    tick = TICK if changed % SECOND else 2 * SECOND  # some file systems keep whole seconds
     age = time.time_ns() - changed
-    return (tick - age) / _SECOND if -tick < age < tick else 0.0
+    return (tick - age) / SECOND if -tick < age < tick else 0.0
+
+
+@cache
+def file_system(device: int) -> str:
+    """Return the type of a device's file system, such as "ext4"."""
+    number = f"{os.major(device)}:{os.minor(device)}"
+    with contextlib.suppress(OSError):
+        for mount in map(str.split, Path("/proc/self/mountinfo").read_text().splitlines()):
+            if mount[2] == number:
+                return mount[mount.index("-") + 1]
+    return ""
+
+
+def is_local(device: int) -> bool:
+    """Say whether this machine's kernel makes and stamps every write to a device."""
+    return file_system(device) in _LOCAL
 
 
 @dataclass(frozen=True, order=True)

@@ -1,7 +1,9 @@
 """What would give other samples than were meant is refused, and the programs nearest to it run."""
 
 import collections
+import dataclasses
 import json
+import operator
 import pickle
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate, default_convert
 
 from partition import Files, FoldLoader, PreloadedDataset, Table
 from support.data import assert_same
@@ -128,6 +130,66 @@ def test_lists_are_guarded_in_a_batched_load_a_loader_and_a_cached_dataset(lists
         dataset = PreloadedDataset(lists, transform=extended, cache=tmp_path / "cache")
         with pytest.raises(TypeError, match="raw=True"):
             list(FoldLoader(dataset, 2))
+
+
+@pytest.mark.parametrize("join", JOINS, ids=range(len(JOINS)))
+def test_a_rows_list_is_guarded_wherever_it_reaches_the_user(lists, join):
+    for dataset in (PreloadedDataset(lists), PreloadedDataset(lists, lambda row: row)):
+        for use in (
+            lambda data: join(data[0]),
+            lambda data: list(map(join, data)),
+            lambda data: list(data.with_transform(join)),
+            lambda data: list(FoldLoader(data, 2, collate_fn=lambda rows: join(rows[0]))),
+            lambda data: list(DataLoader(data, 2, collate_fn=lambda rows: join(rows[0]))),
+        ):
+            with pytest.raises(TypeError, match="raw=True"):
+                use(dataset)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    ids: np.ndarray
+
+
+X_OF = operator.itemgetter("x")
+PASSING = {
+    "alone": (lambda row: row["ids"], {}, lambda sample: sample),
+    "cut, in a tuple": (lambda row: (0, row["ids"][:9]), {}, lambda sample: sample[1]),
+    "in a list": (lambda row: [0, row["ids"]], {}, lambda sample: sample[1]),
+    "in a dataclass": (lambda row: Tokens(row["ids"]), {}, lambda sample: sample.ids),
+    "by workers": (lambda row: {"x": row["ids"]}, {"num_workers": 2, "freeze": True}, X_OF),
+    "batched": (lambda rows: {"x": rows["ids"]}, {"batched": True}, X_OF),
+    "yielded": (lambda row: iter([{"x": row["ids"]}]), {"flatten": True}, X_OF),
+    "listed": (lambda row: [{"x": row["ids"]}], {"flatten": True}, X_OF),
+}
+
+
+@pytest.mark.parametrize("case", PASSING)
+def test_a_list_that_load_passes_on_stays_guarded(lists, case, tmp_path):
+    load, options, pick = PASSING[case]
+    for _ in ("written", "found"):
+        dataset = PreloadedDataset(lists, load, cache=tmp_path / "cache", **options)
+        assert [(pick(sample) + 1).tolist() for sample in dataset] == [[6, 7], [8]]
+        with pytest.raises(TypeError, match="raw=True"):
+            operator.add([101], pick(dataset[0]))
+
+
+def test_lists_stay_guarded_in_a_column_and_from_a_worker(lists):
+    dataset = PreloadedDataset(lists)
+    (rows,) = DataLoader(dataset, 2, collate_fn=list, num_workers=1, timeout=60)
+    for ids in (rows[0]["ids"], dataset.column("ids")[0], dataset.array("ids")[0]):
+        with pytest.raises(TypeError, match="raw=True"):
+            operator.add([101], ids)
+
+
+def test_torch_takes_a_guarded_list_for_the_array_that_it_is(lists):
+    dataset = PreloadedDataset(lists, columns=["ids", "words"])
+    plain = {"ids": np.array([5, 6]), "words": np.array(["a"], object)}
+    assert_same(default_convert(dataset[0]), default_convert(plain))
+    assert default_collate([dataset[0]["ids"]] * 2).tolist() == [[5, 6]] * 2
+    assert type(pickle.loads(pickle.dumps(dataset[0]))["ids"]) is np.ndarray
+    own = PreloadedDataset(lists, lambda row: (row["ids"], np.array(row["ids"])))
+    assert (own[0][1] + [1, 2]).tolist() == [6, 8]
 
 
 def test_arithmetic_on_a_rows_list_gives_plain_arrays(lists):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import types
+import warnings
 from typing import NamedTuple
 from unittest import mock
 
@@ -185,6 +186,61 @@ def test_compiled_readers_and_programs_are_served_when_given_the_path(tmp_path):
             write(seed)
             assert epoch(data) == epoch(data) == epoch(data) == epoch(dataset)
         assert data.stats()["hits"] >= 22
+
+
+@pytest.fixture
+def ffmpeg(tmp_path, monkeypatch):
+    """A program of that name, which prints many times what its last argument holds."""
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "ffmpeg").write_text(
+        '#!/bin/sh\nshift $(($# - 1))\ncat "${1#movie=}"\nseq 50000'
+    )
+    (tmp_path / "bin" / "ffmpeg").chmod(0o700)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "is_remembered"),
+    [
+        (["ffmpeg", "-i", "clip", "-i", "second"], True),
+        (["ffmpeg", "-i", "clip", "-vf", "movie=second"], True),
+        (["sh", "-c", "ffmpeg -i clip -i 'second'"], True),
+        (["ffmpeg", "-f", "concat", "-i", "clip", "second"], False),
+        (["sh", "-c", "cat sec* clip"], False),
+        (["sh", "script", "clip"], False),
+    ],
+)
+def test_a_second_file_that_a_program_reads_is_never_stale(
+    tmp_path, ffmpeg, command, is_remembered
+):
+    (tmp_path / "clip").write_text("pixels")
+    (tmp_path / "script").write_text("cat second $1")
+    data = CachedDataset(
+        Reading(cached(lambda _: subprocess.check_output(command)[:1]), [tmp_path / "clip"])
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for value in "12":
+            (tmp_path / "second").write_text(value)
+            settle()
+            assert data[0] == data[0] == value.encode()
+    assert counts(data.stats()) == ((2, 2) if is_remembered else (0, 4))
+    assert any("another program" in str(each.message) for each in caught) != is_remembered
+
+
+def test_a_change_to_the_command_line_or_the_default_dtype_is_a_miss(tmp_path, monkeypatch):
+    data = CachedDataset(
+        Reading(cached(lambda _: (sys.argv[0], torch.ones(1).itemsize)), [tmp_path])
+    )
+    try:
+        for name, dtype in (("a", torch.float32), ("b", torch.float32), ("b", torch.float64)):
+            monkeypatch.setattr(sys, "argv", [name])
+            torch.set_default_dtype(dtype)
+            assert data[0] == data[0] == (name, dtype.itemsize)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert counts(data.stats()) == (3, 3)
 
 
 @pytest.mark.parametrize("is_given_another", [False, True])

@@ -2,20 +2,15 @@
 
 import base64
 import contextlib
-import ctypes
 import functools
-import glob
-import http.server
 import json
 import linecache
+import marshal
 import os
 import sqlite3
 import subprocess
-import tempfile
 import threading
-import traceback
-import urllib.request
-import zipfile
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,29 +23,10 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from partition import PreloadedDataset
+from support.entries import ODD, ROWS, as_text, entries, from_text, here  # noqa: F401
 from support.ranks import in_process, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-ROWS = 40
-ODD = 17  # a row that no check looks at
-
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("VALUE", "")
-
-
-def entries():
-    return len(glob.glob("cache/*.fold"))
-
-
-def as_text(path, value):
-    Path(path).write_text(str(value))
-
-
-def from_text(path):
-    return int(Path(path).read_text())
 
 
 def as_remembered_line(path, value):
@@ -154,6 +130,8 @@ KINDS = {
         lambda _, value: os.environ.update(VALUE=str(value)),
         lambda _: os.getenv("VALUE"),
     ),
+    "a known program": (as_text, lambda path: subprocess.check_output(["cat", path])),
+    "a shell": (as_text, lambda path: subprocess.check_output(f"cat '{path}'", shell=True)),
     "a pool": (as_text, in_a_pool),
     "a thread": (as_text, in_a_thread),
 }
@@ -285,6 +263,65 @@ def test_one_changed_file_among_many_is_noticed_though_it_keeps_its_size_and_tim
     assert sum(PreloadedDataset(paths, from_text, cache="cache")) == 3001
 
 
+def rewrite(path):
+    as_text(path, 2)
+
+
+def replace_by_an_older_file(path):
+    os.replace("b/250", path)
+
+
+def swap_the_folder(path):
+    os.rename("a", "old"), os.rename("b", "a")
+
+
+def point_elsewhere(path):
+    os.unlink(path), os.symlink("../b/250", path)
+
+
+@pytest.mark.parametrize(
+    "change", [rewrite, replace_by_an_older_file, swap_the_folder, point_elsewhere, os.unlink]
+)
+def test_a_file_that_changes_during_the_load_that_has_read_it_is_noticed(change, monkeypatch):
+    for folder, value in (("a", 1), ("b", 2)):
+        os.mkdir(folder)
+        for row in range(300):
+            as_text(f"{folder}/{row}", value)
+    asked, done = threading.Event(), threading.Event()
+    other = threading.Thread(target=lambda: (asked.wait(60), change("a/250"), done.set()))
+    other.start()
+    monkeypatch.setattr(time, "pause", lambda: (asked.set(), done.wait(60)), raising=False)
+
+    def load(row):
+        if row == 100:
+            time.sleep(0.03)
+        if row == 260:
+            time.pause()
+        try:
+            return from_text(f"a/{row}")
+        except FileNotFoundError:
+            return 2
+
+    build = functools.partial(PreloadedDataset, range(300), load, cache="cache", freeze=True)
+    assert [build()[250] for _ in range(3)] == [1, 2, 2]
+    assert entries() == 2
+
+
+@pytest.mark.filterwarnings("ignore:The samples are loaded again")
+@pytest.mark.parametrize("options", [{}, {"threads": 3}, {"num_workers": 2}], ids=str)
+def test_a_long_load_of_files_links_and_missing_files_is_kept_until_one_changes(options):
+    os.mkdir("a")
+    for row in range(3000):
+        as_text(f"a/{row}", 1)
+    os.unlink("a/2000"), os.unlink("a/2500"), os.symlink("../one", "a/2500"), as_text("one", 1)
+    load = lambda row: by_trying(f"a/{row}") == 2 and from_text(f"a/{row}")  # noqa: E731
+    seen = []
+    for changed in ("unread", "unread", "a/2900", "one", "a/2000", "unread"):
+        as_text(changed, 2)
+        seen.append((sum(PreloadedDataset(range(3000), load, cache="cache", **options)), entries()))
+    assert seen == [(2999, 1), (2999, 1), (3000, 2), (3001, 3), (3003, 4), (3003, 4)]
+
+
 def test_a_chmod_at_every_start_costs_one_rebuild():
     as_text("one", 1)
     counts = []
@@ -304,105 +341,14 @@ def test_a_file_that_a_memo_had_read_before_the_load_counts():
         assert PreloadedDataset(range(3), lambda row: remembered(), cache="cache")[0] == value
 
 
-def with_scratch_files(row):
-    with tempfile.TemporaryDirectory() as folder:
-        np.save(f"{folder}/x.npy", [row])
-        with open("log", "a") as log:
-            print(row, file=log)
-        return np.load(f"{folder}/x.npy")
-
-
-def with_an_archive(row, held={}):  # noqa: B006
-    return held.setdefault(os.getpid(), zipfile.ZipFile("all.zip")).read(str(row))
-
-
-def with_parquet(row):
-    return pd.read_parquet("all.parquet").iloc[row, 0]
-
-
-def computing(row):
-    import colorsys
-
-    traceback.format_stack()
-    images = torch.nn.functional.conv2d(torch.ones(1, 3, 64 + row, 64), torch.ones(4, 3, 3, 3))
-    return images.sum(), colorsys.rgb_to_hsv(row, 1, 1), os.cpu_count()
-
-
-@pytest.mark.parametrize("load", [with_scratch_files, with_an_archive, with_parquet, computing])
-@pytest.mark.parametrize("workers", [0, 1])
-def test_what_is_no_input_neither_needs_a_key_nor_costs_the_entry(load, workers):
-    pd.DataFrame({"n": range(ROWS)}).to_parquet("all.parquet")
-    with zipfile.ZipFile("all.zip", "w") as archive:
-        for row in range(ROWS):
-            archive.writestr(str(row), bytes(20_000))
-    for _ in range(2):
-        with_an_archive.__defaults__[0].clear()
-        PreloadedDataset(range(ROWS), load, cache="cache", num_workers=workers)
-    with_an_archive.__defaults__[0].clear()
-    assert entries() == 1
-
-
-def by_h5py(row):
-    import h5py
-
-    with h5py.File("one.h5") as file:
-        return file["x"][row]
-
-
-def by_safetensors(row):
-    from safetensors.numpy import load_file
-
-    return load_file("one.safetensors")["x"][row]
-
-
-def by_libc(row):
-    libc, buffer = ctypes.pythonapi, ctypes.create_string_buffer(500)
-    descriptor = libc.open(b"one.h5", os.O_RDONLY)
-    libc.read(descriptor, buffer, 500), libc.close(descriptor)
-    return buffer[row]
-
-
-UNNAMED = {
-    "h5py": by_h5py,
-    "safetensors": by_safetensors,
-    "compiled code": by_libc,
-    "compiled code, for some rows": lambda row: (
-        by_libc(row) if row > 30 else len(Path("one.json").read_text())
-    ),
-    "beside a known file": lambda row: (json.loads(Path("one.json").read_text()), by_libc(row)),
-    "a process": lambda row: subprocess.check_output(["cat", "one.json"]),
-}
-
-
-@pytest.mark.parametrize("case", UNNAMED)
-def test_a_read_that_cannot_be_named_needs_a_key(case, linux):
-    with pytest.importorskip("h5py").File("one.h5", "w") as file:
-        file["x"] = np.arange(ROWS)
-    pytest.importorskip("safetensors.numpy").save_file({"x": np.arange(ROWS)}, "one.safetensors")
-    as_text("one.json", [0] * 500)
-    with pytest.raises(ValueError, match=r"reads through.*cache_key="):
-        PreloadedDataset(range(ROWS), UNNAMED[case], cache="cache", max_errors=ROWS)
-    assert not entries()
-    assert len(PreloadedDataset(range(ROWS), UNNAMED[case], cache="cache", cache_key="v1")) == ROWS
-
-
-def test_a_download_needs_a_key():
-    as_text("one", 1)
-    with http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        urls = [f"http://127.0.0.1:{server.server_port}/one"]
-        with pytest.raises(ValueError, match=r"the network.*cache_key="):
-            PreloadedDataset(urls, lambda url: urllib.request.urlopen(url).read(), cache="cache")
-        server.shutdown()
-
-
 def test_the_value_of_a_variable_is_not_stored(monkeypatch):
     monkeypatch.setenv("VALUE", "hunter2")
     PreloadedDataset(range(3), lambda row: len(os.environ["VALUE"]), cache="cache")
     (path,) = Path("cache").iterdir()
     label = path.read_bytes().rpartition(b'{"key"')[2]
     (part,) = json.loads(b'{"key"' + label)["evidence"]["reads"]
-    text = zlib.decompress(base64.b64decode(part))
+    names, values = marshal.loads(base64.b64decode(part))[0]["environment variable"]
+    text = zlib.decompress(names) + b"".join(values)
     assert b"VALUE" in text
     assert b"hunter2" not in text + label
 

@@ -1,7 +1,6 @@
 """Entries in format 2 have no record of what `load` read, and must not be taken on trust."""
 
 import functools
-import glob
 import os
 import struct
 from pathlib import Path
@@ -10,26 +9,7 @@ import pytest
 import torch
 
 from partition import PreloadedDataset, partition
-
-ROWS, ODD = 40, 17
-
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("VALUE", "")
-
-
-def entries():
-    return len(glob.glob("cache/*.fold"))
-
-
-def as_text(path, value):
-    Path(path).write_text(str(value))
-
-
-def from_text(path):
-    return int(Path(path).read_text())
+from support.entries import ODD, ROWS, as_text, entries, from_text, here  # noqa: F401
 
 
 def released(load, **options):
