@@ -11,6 +11,7 @@ import sqlite3
 import subprocess
 import threading
 import time
+import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -307,9 +308,9 @@ def test_a_file_that_changes_during_the_load_that_has_read_it_is_noticed(change,
     assert entries() == 2
 
 
-@pytest.mark.filterwarnings("ignore:The samples are loaded again")
 @pytest.mark.parametrize("options", [{}, {"threads": 3}, {"num_workers": 2}], ids=str)
 def test_a_long_load_of_files_links_and_missing_files_is_kept_until_one_changes(options):
+    warnings.filterwarnings("ignore", "The samples are loaded again")
     os.mkdir("a")
     for row in range(3000):
         as_text(f"a/{row}", 1)
