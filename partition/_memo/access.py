@@ -21,14 +21,14 @@ _T = TypeVar("_T")
 
 
 class Access:
-    __slots__ = ("_is_first", "began", "cache", "encoded", "indices", "is_replaying")
+    __slots__ = ("_is_first", "began", "cache", "encoded", "endings", "indices")
 
     def __init__(self, cache: Cache, indices: Iterable[object]) -> None:
         self.cache = cache
         self.indices = indices
         self.began = time.time_ns()
         self.encoded: tuple[int, ...] = ()  # the lengths of the bytes that it has made itself
-        self.is_replaying = False  # Pillow's decoders are to do nothing
+        self.endings: tuple[Callable[[], None], ...] = ()  # what is to be done when it ends
         self._is_first: bool | None = None
 
     def is_first_visit(self, reader: str) -> bool:
@@ -112,7 +112,7 @@ def remember(call: Call, request: Request | None) -> Any:
 class Lookup:
     """The look for one request's entry. `payload` is None if there is none."""
 
-    def __init__(self, call: Call, request: Request) -> None:
+    def __init__(self, call: Call, request: Request, to_read: bool = False) -> None:
         access, reader = call.access, call.reader
         self.payload: Bytes | None = None
         self._access = access
@@ -126,7 +126,7 @@ class Lookup:
             pass
         else:
             self._identity = identity
-            self.payload = access.cache.get(self._key)
+            self.payload = access.cache.get(self._key, to_read)
         counters = access.cache.counters
         counters.count(reader, MISSES if self.payload is None else HITS)
         if self.payload is not None:

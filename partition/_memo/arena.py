@@ -42,6 +42,9 @@ _NODE = struct.Struct("<16sIIQ4Q")  # key, low half of its own offset, checksum,
 _CHILDREN, _DEEPEST = 32, 48
 _LOW = 2**32 - 1
 _ROW = 509  # words
+_WORTH_MAPPING = 64 << 10
+_LOANS = 64  # from one mapping, which bounds a process's resident size and page tables
+_REFUSALS = 4  # of huge pages in a row, after which asking only makes the kernel search in vain
 
 
 class _Place(NamedTuple):
@@ -61,7 +64,10 @@ class Arena:
         self._descriptor = descriptor
         self._is_on_disk = is_on_disk
         self._patience = 2.0
-        self._wants_huge = not is_on_disk and pages.has_huge_pages()
+        self._refusals_left = _REFUSALS if not is_on_disk and pages.has_huge_pages() else 0
+        self._prepared = 2 * pages.HUGE  # a small arena stays small
+        self._mapping = memoryview(b"")
+        self._loans = 0
 
     def lay_out(self) -> None:
         os.ftruncate(self._descriptor, _START)
@@ -84,9 +90,20 @@ class Arena:
         rows = _TOTAL.iter_unpack(table)
         return {name.rstrip(b"\0").decode(errors="ignore"): size for name, size in rows if size}
 
-    def get(self, key: bytes) -> Bytes | None:
-        """Return a payload that the caller may change, or None."""
-        return self._payload(key, self._find(key))
+    def get(self, key: bytes, to_read: bool = False) -> Bytes | None:
+        """Return a payload or None. The caller may change it, unless it is only `to_read`."""
+        place = self._find(key)
+        if to_read and place.size >= _WORTH_MAPPING and not self._is_on_disk:
+            return self._lend(place.offset + _NODE.size, place.size)
+        return self._payload(key, place)
+
+    def _lend(self, start: int, size: int) -> Bytes:
+        mapping = self._mapping
+        self._loans += 1
+        if start + size > len(mapping) or self._loans > _LOANS:
+            mapping = self._mapping = pages.map_aligned(self._descriptor, _START + self.nbytes())
+            self._loans = 0
+        return np.frombuffer(mapping, np.uint8, size, start)
 
     def put(
         self, key: bytes, parts: Sequence[Bytes], reader: str, limit: float, replace: bool = False
@@ -94,6 +111,9 @@ class Arena:
         """Add an entry, or return False if the entries would then take more than `limit` bytes."""
         size = sum(part.size for part in parts)
         checksum = _checksum(key, np.concatenate(parts)) if self._is_on_disk else 0
+        if self._refusals_left:  # ahead of need, so that no writer waits for the kernel
+            needed = self.nbytes() + size
+            self._prefer_huge(_START + min(needed + min(needed // 64, 32 << 20), limit))
         with self._locked():
             place = self._find(key)
             if not replace and self._payload(key, place) is not None:
@@ -105,7 +125,7 @@ class Arena:
                 return False
             node = _NODE.pack(key, offset & _LOW, checksum, size, *place.children)
             try:
-                self._prefer_huge(end, new_end)
+                self._prefer_huge(new_end)
                 self._write(offset, [np.frombuffer(node, np.uint8), *parts])
             except OSError:
                 os.ftruncate(self._descriptor, end)
@@ -149,13 +169,16 @@ class Arena:
             return None
         return payload
 
-    def _prefer_huge(self, start: int, stop: int) -> None:
+    def _prefer_huge(self, stop: float) -> None:
         """Huge pages halve the time of a copy, and quarter that of a crop from a mapping."""
-        start = max(start, 2 * pages.HUGE)  # a small arena stays small
-        for offset in range(start + -start % pages.HUGE, stop, pages.HUGE):
-            # After one refusal, asking again would only wait for the kernel to search again.
-            if self._wants_huge:
-                self._wants_huge = pages.make_huge(self._descriptor, offset)
+        while self._refusals_left and self._prepared < stop:
+            size = os.fstat(self._descriptor).st_size  # which covers what others have begun
+            offset = max(self._prepared, size + -size % pages.HUGE)
+            if offset < stop:
+                is_made = pages.make_huge(self._descriptor, offset)
+                self._refusals_left = _REFUSALS if is_made else self._refusals_left - 1
+                offset += pages.HUGE
+            self._prepared = offset
 
     def _write(self, offset: int, parts: Sequence[Bytes]) -> None:
         # Never through a mapping, where a full disk would be a SIGBUS instead of an error.

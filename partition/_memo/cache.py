@@ -147,13 +147,13 @@ class Cache:
         self.counters, self._limit, self._place, self._file = state
         self._start()
 
-    def get(self, key: bytes) -> Bytes | None:
-        payload = self.get_own(key)
+    def get(self, key: bytes, to_read: bool = False) -> Bytes | None:
+        payload = self.get_own(key, to_read)
         return self._get_from_neighbours(key) if payload is None else payload
 
-    def get_own(self, key: bytes) -> Bytes | None:
+    def get_own(self, key: bytes, to_read: bool = False) -> Bytes | None:
         try:
-            return self._arena.get(key) if self._arena else None
+            return self._arena.get(key, to_read) if self._arena else None
         except OSError:
             return None
 

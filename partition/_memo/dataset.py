@@ -97,11 +97,14 @@ class CachedDataset(Stored, Dataset[_T_co], stored_as="CachedDataset"):
     def _memo_run(self, fetch: Callable[[Any], Any], asked: Any, indices: Iterable[Any]) -> Any:
         cache = self._memo_cache
         hooks.install()
-        token = ACCESS.set(Access(cache, indices))
+        access = Access(cache, indices)
+        token = ACCESS.set(access)
         try:
             result = fetch(asked)
         finally:
             ACCESS.reset(token)
+            for ending in access.endings:
+                ending()
         flags = cache.counters.flags
         if not flags[HAS_SPOKEN]:
             flags[ACCESSES] += len(indices) if isinstance(indices, Sized) else 1

@@ -9,11 +9,13 @@ from __future__ import annotations
 import contextlib
 import struct
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from partition._memo import packed
 from partition._memo.access import ACCESS, Call, Lookup, Request, remember
 from partition._memo.arena import Bytes
 
@@ -21,13 +23,14 @@ from partition._memo.arena import Bytes
 _FORMATS = frozenset({"JPEG", "MPO", "PNG", "TIFF", "JPEG2000", "BMP", "GIF", "PPM", "TGA", "QOI"})
 _UNREAD = "_PngImageFile__idat"  # the bytes of the current chunk that lie past that position
 _TAIL = struct.Struct("<qq")  # those two, which follow the pixels
+_thread = threading.local()  # while it `is_replaying`, its decoders do nothing
 
 
 def load(call: Call) -> Any:
     image = call.args[0]
     if not image.tile or image.format in ("WEBP", "AVIF"):
         return call.run()
-    lookup = Lookup(call, _request(image) or Request(None))
+    lookup = Lookup(call, _request(image) or Request(None), to_read=True)
     if lookup.payload is not None:
         return _replay(call, image, lookup.payload)
     if not lookup.may_keep(image.width * image.height * len(image.getbands())):
@@ -51,20 +54,22 @@ def load(call: Call) -> Any:
 
 def _replay(call: Call, image: Any, payload: Bytes) -> Any:
     position, unread = _TAIL.unpack_from(payload.data, -_TAIL.size)
+    if packed.is_plain_jpeg(image):
+        return packed.load(call, payload, position)
 
     def fill() -> None:
-        call.access.is_replaying = False
+        _thread.is_replaying = False
         if not getattr(image, "map", None):
-            _fill(image.im, payload)
+            packed.fill(image.im, payload.data)
             image.fp.seek(position)
             if _is_png(image):
                 setattr(image, _UNREAD, unread)
 
-    call.access.is_replaying = True
+    _thread.is_replaying = True
     try:
         return _run(call, image, fill)
     finally:
-        call.access.is_replaying = False
+        _thread.is_replaying = False
 
 
 def _run(call: Call, image: Any, after_decoding: Callable[[], None]) -> Any:
@@ -83,23 +88,12 @@ def _run(call: Call, image: Any, after_decoding: Callable[[], None]) -> Any:
 def _pixels_of(memory: Any) -> Bytes:
     """Do as `tobytes` does, in one piece, and without loading the image again."""
     width, height = memory.size
-    encoder = _core().raw_encoder(memory.mode, memory.mode)
+    encoder = packed.core().raw_encoder(memory.mode, memory.mode)
     encoder.setimage(memory, (0, 0, width, height))
     _, status, pixels = encoder.encode(4 * width * height)
     if status != 1:
         raise OSError(f"encoder status {status}")
     return np.frombuffer(pixels, np.uint8)
-
-
-def _fill(memory: Any, pixels: Bytes) -> None:
-    decoder = _core().raw_decoder(memory.mode, memory.mode)
-    decoder.setimage(memory, (0, 0, *memory.size))
-    if decoder.decode(pixels.data) != (-1, 0):
-        raise OSError("The remembered pixels do not fit this image.")
-
-
-def _core() -> Any:
-    return sys.modules["PIL.Image"].core
 
 
 def _is_png(image: Any) -> bool:
@@ -120,7 +114,7 @@ def _request(image: Any) -> Request | None:
             return None
     if image.format == "JPEG2000":
         tiles = [(*tile[:3], tile[3][:3]) for tile in tiles]  # without the file's descriptor
-    codecs = getattr(_core(), "jpeglib_version", None)
+    codecs = getattr(packed.core(), "jpeglib_version", None)
     width, height = image.size
     arguments = f"{image.mode} {width} {height} {tiles} {image.decoderconfig} {is_lenient} {codecs}"
     return Request(image.fp, arguments, most=8 * width * height + 2**23)
@@ -139,7 +133,7 @@ class _IdleDecoder:
 
 
 def get_decoder(call: Call) -> Any:
-    return _IdleDecoder() if call.access.is_replaying else call.run()
+    return _IdleDecoder() if getattr(_thread, "is_replaying", False) else call.run()
 
 
 def open_whole(call: Call) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from partition._memo import pillow
+from partition._memo import packed, pillow
 from partition._memo.access import Call, Request, remember
 
 Handler = Callable[[Call], object]
@@ -182,6 +182,8 @@ READERS = [
     _pillow("TiffImagePlugin:TiffImageFile._load_libtiff", pillow.load),
     _pillow("WebPImagePlugin:WebPImageFile._open", pillow.open_whole),
     _pillow("AvifImagePlugin:AvifImageFile._open", pillow.open_whole),
+    _pillow("Image:Image.convert", packed.convert),
+    _pillow("Image:Image.crop", packed.crop),
     _pillow("Image:Image.save", _saving),
     Reader("cv2.imread", "cv2", "cv2:imread", _by(_imread), opens_natively=True),
     Reader("cv2.imdecode", "cv2", "cv2:imdecode", _by(_imdecode)),

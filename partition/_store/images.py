@@ -33,7 +33,7 @@ def decode_frame(payload: memoryview) -> PillowImage:
 
     end = 8 + struct.unpack_from("<q", payload)[0]
     mode, size, palette, info = pickle.loads(payload[8:end])
-    image = Image.frombytes(mode, size, bytes(payload[end:]))
+    image = Image.frombytes(mode, size, payload[end:])
     if palette is not None:
         image.putpalette(*palette)
     image.info = info

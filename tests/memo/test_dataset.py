@@ -280,7 +280,9 @@ def test_what_a_program_has_put_in_a_readers_place_gets_no_hook(folder):
 
 
 def test_hugging_faces_images_are_decoded_once(folder):
-    datasets = pytest.importorskip("datasets")
+    pytest.importorskip("datasets.features")  # which the examples' folder lacks
+    import datasets
+
     paths = sorted(map(str, folder.iterdir()))
     cells = [*paths[:12], *({"bytes": open(path, "rb").read()} for path in paths[12:])]  # noqa: SIM115
     features = datasets.Features(image=datasets.Image())

@@ -129,7 +129,8 @@ def test_a_reader_runs_once_and_its_result_is_the_callers_own(tmp_path, name, wo
     stats = same_as_unwrapped(dataset, workers)
     reader = stats["readers"][name.split()[0].removesuffix("'s")]
     assert reader["hits"] == 6
-    assert reader["misses"] == (12 if name in ("soundfile opened", "nibabel") else 3)  # parts
+    reads_parts = name in ("soundfile opened", "nibabel")  # nibabel in some of its versions
+    assert reader["misses"] == 3 or (reads_parts and reader["misses"] == 12)
     assert reader["bytes"] == stats["bytes"] > 0
 
 
