@@ -70,7 +70,7 @@ class Collective:
         if self.size == 1:
             return list(values)
         parts = [[] if r == self.rank else wire.encode(value) for r, value in enumerate(values)]
-        data = np.concatenate([piece for part in parts for piece in part])
+        data = wire.join(piece for part in parts for piece in part)
         arrived = self._ask(_Request(_READY, data, [sum(map(len, part)) for part in parts]))
         return [wire.decode(part) if len(part) else values[self.rank] for part in arrived]
 

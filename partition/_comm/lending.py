@@ -22,8 +22,8 @@ class LentStore:
         self._rows = store.rows
         self._holders = set(range(world_size))
 
-    def take(self, positions: Index) -> Block:
-        return self._rows.take(positions).pack()
+    def take(self, positions: bytes) -> Block:
+        return self._rows.take(np.frombuffer(positions, np.int64)).pack()
 
     def take_field(self, key: object, positions: Index | slice) -> Block:
         return _with_only(self._rows, key, positions).pack()

@@ -7,11 +7,13 @@ request is collective: ranks may read as much as they like, whenever they like.
 from __future__ import annotations
 
 import contextlib
+import math
 import multiprocessing.util
 import os
 import pickle
 import secrets
 import socket
+import struct
 import sys
 import tempfile
 import threading
@@ -22,7 +24,7 @@ from functools import partial
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from partition._comm import row_server, wire
 from partition._comm.channel import Channel
@@ -36,12 +38,17 @@ from partition._system.helper import Helper
 from partition._system.segment import Segment
 
 Result = TypeVar("Result")
-Request = tuple[object, ...]  # the name of a LentStore's method, and its arguments
 
 _GRACE = 1.0  # seconds by which a server's own timeout comes first, since it can name the peer
 
 # By a name that all their ranks share. They serve later datasets too, also in a later group.
 _clients: dict[str, RowClient] = {}
+
+
+class RowRequest(NamedTuple):
+    method: str  # of a LentStore
+    arguments: tuple[object, ...]
+    nbytes: int = 0  # a reply that is no larger comes sooner
 
 
 def client_for(ranks: Collective, machines: Iterable[tuple[int, ...]]) -> RowClient:
@@ -150,6 +157,9 @@ class RowClient:
         except Exception as error:
             raise channel.explain('shared="job"', error) from error
         ranks.all_gather(None)
+        with self._socket() as own:  # so that a read gives up by itself
+            patience = struct.pack("ll", math.ceil(self._patience), 0)
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
         self._send_segment(self._inbox.segment)
         # Unlike atexit, this also runs in a process that multiprocessing has started.
         multiprocessing.util.Finalize(None, self._leave, [Program()], exitpriority=10)
@@ -219,8 +229,11 @@ class RowClient:
         self.fault = "it has left"
         self._jobs.put(None)
         # Closing would not do: forked workers hold the pipe too.
-        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._pipe.fileno())) as own:
+        with contextlib.suppress(OSError), self._socket() as own:
             own.shutdown(socket.SHUT_RDWR)
+
+    def _socket(self) -> socket.socket:
+        return socket.socket(fileno=os.dup(self._pipe.fileno()))
 
     def lend(self, ranks: Collective, store: Store, owner: object) -> int:
         """Lend a store until every rank's `owner` is gone, and return its number. Collective."""
@@ -233,7 +246,9 @@ class RowClient:
         ranks.all_gather(None)  # every server has it
         return number
 
-    def ask(self, number: int, requests: Mapping[int, Request], *, copy: bool = True) -> list[Any]:
+    def ask(
+        self, number: int, requests: Mapping[int, RowRequest], *, copy: bool = True
+    ) -> list[Any]:
         """Return the results from these ranks' machines. Call it in a job given to `submit`.
 
         Without `copy`, their arrays are valid until the next call.
@@ -253,13 +268,13 @@ class RowClient:
 
     def _drop(self, number: int) -> None:
         """Tell every server that is still there that this rank is done with a store."""
-        requests = dict.fromkeys(self._servers, ("drop", self._rank))
+        requests = dict.fromkeys(self._servers, RowRequest("drop", (self._rank,)))
         self.submit(partial(self._places, number, requests))
 
-    def _places(self, number: int, requests: Mapping[int, Request]) -> list[row_server.Place]:
+    def _places(self, number: int, requests: Mapping[int, RowRequest]) -> list[row_server.Place]:
         message = {
-            self._servers[self._hosts[rank]]: pickle.dumps((number, *request), 5)
-            for rank, request in requests.items()
+            self._servers[self._hosts[rank]]: (pickle.dumps((number, method, arguments), 5), nbytes)
+            for rank, (method, arguments, nbytes) in requests.items()
         }
         places = self._call(message) if message else {}
         return [places[server] for server in message]
@@ -267,11 +282,11 @@ class RowClient:
     def _call(self, message: object, segment: Segment | None = None) -> dict[int, row_server.Place]:
         if not self.fault:
             try:
-                self._pipe.send(message)
+                self._pipe.send_bytes(pickle.dumps(message))
                 if segment is not None:
                     self._send_segment(segment)
-                if self._pipe.poll(self._patience):
-                    return dict(self._pipe.recv())
+                return dict(pickle.loads(self._pipe.recv_bytes()))
+            except BlockingIOError:
                 self.fault = "its row server does not answer"
             except (EOFError, OSError):
                 self.fault = "its row server is gone"

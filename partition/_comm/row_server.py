@@ -13,12 +13,13 @@ import contextlib
 import mmap
 import os
 import pickle
+import struct
 import sys
 import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partialmethod
+from functools import partial, partialmethod
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -35,16 +36,19 @@ from partition._comm.wire import Bytes
 from partition._store.store import Store
 from partition._system.segment import Segment
 
+Question = tuple[bytes, int]  # a pickled request, and about how large its reply will be
 Place = tuple[int, int] | str  # of a reply in an inbox, or why there is none
 
 _LINGER = 60.0  # seconds without a request, after which a server whose host has left goes too
 _KEPT_BYTES = 64 << 20
 
-# A message is a head, with its size and its tag, and then whatever did not fit into that.
-_HEAD_BYTES = 1024
-_FIRST_BYTES = _HEAD_BYTES - 16
+# A message goes in one piece if it fits the room that its receiver has made, and else in two.
+_HEAD = struct.Struct("=qqq40x")  # its size, its tag, and the room for its reply
+_MAY_FALL_SHORT = sys.platform == "linux"  # elsewhere, gloo must fill the room exactly
+_LEAST_ROOM = 1024
+_REQUEST_ROOM = 1 << 20 if _MAY_FALL_SHORT else _LEAST_ROOM
 _FINISHED, _REQUEST, _FIRST_TAG = range(3)
-_TAGS_EACH = 3  # for a rank: the rest of its request, and the head and the rest of the reply
+_TAGS_EACH = 3  # for a rank: the rest of its request, and both pieces of the reply
 _FOREVER = timedelta(days=3650)
 
 
@@ -148,20 +152,20 @@ class _Server:
         with contextlib.suppress(EOFError, ConnectionError):
             inbox = Inbox(_segment(pipe))
             while True:
-                message = pipe.recv()
+                message = pickle.loads(pipe.recv_bytes())
                 self._last_request = time.monotonic()
                 if isinstance(message, dict):
-                    pipe.send(self._borrow(message, inbox, tag))
+                    pipe.send_bytes(pickle.dumps(self._borrow(message, inbox, tag)))
                 else:
                     number, world_size, schema, room = message
                     self._lent[number] = LentStore(Store(_segment(pipe), schema, room), world_size)
                     pipe.send({})
 
-    def _borrow(self, requests: dict[int, bytes], inbox: Inbox, tag: int) -> dict[int, Place]:
-        """Make a request of each of these servers."""
+    def _borrow(self, questions: dict[int, Question], inbox: Inbox, tag: int) -> dict[int, Place]:
+        """Ask each of these servers."""
         places: dict[int, Place] = {}
-        heads = {peer: np.empty(_HEAD_BYTES, np.uint8) for peer in requests if peer != self._number}
         works: dict[int, list[Work]] = {}
+        firsts: dict[int, Bytes] = {}
         end = 0
 
         def attempt(peer: int, step: Callable[[int], list[Work]]) -> None:
@@ -173,26 +177,30 @@ class _Server:
             except RuntimeError as error:
                 places[peer] = str(error)
 
-        def ask(peer: int) -> list[Work]:
-            awaited = self._gloo.recv(_tensors(heads[peer]), peer, tag + 1)
-            request = np.frombuffer(bytearray(requests[peer]), np.uint8)
-            return [awaited, *self._send(peer, request, _REQUEST, tag)]
-
         def place(peer: int, size: int) -> Bytes:
             nonlocal end
             start = end + -end % wire.LINE
             end = start + size
-            places[peer] = start, end
+            places[peer] = start + _HEAD.size, end
             return inbox.view(start, end)
 
-        def receive(peer: int) -> list[Work]:
-            return self._receive_rest(peer, heads[peer], place(peer, _size(heads[peer])))
+        def ask(peer: int) -> list[Work]:
+            request, expected = questions[peer]
+            room = _LEAST_ROOM + expected
+            firsts[peer] = place(peer, room)
+            awaited = self._gloo.recv(_tensors(firsts[peer]), peer, tag + 1)
+            message = _message([request], tag, room)
+            return [awaited, *self._send(peer, message, _REQUEST_ROOM, _REQUEST)]
 
-        for peer in heads:
-            attempt(peer, ask)
-        if self._number in requests:
-            reply = self._answer(requests[self._number])
-            place(self._number, len(reply))[:] = reply
+        def receive(peer: int) -> list[Work]:
+            return self._receive_rest(peer, firsts[peer], partial(place, peer))[1]
+
+        for peer in questions:
+            if peer == self._number:
+                reply = _message(self._answer(questions[peer][0]), tag)
+                place(peer, len(reply))[:] = reply
+            else:
+                attempt(peer, ask)
         for peer in list(works):
             attempt(peer, receive)
         for peer in list(works):
@@ -200,70 +208,73 @@ class _Server:
         return places
 
     def _lend(self) -> None:
+        first = np.frombuffer(mmap.mmap(-1, _REQUEST_ROOM), np.uint8)  # mostly never touched
+        tensors = _tensors(first)
         faults = 0  # a peer that dies in the middle of a request costs one
         while faults <= len(self._peers):
-            head = np.empty(_HEAD_BYTES, np.uint8)
             try:
-                arrival = self._gloo.recv_anysource(_tensors(head), _REQUEST)
+                arrival = self._gloo.recv_anysource(tensors, _REQUEST)
                 arrival.wait(_FOREVER)
-                peer = arrival._source_rank()
-                request = np.empty(_size(head), np.uint8)
-                for work in self._receive_rest(peer, head, request):
-                    work.wait(self._timeout)
-                self._last_request = time.monotonic()
-                tag = _tag(head)
-                reply = self._answer(request.data)
-                # Waiting here could deadlock: the asker may be waiting for another server first.
-                self._replies_under_way.put(self._send(peer, reply, tag + 1, tag + 2))
-                del reply
+                self._reply(arrival._source_rank(), first)
             except RuntimeError:
                 faults += 1
+
+    def _reply(self, peer: int, first: Bytes) -> None:
+        _, tag, room = _HEAD.unpack_from(first.data)
+        request, works = self._receive_rest(peer, first, partial(np.empty, dtype=np.uint8))
+        for work in works:
+            work.wait(self._timeout)
+        self._last_request = time.monotonic()
+        reply = _message(self._answer(request[_HEAD.size :].data), tag + 2)
+        # Waiting here could deadlock: the asker may be waiting for another server first.
+        self._replies_under_way.put(self._send(peer, reply, room, tag + 1))
 
     def _retire_replies(self) -> None:
         while True:
             with contextlib.suppress(RuntimeError):
                 all(work.wait(self._timeout) for work in self._replies_under_way.get())
 
-    def _answer(self, request: bytes | memoryview) -> Bytes:
+    def _answer(self, request: bytes | memoryview) -> list[wire.Piece]:
         """Return the result and None, or None and what went wrong."""
         try:
-            number, method, *arguments = pickle.loads(request)
+            number, method, arguments = pickle.loads(request)
             lent = self._lent[number]
             result = getattr(lent, method)(*arguments)
             if lent.is_dropped:
                 self._lent.pop(number, None)
-            return np.concatenate(wire.encode((result, None)))
+            return wire.encode((result, None))
         except Exception as error:
-            return np.concatenate(wire.encode((None, f"{type(error).__name__}: {error}")))
+            return wire.encode((None, f"{type(error).__name__}: {error}"))
 
-    def _send(self, peer: int, data: Bytes, head_tag: int, tag: int) -> list[Work]:
-        head = np.zeros(_HEAD_BYTES, np.uint8)
-        head[_FIRST_BYTES:].view("<i8")[:] = len(data), tag
-        head[: min(len(data), _FIRST_BYTES)] = data[:_FIRST_BYTES]
-        works = [self._gloo.send(_tensors(head), peer, head_tag)]
-        if len(data) > _FIRST_BYTES:
-            works.append(self._gloo.send(_tensors(data[_FIRST_BYTES:]), peer, tag))
+    def _send(self, peer: int, message: Bytes, room: int, first_tag: int) -> list[Work]:
+        first = message[:room] if _MAY_FALL_SHORT else np.resize(message, room)
+        works = [self._gloo.send(_tensors(first), peer, first_tag)]
+        if len(message) > room:
+            _, tag, _ = _HEAD.unpack_from(message.data)
+            works.append(self._gloo.send(_tensors(message[room:]), peer, tag))
         return works
 
-    def _receive_rest(self, peer: int, head: Bytes, data: Bytes) -> list[Work]:
-        data[:_FIRST_BYTES] = head[: min(len(data), _FIRST_BYTES)]
-        if len(data) <= _FIRST_BYTES:
-            return []
-        return [self._gloo.recv(_tensors(data[_FIRST_BYTES:]), peer, _tag(head))]
+    def _receive_rest(
+        self, peer: int, first: Bytes, allocate: Callable[[int], Bytes]
+    ) -> tuple[Bytes, list[Work]]:
+        """Return the message that begins with `first`, and what must end before it is whole."""
+        size, tag, _ = _HEAD.unpack_from(first.data)
+        if size <= len(first):
+            return first, []
+        whole = allocate(size)
+        whole[: len(first)] = first
+        return whole, [self._gloo.recv(_tensors(whole[len(first) :]), peer, tag)]
+
+
+def _message(pieces: list[wire.Piece], tag: int, room: int = 0) -> Bytes:
+    size = _HEAD.size + sum(map(len, pieces))
+    return wire.join([_HEAD.pack(size, tag, room), *pieces])
 
 
 def _segment(pipe: Connection) -> Segment:
     descriptor = reduction.recv_handle(pipe)
     os.set_blocking(pipe.fileno(), True)  # socket.setdefaulttimeout() has just undone it
     return Segment(descriptor, None)
-
-
-def _size(head: Bytes) -> int:
-    return int(head[_FIRST_BYTES:].view("<i8")[0])
-
-
-def _tag(head: Bytes) -> int:
-    return int(head[_FIRST_BYTES:].view("<i8")[1])
 
 
 def _tensors(data: Bytes) -> list[torch.Tensor]:

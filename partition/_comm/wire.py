@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,42 +12,46 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+Piece = bytes | memoryview
 
 LINE = 64  # every array starts at a multiple of this
 _LARGE = 16 << 10
-_PADDING = np.zeros(LINE, np.uint8)
 
 
-def encode(value: object) -> list[Bytes]:
+def encode(value: object) -> list[Piece]:
     """Return the pieces that `decode` reads once they are joined. No large array is copied."""
-    arrays: list[Bytes] = []
+    parts: list[Piece] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _LARGE:
+        if len(raw := buffer.raw()) < _LARGE:
             return True
-        arrays.append(np.frombuffer(buffer.raw(), np.uint8))
+        parts.append(raw)
         return False
 
-    text = pickle.dumps(value, 5, buffer_callback=stays_inside)
-    parts = [np.frombuffer(text, np.uint8), *arrays]
-    sizes = np.array([len(parts), *map(len, parts)], "<i8").view(np.uint8)
-    return [piece for part in (sizes, *parts) for piece in (part, _PADDING[: -len(part) % LINE])]
+    parts.append(pickle.dumps(value, 5, buffer_callback=stays_inside))
+    sizes = struct.pack(f"<{1 + len(parts)}q", len(parts), *map(len, parts))
+    return [piece for part in (sizes, *parts) for piece in (part, bytes(-len(part) % LINE))]
+
+
+def join(pieces: Iterable[Piece]) -> Bytes:
+    return np.frombuffer(bytearray().join(pieces), np.uint8)
 
 
 def decode(data: Bytes) -> Any:
     """Return the value, whose large arrays are views of `data`.
 
-    >>> decode(np.concatenate(encode({"x": np.arange(9000)})))["x"][-1].item()
+    >>> decode(join(encode({"x": np.arange(9000)})))["x"][-1].item()
     8999
     """
-    count = int(data[:8].view("<i8")[0])
+    memory = data.data
+    (count,) = struct.unpack_from("<q", memory)
     end = 8 * (count + 1)
     parts = []
-    for size in data[8:end].view("<i8").tolist():
+    for size in struct.unpack_from(f"<{count}q", memory, 8):
         start = end + -end % LINE
         end = start + size
-        parts.append(data[start:end].data)
-    return pickle.loads(parts[0], buffers=parts[1:])
+        parts.append(memory[start:end])
+    return pickle.loads(parts.pop(), buffers=parts)
 
 
 def split(data: Bytes, sizes: Sequence[int]) -> list[Bytes]:

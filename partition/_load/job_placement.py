@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from partition._comm.collective import Collective
 from partition._comm.lending import seal
-from partition._comm.row_client import RowClient, client_for
+from partition._comm.row_client import RowClient, RowRequest, client_for
 from partition._load.placement import Placement
 from partition._order.fold import Fold
 from partition._order.shuffles import Index, inverse
@@ -31,8 +31,9 @@ from partition._store.store import Store
 
 # A window costs a request to every machine, and each should be worth its handling.
 _REQUEST_BYTES = 256 << 10
-_LEAST_WINDOW = 3 << 20
+_LEAST_WINDOW = 4 << 20
 _MOST_WINDOW = 48 << 20
+_SPARE = 1.125  # rows vary in size, and their numbers may be wider than in the store
 
 
 class _Layout(NamedTuple):
@@ -132,7 +133,11 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
         client = self._connected()
         remote = [part for part in parts if part.holder != self.world.rank]
         local = [part for part in parts if part.holder == self.world.rank]
-        requests = {part.holder: ("take", part.positions) for part in remote}
+        each = _SPARE * self._layout.row_bytes
+        requests = {
+            holder: RowRequest("take", (positions.tobytes(),), int(each * len(positions)))
+            for holder, _, positions in remote
+        }
         # Joining several parts copies them.
         blocks: list[Block] = client.ask(self._number, requests, copy=len(parts) == 1)
         blocks += [self.store.take(part.positions).pack() for part in local]
@@ -155,9 +160,9 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
         finally:
             self._at_hand = {}
 
-    def _ask(self, holder: int, *request: object) -> Any:
+    def _ask(self, holder: int, method: str, *arguments: object) -> Any:
         client = self._connected()
-        ask = partial(client.ask, self._number, {holder: request})
+        ask = partial(client.ask, self._number, {holder: RowRequest(method, arguments)})
         return client.submit(ask)()[0]
 
     def _stretches(self) -> Iterator[tuple[int, slice, slice]]:

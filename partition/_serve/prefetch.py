@@ -13,7 +13,6 @@ from partition._order.cursors import Run
 from partition._serve.batcher import Batcher
 
 _WINDOW_ROWS, _WINDOW_BATCHES = 1 << 16, 512
-_AHEAD = 2  # windows
 
 
 def with_rows(runs: Iterator[Run], batcher: Batcher, is_sent: bool) -> Iterator[Run]:
@@ -24,21 +23,21 @@ def with_rows(runs: Iterator[Run], batcher: Batcher, is_sent: bool) -> Iterator[
     """
     nbytes = max(placement.window_bytes for placement in batcher.remote)
     planned = _windows(runs, max(1, min(_WINDOW_ROWS, int(nbytes / batcher.row_bytes))))
-    windows = deque(_fetched(window, batcher, is_sent) for window in islice(planned, _AHEAD + 1))
+    windows = deque(_fetched(window, batcher, is_sent) for window in islice(planned, 2))
     while windows:
         yield from windows.popleft()
         windows.extend(_fetched(window, batcher, is_sent) for window in islice(planned, 1))
 
 
 def _windows(runs: Iterator[Run], most: int) -> Iterator[list[Run]]:
-    """Each is as large as all before it, up to `most` rows, so that the first batches come soon."""
+    """Each is twice all before it, up to `most` rows, so that the first batches come soon."""
     window: list[Run] = []
     rows = batches = earlier = 0
     for run in runs:
         window.append(run)
         rows += len(run.indices)
         batches += len(run.cuts)
-        if rows >= min(earlier, most - len(run.indices) // 2) or batches >= _WINDOW_BATCHES:
+        if rows >= min(2 * earlier, most - len(run.indices) // 2) or batches >= _WINDOW_BATCHES:
             yield window
             earlier += rows
             window, rows, batches = [], 0, 0

@@ -14,6 +14,7 @@ import pytest
 import torch.distributed as dist
 
 from partition import FoldLoader, PreloadedDataset
+from partition._comm import row_server
 from support.containers import join, meet
 from support.data import assert_same
 from support.ranks import on_machines, on_ranks
@@ -58,6 +59,27 @@ def children():
 @pytest.mark.parametrize("may_fork", [True, False])
 def test_one_server_a_machine_lends_classes_that_it_cannot_import(may_fork):
     assert on_ranks(3, own_classes, may_fork) == [[not may_fork], [False], []]
+
+
+def lopsided(row):
+    return np.arange(300_000 if row % 17 == 3 else row % 4, dtype=np.int32) + row
+
+
+def any_size(rank, is_exact):
+    if is_exact:  # as on macOS
+        row_server._MAY_FALL_SHORT, row_server._REQUEST_ROOM = False, 1024
+    on_machines(rank, (0, 1, 2))
+    dataset = PreloadedDataset(range(60), lopsided, shared="job")
+    assert_same(list(dataset), list(map(lopsided, range(60))))
+    loader = FoldLoader(dataset, 7, sampler=range(59, -1, -1), collate_fn=list)
+    assert_same([each for batch in loader for each in batch], list(dataset)[::-1])
+    rows = np.random.default_rng(rank).integers(0, 90, 500_000)
+    return (PreloadedDataset(range(90), shared="job")[rows].numpy() == rows).all()
+
+
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_requests_and_replies_may_be_far_larger_than_the_usual(is_exact):
+    assert all(on_ranks(3, any_size, is_exact))
 
 
 def held():
