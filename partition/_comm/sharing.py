@@ -19,7 +19,7 @@ from partition._comm.collective import Collective
 from partition._comm.network import kernel
 from partition._store.schema import Schema, merged
 from partition._store.store import Store
-from partition._store.writer import Spool
+from partition._store.writer import BlockSpool
 from partition._system.segment import MEMORY_PREFIX, OPEN_FLAGS, Segment
 
 # The ways to a segment, best first. A memory file has no size limit, but its only path is in
@@ -156,7 +156,7 @@ def _is_open_to_us(offer: _Offer | None) -> bool:
     return segment is not None
 
 
-def merge(ranks: Collective, mates: Sequence[int], part: Spool, target: Segment) -> Store:
+def merge(ranks: Collective, mates: Sequence[int], part: BlockSpool, target: Segment) -> Store:
     """Lay the neighbours' parts end to end in `target`, freeing each as it is copied."""
     schemas: list[Schema] = ranks.all_gather(part.schema)
     whole: Schema = reduce(merged, (schemas[rank] for rank in mates), {})

@@ -14,6 +14,7 @@ from partition._system.sizes import readable
 
 _INDEX = 8  # bytes for each row of a fold
 _STRIDE = 32 << 20  # bytes between two looks at the system
+_GROWTH = 1.1  # of the mean size, after which the forecast is judged again before that
 _FEWEST, _ENOUGH = 32, 200  # samples for a forecast
 _WAYS_OUT = (
     "Use more machines; or store compressed bytes and decode them in transform=; or pass cache=DIR "
@@ -95,8 +96,9 @@ class Budget:
         self._sampled: Index | None = None
         self._done = self._held = 0
         self._smallest = math.inf
-        self._first_forecast = self._next_count = min(count, max(_FEWEST, min(_ENOUGH, count // 2)))
+        self._first_forecast = min(count, max(_FEWEST, min(_ENOUGH, count // 2)))
         self._next_bytes: float = min(_STRIDE, limits.max_memory or _STRIDE)
+        self._next_mean = 0.0
 
     def check(self, sizes: Index) -> None:
         """Count more samples, and raise MemoryError if all will not fit. Most calls are quick."""
@@ -104,10 +106,11 @@ class Budget:
         self._done += len(sizes)
         least = self._limits.row_peak * len(sizes)
         self._held += max(least, int(sizes.sum()) + _INDEX * len(sizes))
-        if self._done < self._next_count and self._held < self._next_bytes:
+        mean = self._held / self._done
+        if self._done >= self._first_forecast and mean > self._next_mean:
+            self._next_mean = _GROWTH * mean
+        elif self._held < self._next_bytes:
             return
-        if self._done >= self._next_count:
-            self._next_count = min(self._count, 2 * self._done) + (self._done == self._count)
         self._next_bytes = min(self._held + _STRIDE, self._limits.max_memory or math.inf)
         self._judge()
 
@@ -115,16 +118,22 @@ class Budget:
         done, held = self._done, self._held
         left = max(0, self._count - done)
         likely = least = held + left * held / done
+        sample = self._sample if left else None
         if done < self._first_forecast:
-            least = held
-        elif self._sample is None:
+            least, sample = held, None
+        elif sample is None:
             least = held + left * self._smallest / 4
-        elif left and (self._sampled is not None or self._limits.shortage(held, least)):
-            likely, sure = self._by_sample(self._sample)
-            least = max(held, min(least, sure))
-        if short := self._limits.shortage(held, least, min(_STRIDE, held, max(0, likely - held))):
+        short = self._shortage(least, likely)
+        if short and sample is not None:
+            likely, sure = self._by_sample(sample)
+            short = self._shortage(max(held, min(least, sure)), likely)
+        if short:
             basis = f"judging by {done:,} of its {max(done, self._count):,} samples"
             raise _refusal(basis, max(held, likely), *short)
+
+    def _shortage(self, least: float, likely: float) -> tuple[int, str] | None:
+        held = self._held
+        return self._limits.shortage(held, least, min(_STRIDE, held, max(0, likely - held)))
 
     def _by_sample(self, sample: Callable[[int], Index]) -> tuple[float, float]:
         """Return the likely size of all samples, and one that they are all but sure to reach."""

@@ -22,7 +22,7 @@ from partition._load.threads import Result, Stopped, in_order
 from partition._memo.reads import Reads
 from partition._order.sharding import digest
 from partition._sources.frames import FrameSource
-from partition._sources.kinds import is_scanned
+from partition._sources.kinds import is_scanned, takes_any_order
 from partition._sources.source import Blocks, IndexedSource, ScannedSource, Source
 from partition._sources.tabular import TableSource
 from partition._store.block import Block
@@ -30,7 +30,7 @@ from partition._store.encoding import Encoder
 from partition._store.forms import Sample
 from partition._store.list_array import ListPath, note_paths, passing_lists
 from partition._store.spans import Index
-from partition._store.writer import Parcel, Spool
+from partition._store.writer import Parcel, BlockSpool
 from partition._system.generators import generators_kept
 from partition._system.limits import share_of_cores
 from partition._system.segment import Segment
@@ -78,6 +78,9 @@ class Pipeline:
 
     def samples(self, rows: Index) -> Parcels:
         """Yield a sample for each of `rows`. Each row is loaded once, in the source's order."""
+        if takes_any_order(self.source):
+            yield from ((loaded.block, None) for loaded in self.run(rows))
+            return
         order = reading.SourceOrder(rows)
         with closing(self.run(order.rows)) as results:
             yield from order.restore(loaded.block for loaded in results)
@@ -138,7 +141,7 @@ class Pipeline:
         return stack.enter_context(closing(self._execute(apply, chunks, rows, bar)))
 
     def _scan(self, source: ScannedSource, rows: Index) -> Blocks:
-        if reading.is_ascending(rows):
+        if takes_any_order(source) or reading.is_ascending(rows):
             return source.scan(rows)
         return self.in_order(self.unloaded().samples(rows), len(rows))
 
@@ -153,8 +156,8 @@ class Pipeline:
             yield from spool.blocks()
 
     @contextmanager
-    def spooled(self, parcels: Parcels, length: int) -> Iterator[Spool]:
-        with closing(Spool(self.scratch(), length)) as spool:
+    def spooled(self, parcels: Parcels, length: int) -> Iterator[BlockSpool]:
+        with closing(BlockSpool(self.scratch(), length)) as spool:
             with closing(parcels):
                 for parcel in parcels:
                     spool.append(*parcel)

@@ -13,7 +13,7 @@ import numpy as np
 
 from partition._comm.moving import Destinations
 from partition._order.fold import Fold, spec_of
-from partition._order.shuffles import Index, index_type
+from partition._order.shuffles import Index, chunks, index_type
 
 
 def stretch(count: int, part: int, parts: int) -> Index:
@@ -33,20 +33,24 @@ def slots_of(fold: Fold, count: int, length: int) -> Index | None:
         before = np.zeros(fold.total + 1, index_type(fold.total))
         before[1:][rows] = 1
         if np.cumsum(before, out=before, dtype=before.dtype)[-1] == len(rows):  # none is repeated
-            slots[: len(rows)] = before[rows]
+            for some, own in zip(chunks(slots[:count]), chunks(rows), strict=True):
+                some[:] = before[own]
             return slots
     slots[np.argsort(rows)] = slots[: len(rows)].copy()
     return slots
 
 
 class FoldPlan:
-    """`keeps_cut` says that the row which `drop_last` cuts is held too, for an exchange."""
+    """The fold's first `in_order` rows are stored in the source's order.
 
-    def __init__(self, fold: Fold, keeps_cut: bool) -> None:
+    `keeps_cut` says that the row which `drop_last` cuts is held too, for an exchange.
+    """
+
+    def __init__(self, fold: Fold, in_order: int, keeps_cut: bool) -> None:
         self._spec = spec = spec_of(fold)
         self._keeps_cut = keeps_cut and spec.sharding.drop_last
         self.length = spec.sharding.real(fold.rank) if self._keeps_cut else len(fold.indices)
-        self.fold_slots = slots_of(fold, spec.real, self.length)
+        self.fold_slots = slots_of(fold, in_order, self.length)
         self.rows: Index = fold.indices
         if self.fold_slots is not None:
             self.rows = np.empty_like(fold.indices, index_type(fold.total))

@@ -38,12 +38,12 @@ from partition._order.fold import Fold, note_content, spec_of
 from partition._order.held import are_on, check_source
 from partition._order.sharding import digest
 from partition._order.world import ARGUMENTS, World, find_world, local_size
-from partition._sources.kinds import parse_columns, parse_source, refuse_slips
+from partition._sources.kinds import parse_columns, parse_source, refuse_slips, takes_any_order
 from partition._sources.objects import Deferred
 from partition._sources.source import Source
 from partition._sources.tabular import TableSource
 from partition._store.store import Store
-from partition._store.writer import Spool
+from partition._store.writer import BlockSpool
 from partition._system.limits import share_of_cores
 from partition._system.pages import trim_heap
 from partition._system.sizes import parse_size
@@ -276,8 +276,13 @@ class _Preload:
         note["lists"] = pipeline.lists  # which a load fills as it goes
         if cache is not None:
             # Two folds may have the same rows, of which only one ends in padding.
-            note["fold"] = None if arguments.shared else (digest(fold.indices), spec_of(fold).real)
+            layout = digest(fold.indices), self._in_order(fold)
+            note["fold"] = None if arguments.shared else layout
         return fold, self._fill(pipeline, fold, unrouted, cache, note), note
+
+    def _in_order(self, fold: Fold) -> int:
+        """Return how many of the fold's rows are stored in the source's order."""
+        return 0 if takes_any_order(self.source) else spec_of(fold).real
 
     def _fold_of_source(self, pipeline: Pipeline) -> Fold:
         source, ranks = self.source, self.ranks
@@ -291,7 +296,7 @@ class _Preload:
 
     def _load_share(self, pipeline: Pipeline, fold: Fold, parts: int) -> Unrouted:
         arguments = self.arguments
-        spool = self.on_failure.enter_context(closing(Spool(pipeline.scratch())))
+        spool = self.on_failure.enter_context(closing(BlockSpool(pipeline.scratch())))
         return uneven.load_share(
             pipeline, self.checks, spool, fold, parts, arguments.max_errors, arguments.cooperative
         )
@@ -304,7 +309,7 @@ class _Preload:
         has_steps = arguments.load or self.fields or arguments.flatten or arguments.max_errors
         pipeline = replace(pipeline, limits=replace(pipeline.limits, ranks=1))
         if ranks.all_gather(not (has_rows or has_steps or uneven.is_indexed(data)))[0]:
-            spool = self.on_failure.enter_context(closing(Spool(pipeline.scratch())))
+            spool = self.on_failure.enter_context(closing(BlockSpool(pipeline.scratch())))
             unrouted = uneven.load_stream(pipeline, spool, data)
             fold = arguments.fold_of(unrouted.total)
         else:
@@ -335,7 +340,7 @@ class _Preload:
             pipeline = replace(pipeline, limits=limits)
         else:
             # A sample that was loaded for the job cannot be loaded again.
-            plan = FoldPlan(fold, keeps_cut=unrouted is not None)
+            plan = FoldPlan(fold, self._in_order(fold), keeps_cut=unrouted is not None)
         # Only a file would be read twice, and a batched load takes its frames straight from it.
         is_dealt = arguments.cooperative and ranks.size > 1 and not arguments.batched
         if unrouted is not None:

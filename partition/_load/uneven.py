@@ -26,7 +26,7 @@ from partition._order.shuffles import Index, index_type, pick
 from partition._order.strata import class_codes
 from partition._store.encoding import encode
 from partition._store.spans import edges_of
-from partition._store.writer import Spool
+from partition._store.writer import BlockSpool
 
 _RUNS = 64  # for each rank: in turns, so that a source sorted by size still spreads evenly
 
@@ -34,7 +34,7 @@ _RUNS = 64  # for each rank: in turns, so that a source sorted by size still spr
 class Unrouted(NamedTuple):
     """The samples that this rank has loaded, and their numbers among the job's `total`."""
 
-    spool: Spool
+    spool: BlockSpool
     items: Index
     total: int
     errors: list[RowError]
@@ -43,7 +43,7 @@ class Unrouted(NamedTuple):
 def load_share(
     pipeline: Pipeline,
     checks: LoadChecks,
-    spool: Spool,
+    spool: BlockSpool,
     fold: Fold,
     parts: int,
     most_errors: int,
@@ -83,7 +83,7 @@ def load_share(
     return _numbered(pipeline.ranks, spool, counts, parts, list(errors.values()))
 
 
-def load_stream(pipeline: Pipeline, spool: Spool, samples: Iterable[object]) -> Unrouted:
+def load_stream(pipeline: Pipeline, spool: BlockSpool, samples: Iterable[object]) -> Unrouted:
     """Store what an iterable gives on rank 0, as it comes."""
     for block, _ in pipeline.budgeted(((block, None) for block in encode(samples)), 0):
         pipeline.ranks.check()
@@ -93,7 +93,7 @@ def load_stream(pipeline: Pipeline, spool: Spool, samples: Iterable[object]) -> 
 
 
 def _numbered(
-    ranks: Collective, spool: Spool, counts: Index, parts: int, errors: list[RowError]
+    ranks: Collective, spool: BlockSpool, counts: Index, parts: int, errors: list[RowError]
 ) -> Unrouted:
     """`counts` has the number of samples in each of this rank's runs."""
     pooled = ranks.all_gather((counts, errors))

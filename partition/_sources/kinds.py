@@ -90,6 +90,11 @@ def is_scanned(source: Source) -> TypeGuard[ScannedSource]:
     return source.is_plain if isinstance(source, FrameSource) else hasattr(source, "scan")
 
 
+def takes_any_order(source: Source) -> bool:
+    """Whether it scans rows that do not ascend, so that they are stored as the fold has them."""
+    return isinstance(source, ArraySource) and source.takes_any_order
+
+
 def refuse_slips(source: Any, function: Callable[[Sample], Sample] | None) -> None:
     """`function` is the first of the user's to get a row: `load`, or else the transform."""
     if type(source) not in (list, tuple) or not source:

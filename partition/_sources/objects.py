@@ -15,6 +15,7 @@ from partition._store.forms import Sample
 from partition._store.packed_list import PackedList
 from partition._store.spans import Index
 
+_TINY_BYTES = 64
 # Older versions of torch index only the signed ones.
 _UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -61,6 +62,8 @@ class ArraySource:
 
     def __init__(self, data: Any) -> None:
         self.data = _unmapped(data)
+        # To sort such rows would take more time and room than they do. A file is read in order.
+        self.takes_any_order = data[:1].nbytes <= _TINY_BYTES and not isinstance(data, np.memmap)
 
     def __len__(self) -> int:
         return len(self.data)

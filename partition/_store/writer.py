@@ -41,7 +41,7 @@ _COLUMN_BYTES = 128 << 10  # of a bucket, so that each column's part is worth it
 Parcel = tuple[Block, Index | None]
 
 
-class Spool:
+class BlockSpool:
     """Holds `length` samples in a scratch segment, and gives them back in order, once."""
 
     def __init__(self, scratch: Segment, length: int = 0) -> None:
@@ -138,7 +138,7 @@ class Writer:
 
     def __init__(self, target: Segment, scratch: Segment, length: int = 0) -> None:
         self._target = target
-        self._spool = Spool(scratch, length)
+        self._spool = BlockSpool(scratch, length)
         self._length = length
         self._schema: Schema = {}
         # The room that is left over must be holes, which a file on disk may not have.
