@@ -38,6 +38,9 @@ def dealt_samples(pipeline: Pipeline, plan: Plan, sharding: Sharding) -> Parcels
             closing(pipeline.unloaded().samples(sharding.row_numbers(items)))
         )
         parcels = _routed(pipeline, plan, (block.pack() for block, _ in read), items)
+        if pipeline.apply.load is None:
+            yield from pipeline.budgeted(parcels, plan.length)
+            return
         blocks = stack.enter_context(closing(pipeline.in_order(parcels, plan.length)))
         results = stack.enter_context(closing(pipeline.run(plan.rows, blocks)))
         loaded = ((result.block, None) for result in results)

@@ -1,8 +1,8 @@
 """Writer: take blocks, and lay them out as a Store once their schema is known.
 
 Samples that come in order and stay like the first ones go straight to their place in memory.
-Others wait in a scratch segment, sorted into buckets of consecutive positions. Each bucket is
-freed as it is copied to its place, so the samples are never held twice.
+Others wait in a scratch segment. Each piece of that is freed as it is copied to its place, so the
+samples are never held twice.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ import pickle
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import pairwise
+from operator import itemgetter
 
 import numpy as np
 
@@ -33,6 +35,7 @@ from partition._system.segment import PAGE, Segment, writing_to
 
 _BUCKET_BYTES = 6 << 20
 _MOST_BUCKETS = 64
+_FEW_RUNS, _RUN_BYTES = 16, 64 << 10  # beyond a few, runs must be this long on average
 _MOST_WAITING = 32 << 20
 _TELLING_BYTES = 2 << 20  # of the first samples, from which the room for all is forecast
 _COLUMN_BYTES = 128 << 10  # of a bucket, so that each column's part is worth its Python
@@ -42,15 +45,19 @@ Parcel = tuple[Block, Index | None]
 
 
 class BlockSpool:
-    """Holds `length` samples in a scratch segment, and gives them back in order, once."""
+    """Holds `length` samples in a scratch segment, and gives them back in order, once.
+
+    Long runs of consecutive positions are kept as they come. Others are sorted into buckets.
+    """
 
     def __init__(self, scratch: Segment, length: int = 0) -> None:
         self.schema: Schema = {}
         self._scratch = scratch
         self._length = length
         self._end = 0
+        self._runs: list[tuple[int, range]] = []  # the first position of each, and where it lies
         self._buckets: dict[int, list[range]] = defaultdict(list)
-        self._width = 0  # of a bucket, once samples have come with positions
+        self._width = 0  # of a bucket, once there are any
         self._waiting: list[tuple[Block, Index]] = []
         self._waiting_rows = self._waiting_bytes = 0
 
@@ -65,19 +72,35 @@ class BlockSpool:
         """Add samples: at these positions, or behind the others. A spool takes one way only."""
         if not len(block):
             return
-        block = block.pack()
+        block, done = block.pack(), len(self)
         self.schema = merged(self.schema, schema_of(block))
         if positions is None:
-            self._write(0, block, None)
+            self._runs.append((done, self._write(block, None)))
             return
-        nbytes = int(block.sizes().sum())
         if not self._width:
-            room = _BUCKET_BYTES * max(1, width_of(self.schema) * _COLUMN_BYTES >> 23)
-            fitting = int(room / (nbytes / len(block) + 24))
-            self._width = max(1, fitting, -(-self._length // _MOST_BUCKETS))
+            breaks = np.flatnonzero(np.diff(positions) != 1) + 1
+            run_bytes = max(_RUN_BYTES, PAGE * width_of(self.schema))
+            if len(self._runs) + len(breaks) < _FEW_RUNS + self._end // run_bytes:
+                for start, stop in pairwise([0, *breaks.tolist(), len(block)]):
+                    run = block.take(slice(start, stop)).pack()
+                    self._runs.append((positions.item(start), self._write(run, None)))
+                return
+            self._start_buckets()
+        self._wait(block, positions)
+
+    def _start_buckets(self) -> None:
+        room = _BUCKET_BYTES * max(1, width_of(self.schema) * _COLUMN_BYTES >> 23)
+        fitting = int(room / (size_of(self.schema) / len(self) + 24))
+        self._width = max(1, fitting, -(-self._length // _MOST_BUCKETS))
+        while self._runs:
+            first, span = self._runs.pop()
+            run, _ = self._read(span)
+            self._wait(run, first + np.arange(len(run)))
+
+    def _wait(self, block: Block, positions: Index) -> None:
         self._waiting.append((block, positions))
         self._waiting_rows += len(block)
-        self._waiting_bytes += nbytes
+        self._waiting_bytes += int(block.sizes().sum())
         if self._waiting_rows >= self._width // 2 or self._waiting_bytes > _MOST_WAITING:
             self._sort()
 
@@ -91,40 +114,46 @@ class BlockSpool:
         order = np.argsort(buckets.astype(np.uint8), kind="stable")
         for rows in np.split(order, np.cumsum(np.bincount(buckets))[:-1]):
             if len(rows):
-                self._write(buckets.item(rows[0]), block.take(rows).pack(), places[rows])
+                span = self._write(block.take(rows).pack(), places[rows])
+                self._buckets[buckets.item(rows[0])].append(span)
 
-    def _write(self, bucket: int, block: Block, places: Index | None) -> None:
+    def _write(self, block: Block, places: Index | None) -> range:
         with writing_to(self._scratch.folder), self._scratch.open("wb", self._end) as file:
             pickle.dump((block, places), file, 5)
             stop = file.tell()
         span = range(self._end, stop + -stop % PAGE)  # so that it can be freed on its own
-        self._buckets[bucket].append(span)
         self._end = span.stop
+        return span
 
-    def _read(self, bucket: int) -> Iterator[tuple[Block, Index]]:
-        for span in self._buckets.pop(bucket):
-            with self._scratch.open("rb", span.start) as file:
-                piece = pickle.load(file)
-            self._scratch.release(span.start, span.stop)
-            yield piece
+    def _read(self, span: range) -> tuple[Block, Index]:
+        with self._scratch.open("rb", span.start) as file:
+            block, places = pickle.load(file)
+        self._scratch.release(span.start, span.stop)
+        return block, places
 
     def blocks(self) -> Iterator[Block]:
         """Yield the samples in packed blocks, in the order of their positions."""
+        done = 0
+        for first, span in sorted(self._runs, key=itemgetter(0)):
+            self._require_filled(first == done)
+            run, _ = self._read(span)
+            done += len(run)
+            yield run
         if self._waiting:
             self._sort()
         for bucket in sorted(self._buckets):
-            if self._width:
-                yield self._in_order(bucket).pack()
-            else:
-                yield from (block for block, _ in self._read(bucket))
+            yield self._in_order(bucket).pack()
 
     def _in_order(self, bucket: int) -> Block:
-        blocks, parts = zip(*self._read(bucket), strict=True)
+        blocks, parts = zip(*map(self._read, self._buckets.pop(bucket)), strict=True)
         places = np.concatenate(parts)
         expected = min(self._width, self._length - bucket * self._width)
-        if len(places) != expected or not np.bincount(places, minlength=expected).all():
-            raise RuntimeError(f"The {len(self)} samples do not fill {self._length} positions.")
+        self._require_filled(len(places) == expected and np.bincount(places, None, expected).all())
         return interleave(blocks, [part.astype(np.intp) for part in parts])
+
+    def _require_filled(self, is_filled: bool | np.bool_) -> None:
+        if not is_filled:
+            raise RuntimeError(f"The {len(self)} samples do not fill {self._length} positions.")
 
     def copy_to(self, segment: Segment, schema: Schema, earlier: Schema) -> None:
         """Write the samples as the part of a store of `schema` that follows `earlier`."""

@@ -76,6 +76,16 @@ def test_every_sample_is_at_its_position(kind, is_shuffled, linux):
     assert os.fstat(store.segment.fileno()).st_blocks * 512 < store.nbytes + (1 << 16)
 
 
+@pytest.mark.parametrize("scattered", [0, 700])
+@pytest.mark.parametrize("kind", ["dense", "holed", "lists", "late shape"])
+def test_runs_that_come_out_of_turn_are_at_their_positions(kind, scattered):
+    samples = list(map(KINDS[kind], range(COUNT)))
+    positions = np.roll(np.arange(COUNT).reshape(5, -1)[[2, 0, 4, 1, 3]].ravel(), 1)
+    np.random.default_rng(0).shuffle(positions[COUNT - scattered :])
+    expected = [samples[n] for n in np.argsort(positions)]
+    assert_same(written(samples, positions, COUNT).rows.samples(), expected)
+
+
 @pytest.mark.parametrize("kind", ["dense", "ragged"])
 def test_a_position_that_comes_twice_is_refused(kind):
     positions = np.append(np.arange(COUNT - 1), 5)
