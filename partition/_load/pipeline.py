@@ -30,7 +30,7 @@ from partition._store.encoding import Encoder
 from partition._store.forms import Sample
 from partition._store.list_array import ListPath, note_paths, passing_lists
 from partition._store.spans import Index
-from partition._store.writer import Parcel, BlockSpool
+from partition._store.writer import BlockSpool, Parcel
 from partition._system.generators import generators_kept
 from partition._system.limits import share_of_cores
 from partition._system.segment import Segment
