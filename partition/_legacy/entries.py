@@ -34,7 +34,8 @@ from partition._load.plan import stretch
 from partition._load.probe import FIRST_SAMPLES, Probe
 from partition._load.reading import BATCH_ROWS
 from partition._memo.observations import FILE, FOLDER, VARIABLE, file_of
-from partition._memo.sameness import Repeater, difference, snapshot
+from partition._memo.repeats import Repeater
+from partition._memo.sameness import OTHER_BATCH, SAME_CALL, difference, snapshot
 from partition._order.fold import Fold, spec_of
 from partition._sources.frames import FrameSource
 from partition._sources.kinds import parse_source
@@ -248,7 +249,8 @@ def _is_same(
     fresh = probe.where_load_runs(partial(_fresh, cache, probe, rows))
     positions = np.flatnonzero(np.isin(held, list(fresh)))[: 4 * _COMPARED]
     now = snapshot([fresh[number] for number in held[positions].tolist()])
-    return difference(snapshot(list(stored(positions))), now, True, arguments.batched) is None
+    rounding = Repeater(arguments.load).rounding(OTHER_BATCH) if arguments.batched else SAME_CALL
+    return difference(snapshot(list(stored(positions))), now, rounding, arguments.batched) is None
 
 
 def _held(cache: RankCache, given: Fold, note: Note, mates: Mates) -> Index:

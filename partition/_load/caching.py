@@ -24,7 +24,7 @@ from partition._load.arguments import Arguments
 from partition._load.checks import LoadChecks
 from partition._load.pipeline import Pipeline
 from partition._memo.observations import FILE, Observed, file_of, observe
-from partition._memo.sameness import is_installed, reachable
+from partition._memo.repeats import is_installed, reachable
 from partition._sources.source import Fields
 
 _READS = "what load reads"
@@ -90,7 +90,7 @@ class RankCache:
         if found is None:
             self._explain()
         else:
-            self._checks.outline = record.get("outline", {})
+            self._checks.outline, self._checks.rounding = record.get("outline", ({}, 0.0))
         return found
 
     def _has_older_formats(self) -> bool:
@@ -125,7 +125,7 @@ class RankCache:
         return self.key.evidence.record(nbytes) | {
             "frozen": bool(self.arguments.freeze),
             "memos": self._memos,
-            "outline": self._checks.outline,
+            "outline": [self._checks.outline, self._checks.rounding],
             "reads": list(filter(None, [self.own_reads()])) if self._parts is None else self._parts,
         }
 

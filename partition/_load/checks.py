@@ -17,7 +17,7 @@ import os
 import time
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import takewhile
 
@@ -28,9 +28,12 @@ from partition._comm.collective import Collective
 from partition._disk.key import digest_of
 from partition._load.pipeline import Parcels, Pipeline
 from partition._load.probe import Probe
+from partition._memo.repeats import Repeater
 from partition._memo.sameness import (
+    OTHER_BATCH,
+    OTHER_MACHINE,
+    SAME_CALL,
     Outline,
-    Repeater,
     Snapshot,
     difference,
     outline_of,
@@ -76,25 +79,31 @@ class LoadChecks:
 
     def __init__(self, is_on: bool) -> None:
         self.outline: Outline = {}
+        self.rounding = OTHER_MACHINE  # by which another rank's may differ
         self._is_on = is_on
 
     def of(self, parcels: Parcels, pipeline: Pipeline, rows: Index, sharding: Sharding) -> Parcels:
-        with self.around(pipeline, rows, sharding):
-            yield from parcels
+        with self.around(pipeline, rows, sharding) as note_progress:
+            for parcel in parcels:
+                note_progress(len(parcel[0]))
+                yield parcel
 
     @contextlib.contextmanager
-    def around(self, pipeline: Pipeline, rows: Index, sharding: Sharding) -> Iterator[None]:
-        """Check before and after the load of these rows."""
+    def around(
+        self, pipeline: Pipeline, rows: Index, sharding: Sharding
+    ) -> Iterator[Callable[[int], object]]:
+        """Check before and after the load of these rows. Yield what takes note of its progress."""
         if not (self._is_on and len(rows) and (pipeline.load or pipeline.users_fetch)):
-            yield
-        elif pipeline.workers:
-            self.outline = _Trials(pipeline, rows, sharding).in_workers()
-            yield
+            yield int
+            return
+        trials = _Trials(pipeline, rows, sharding)
+        if pipeline.workers:
+            self.outline, self.rounding = trials.in_workers()
+            yield int
         else:
-            trials = _Trials(pipeline, rows, sharding)
             trials.before()
-            yield
-            self.outline = trials.after()
+            yield trials.note_progress
+            self.outline, self.rounding = trials.after(), trials.rounding_among_ranks()
 
     def compare(self, ranks: Collective, world: World, name: str) -> None:
         """Compare with another rank. Unless they load together, neither waits for the other."""
@@ -107,7 +116,7 @@ class LoadChecks:
             first = self._first_posted(world, name, own)
         rank, theirs = json.loads(first)
         cause = f"on rank {world.rank} than on rank {rank}", _STATEFUL[1]
-        _refuse("load", outlines_differ(self.outline, theirs), cause)
+        _refuse("load", outlines_differ(self.outline, theirs, rounding=self.rounding), cause)
 
     def _first_posted(self, world: World, name: str, own: str) -> str:
         """Return what the first rank to have built this dataset left in the group's store."""
@@ -159,16 +168,28 @@ class _Trials:
         # Where the generators stand, unless `load` seeds them, which moves them in any case.
         self._states = None if self._repeater.moved else self._repeater.states()
         self._item = self._dataset_item()
+        self._quiet = 0  # how many rows were loaded before any drew a random number
+        self._drawing = 0  # and how many with the first that did
+
+    def note_progress(self, count: int) -> None:
+        if self._states is not None and not self._drawing:
+            if self._states == self._repeater.states():
+                self._quiet += count
+            else:
+                self._drawing = count
+
+    def rounding_among_ranks(self) -> float:
+        is_compared = self._sharding.world_size > 1
+        return self._repeater.rounding(OTHER_MACHINE) if is_compared else OTHER_MACHINE
 
     def after(self) -> Outline:
         is_by_row = not self._pipeline.apply.batched
         if is_by_row and self._states not in (None, self._repeater.states()):
-            for call in self._suspects(self._rows):
-                self._check(call, only_if_it_draws=True)
+            self._look_for_draws()
         if self._has_edited_its_dataset():
             return {}
         for call, first in zip(self._in_time(self._first), self._samples, strict=False):
-            self._require_alike(first, self._once(call), _STATEFUL)
+            self._require_alike(first, self._once(call), SAME_CALL, _STATEFUL)
         outline = outline_of(map(self._check, self._in_time(self._common)))
         if is_by_row and any(len(each) > was and _is_numbering(each) for each, was in self._tables):
             # Ranks may differ in only a few labels.
@@ -176,16 +197,29 @@ class _Trials:
             return outline_of(map(self._once, calls), only_short=True) | outline
         return outline
 
-    def in_workers(self) -> Outline:
-        """Each worker has a state of its own, so two meet the same rows in opposite orders."""
-        one = self._probe.where_load_runs(self._in_first_worker)
-        other = self._probe.where_load_runs(self._in_second_worker)
-        _refuse(self._subject, outlines_differ(one, other), _STATEFUL)
-        return one
+    def _look_for_draws(self) -> None:
+        """Try rows from all over, and then those among which the first number was drawn."""
+        for call in self._suspects(self._rows):
+            self._check(call, only_if_it_draws=True)
+        stretch, probe = np.sort(self._rows)[self._quiet :][: self._drawing].tolist(), self._probe
+        for at, call in enumerate(self._in_time([[row] for row in stretch]) if stretch else ()):
+            if not at % _SUSPECTS:  # a row may be large, so only a few are held
+                self._probe = Probe(self._pipeline)
+                self._probe.read(stretch[at : at + _SUSPECTS])
+            self._check(call, only_if_it_draws=True)
+        self._probe = probe
 
-    def _in_first_worker(self) -> Outline:
+    def in_workers(self) -> tuple[Outline, float]:
+        """Each worker has a state of its own, so two meet the same rows in opposite orders."""
+        one, rounding = self._probe.where_load_runs(self._in_first_worker)
+        other = self._probe.where_load_runs(self._in_second_worker)
+        _refuse(self._subject, outlines_differ(one, other, rounding=rounding), _STATEFUL)
+        return one, max(rounding, OTHER_MACHINE)
+
+    def _in_first_worker(self) -> tuple[Outline, float]:
         self.before()
-        return outline_of(map(self._once, self._in_time(self._common[::-1])))
+        outline = outline_of(map(self._once, self._in_time(self._common[::-1])))
+        return outline, self._repeater.rounding(SAME_CALL)
 
     def _in_second_worker(self) -> Outline:
         is_by_row = not self._pipeline.apply.batched
@@ -234,14 +268,15 @@ class _Trials:
         if len(call) > 1 and not self._pipeline.apply.flatten:  # which may join rows on purpose
             size = min(2, len(call) - 1)
             for part in (call[:size], call[-size:]):
-                self._require_alike(first, self._once(part), _BATCHED)
+                self._require_alike(first, self._once(part), OTHER_BATCH, _BATCHED)
         return first
 
     def _require_alike(
-        self, first: Snapshot | None, again: Snapshot | None, cause: tuple[str, str]
+        self, first: Snapshot | None, again: Snapshot | None, usual: float, cause: tuple[str, str]
     ) -> None:
-        if first is not None and again is not None:
-            _refuse(self._subject, difference(first, again, loosely=True), cause)
+        if first is not None and again is not None and difference(first, again, usual, True):
+            rounding = self._repeater.rounding(usual)
+            _refuse(self._subject, difference(first, again, rounding, loosely=True), cause)
 
     def _dataset_item(self, is_loaded: bool = False) -> Snapshot | None:
         """Return what a Dataset gives `load` for the first row, or what `load` leaves of that."""

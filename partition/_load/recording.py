@@ -15,7 +15,7 @@ from partition._disk.key import unknown
 from partition._memo import hooks
 from partition._memo.observations import Reads
 from partition._memo.reads import Recorder
-from partition._memo.sameness import is_installed, reachable
+from partition._memo.repeats import is_installed, reachable
 
 _T = TypeVar("_T")
 _END = object()

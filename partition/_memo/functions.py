@@ -24,7 +24,8 @@ from partition._memo.keys import Unkeyable, digest, identify, spell
 from partition._memo.observations import Reads, are_unchanged
 from partition._memo.outline import outline
 from partition._memo.reads import EVAL, NETWORK, PROGRAM, Recorder, is_recording
-from partition._memo.sameness import Repeater, is_installed, reachable, snapshot
+from partition._memo.repeats import Repeater, is_installed, reachable
+from partition._memo.sameness import snapshot
 from partition._system.generators import GeneratorStates
 
 _P = ParamSpec("_P")

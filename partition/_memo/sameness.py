@@ -1,19 +1,11 @@
-"""Whether two samples are the same, and whether a call gives the same again."""
+"""Whether two samples are the same."""
 
 from __future__ import annotations
 
 import contextlib
-import gc
-import itertools
-import pickle
-import random
-import sys
-import sysconfig
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -21,18 +13,14 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from partition._disk.bytecode import codes_in
 from partition._store.images import is_image
-from partition._system.generators import GeneratorStates, generators_kept
 
-_PLAIN = frozenset({type(None), bool, int, str, bytes})
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_DEEPEST, _MOST_FIELDS, _MOST_OBJECTS = 32, 100_000, 20_000
-# Shares of an array's largest value, and of a field's spread, that count as rounding.
-_ROUNDING, _ROUNDING_OF_HALVES, _ROUNDING_OF_SPREAD = 1e-5, 0.02, 0.03
-_SECONDS_OF_REPEATS = 1.0
+PLAIN = frozenset({type(None), bool, int, str, bytes})
+_DEEPEST, _MOST_FIELDS = 32, 100_000
 _BRIEF = 64  # fields of a call, and numbers of a field
-_STANDARD = sysconfig.get_path("stdlib")
+# The shares of an array's largest value that count as rounding. Another batch or processor takes
+# other kernels, and numbers of 16 bits always have the last share.
+SAME_CALL, OTHER_BATCH, OTHER_MACHINE, OF_HALVES = 1e-5, 1e-4, 1e-3, 0.02
 
 Array = NDArray[Any]
 Outline = dict[str, list[float]]  # by path, as JSON holds it
@@ -60,7 +48,7 @@ def _take(taken: Snapshot, value: Any, path: str, above: tuple[int, ...]) -> Non
     if id(value) in above or len(above) > _DEEPEST or len(taken.kinds) > _MOST_FIELDS:
         return
     taken.kinds[path] = "image" if is_image(value) else type(value).__name__
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         taken.fields[path] = value
     elif (array := _as_array(value)) is not None:
         taken.fields[path] = array
@@ -143,13 +131,12 @@ def _pickled_parts(value: object) -> Iterator[tuple[str, object]]:
 
 
 def difference(
-    first: Snapshot, second: Snapshot, rounding: bool = False, loosely: bool = False
+    first: Snapshot, second: Snapshot, rounding: float = 0.0, loosely: bool = False
 ) -> str | None:
     """Return the path of the first field that differs, or None.
 
-    With `rounding`, the last digits of floats do not count. `loosely` is for samples from another
-    batch or machine: fields that only one has do not count either, nor does the type of a number,
-    nor a difference that is small beside those between the samples in `first`.
+    Floats may differ by the share `rounding`. `loosely`, that is also a share of the field's
+    spread in `first`, and neither fields that only one has nor the type of a number count.
 
     >>> nan = float("nan")
     >>> difference(snapshot({"x": nan, "y": [1, "a"]}), snapshot({"x": nan, "y": [2, "a"]}))
@@ -164,9 +151,9 @@ def difference(
             is_same = loosely
         elif isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
             is_same = _is_equal(one, other)
-            if not is_same and (rounding or loosely):
-                spread = _spread(first, path) if loosely else None
-                is_same = _is_close(one, other, kind.endswith("float16"), spread)
+            if not is_same and rounding:
+                spread = _spread(first, path) if loosely else 0.0
+                is_same = _is_close(one, other, kind.endswith("float16"), rounding, spread)
         else:
             is_same = type(one) is type(other) and one == other
         if not is_same and not _lies_in_equal_objects(path, first, second):
@@ -183,7 +170,7 @@ def _is_equal(one: Array, other: Array) -> bool:
     return np.array_equal(one, other) or (may_be_nan and np.array_equal(one, other, True))
 
 
-def _is_close(one: Array, other: Array, is_half: bool, spread: float | None) -> bool:
+def _is_close(one: Array, other: Array, is_half: bool, rounding: float, spread: float) -> bool:
     if one.shape != other.shape or not {one.dtype.kind, other.dtype.kind} <= set("fc"):
         return False
     is_finite = np.isfinite(one) & np.isfinite(other)
@@ -193,9 +180,7 @@ def _is_close(one: Array, other: Array, is_half: bool, spread: float | None) -> 
     one, other = one[is_finite].astype(wide), other[is_finite].astype(wide)
     if one.size == 1 and not is_half and one == one.round() and other == other.round():
         return False  # a label or a count
-    # Another batch or processor takes other kernels, which may work in 16 bits.
-    share = _ROUNDING_OF_HALVES if is_half or spread is not None else _ROUNDING
-    allowed = share * np.abs(one).max() + _ROUNDING_OF_SPREAD * (spread or 0.0)
+    allowed = (OF_HALVES if is_half else rounding) * (np.abs(one).max() + 1.5 * spread)
     errors = np.abs(one - other)
     return bool(np.sqrt(np.mean(errors**2)) <= allowed and errors.max() <= 10 * allowed)
 
@@ -244,97 +229,9 @@ def outline_of(calls: Iterable[Snapshot | None], only_short: bool = False) -> Ou
     return outline
 
 
-def outlines_differ(*outlines: Outline) -> str | None:
+def outlines_differ(*outlines: Outline, rounding: float) -> str | None:
     one, other = (
         Snapshot({path: np.array(each[path]) for path in each}, dict.fromkeys(each, "array"))
         for each in outlines
     )
-    return difference(one, other, loosely=True)
-
-
-class Repeater:
-    """Repeats calls of some functions, under other seeds, and puts the global generators back.
-
-    >>> Repeater().difference(lambda: {"x": 1, "flipped": random.random() < 0.1})
-    "sample['flipped']"
-    """
-
-    def __init__(self, *functions: object) -> None:
-        self.reached = list(reachable(functions))
-        self._own = [each for each in self.reached if isinstance(each, _GENERATORS)]
-        self._seeds = itertools.count()
-        self.moved: dict[int, object] = {}  # where the last call left the generators that it used
-
-    def states(self) -> list[object]:
-        """Return the states of the global generators, and of those that the functions hold."""
-        return [*GeneratorStates.now(), *map(_state_of, self._own)]
-
-    def run(self, call: Callable[[], object]) -> Snapshot:
-        with generators_kept(next(self._seeds)):
-            before = self.states()
-            result = snapshot(call())
-            pairs = enumerate(zip(before, self.states(), strict=True))
-            self.moved = {number: end for number, (start, end) in pairs if start != end}
-        return result
-
-    def difference(
-        self, call: Callable[[], object], first: Snapshot | None = None, tries: int = 64
-    ) -> str | None:
-        """Return the field in which a further call differs from the first, or None.
-
-        One further call is made, and up to `tries` if it draws from a generator that it has not
-        seeded: an augmentation may strike only now and then.
-        """
-        first = self.run(call) if first is None else first
-        deadline = time.monotonic() + _SECONDS_OF_REPEATS
-        for _ in range(tries):
-            earlier = self.moved
-            again = self.run(call)
-            draws = bool(self.moved) and self.moved != earlier
-            if path := difference(first, again, rounding=not draws):
-                return path
-            if not draws or time.monotonic() > deadline:
-                break
-        return None
-
-
-def _state_of(generator: Any) -> object:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    return None if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
-
-
-def reachable(roots: Iterable[object]) -> Iterator[object]:
-    """Yield the objects nearest to some functions: what they hold, and the globals they name."""
-    waiting = deque(roots)
-    seen: dict[int, object] = {}
-    while waiting and len(seen) < _MOST_OBJECTS:
-        value = waiting.popleft()
-        if type(value) not in _PLAIN and id(value) not in seen:
-            seen[id(value)] = value
-            yield value
-            waiting.extend(_held_by(value))
-
-
-def is_installed(code: FunctionType | type) -> bool:
-    """Say whether a function or class is a library's, or ours, and not the user's."""
-    name = str(code.__module__ if isinstance(code, type) else code.__globals__.get("__name__"))
-    place = getattr(sys.modules.get(name), "__file__", None) or ""
-    is_standard = name in sys.builtin_module_names or place.startswith(_STANDARD)
-    return is_standard or name.startswith("partition.") or "-packages" in place
-
-
-def _held_by(value: Any) -> Iterable[object]:
-    kind = type(value)
-    if kind is FunctionType:
-        held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-        if is_installed(value):
-            return held
-        names = [name for code in codes_in(value.__code__) for name in code.co_names]
-        named = [value.__globals__.get(name) for name in names]
-        modules = [vars(each) for each in named if type(each) is ModuleType]
-        return [*held, *named, *(scope.get(name) for scope in modules for name in names)]
-    if issubclass(kind, type):
-        return [] if is_installed(value) else [*vars(value).values(), *value.__bases__]
-    is_data = issubclass(kind, list | tuple | dict | set | deque) and len(value) > 256
-    return [] if is_data or issubclass(kind, ModuleType) else gc.get_referents(value)
+    return difference(one, other, rounding, loosely=True)

@@ -61,6 +61,11 @@ def running_maximum():
     return load
 
 
+def drifting():
+    calls = itertools.count()
+    return lambda row: {"x": np.float32([row + 1.5, 2]) * (1 + 1e-4 * (next(calls) > 20))}
+
+
 def counting():
     numbers = itertools.count()
     return lambda row: {"x": next(numbers)}
@@ -80,6 +85,12 @@ REFUSED = {
     "one class only": lambda: lambda row: {"x": random.random() if 20 <= row < 25 else 0.0},
     "a running maximum": running_maximum,
     "a counter": counting,
+    "a slight drift": drifting,
+    "very rarely": lambda: Flip(random.random, 1e-4),
+    "very rarely, numpy": lambda: Flip(np.random.rand, 1e-4),
+    "very rarely, torch": lambda: Flip(drawing_by(None), 1e-4),
+    "nearly always": lambda: Flip(random.random, 1 - 1e-4),
+    "nearly always, torch": lambda: Flip(drawing_by(None), 1 - 1e-4),
 }
 
 
@@ -106,6 +117,11 @@ def test_the_refusal_comes_before_a_long_load(options):
 
     with pytest.raises(ValueError, match="row 0"):
         PreloadedDataset(range(10**6), load, **options)
+
+
+def test_one_random_row_among_many_is_found():
+    with pytest.raises(ValueError, match=f"row 7777 {ADVICE}"):
+        PreloadedDataset(range(20_000), lambda row: np.full(4096, row == 7777 and random.random()))
 
 
 def test_a_shard_is_checked_by_its_first_samples():
@@ -186,7 +202,9 @@ def test_labels_are_numbered_as_in_a_plain_loop():
     assert list(numbers) == NAMES[::-1][:5]
 
 
-@pytest.mark.parametrize("load", [Flip(random.random, 0), Flip(drawing_by(None), 0), seeded])
+@pytest.mark.parametrize(
+    "load", [Flip(random.random, 0), Flip(drawing_by(None), 0), Flip(np.random.rand, 1), seeded]
+)
 def test_the_generators_are_left_as_a_plain_loop_leaves_them(load):
     def after(build):
         seeded(1234)
@@ -265,6 +283,7 @@ FRAME = pd.DataFrame({"x": np.repeat(np.arange(50.0), 40), "name": NAMES * 20})
 DEPENDENT = {
     "the mean": lambda rows: {"y": rows["x"] - rows["x"].mean()},
     "the maximum": lambda rows: {"y": rows["x"] / (1 + rows["x"].max())},
+    "a mean that moves little": lambda rows: {"y": 100 + rows["x"] - rows["x"].mean() / 100},
     "codes": lambda rows: {"y": rows["name"].astype("category").cat.codes},
     "positions": lambda rows: {"y": np.arange(len(rows))},
     "padding": lambda rows: {"y": np.zeros((len(rows), int(rows["x"].max())))},
@@ -318,6 +337,7 @@ def on_one_of_two_ranks(rank, cache):
     refused = [outcome(names, numbering(), **mode) for mode in modes]
     if rank == 0:
         PreloadedDataset(range(100), scaled(7))
+    refused.append(outcome(range(100), lambda row: (0, (row + 0.5) * (1 + rank / 200))))
     passed = [
         outcome(range(100), scaled(2)),
         outcome(range(100), own.__getitem__, fold=fold),

@@ -1,0 +1,174 @@
+"""Whether a call gives the same again, and by how much its numbers may be rounded otherwise."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import pickle
+import random
+import struct
+import sys
+import sysconfig
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from partition._disk.bytecode import codes_in
+from partition._memo.sameness import OF_HALVES, PLAIN, SAME_CALL, Snapshot, difference, snapshot
+from partition._system.generators import GeneratorStates, generators_kept
+
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_MOST_OBJECTS = 20_000
+_SECONDS_OF_REPEATS, _MOST_REPEATS = 1.0, 64
+_STANDARD = sysconfig.get_path("stdlib")
+_NARROW_NAMES = frozenset({"half", "float16", "bfloat16", "autocast"})
+_ENGINES = ("onnxruntime", "jax", "tensorflow", "keras", "openvino", "tensorrt", "ctranslate2")
+_RIGGED_WORDS = 32
+_TORCH_PLACE = struct.Struct("<iiQ")  # after the seed: words left, whether seeded, the next word
+
+
+class _Extreme(NamedTuple):
+    """Words of a Mersenne Twister's state that give floats within 1e-5 of 0, or of 1.
+
+    Python and NumPy make a float of a word's high bits, and torch of its low ones.
+    """
+
+    by_high_bits: int
+    by_low_bits: int
+
+
+_LOWEST, _HIGHEST = _Extreme(0x40088110, 0x10624CC9), _Extreme(0x52D51AA3, 0x02BFD77A)
+
+
+class Repeater:
+    """Repeats calls of some functions, under other seeds, and puts the global generators back.
+
+    >>> Repeater().difference(lambda: {"x": 1, "flipped": random.random() < 0.0001})
+    "sample['flipped']"
+    """
+
+    def __init__(self, *functions: object) -> None:
+        self.reached = list(reachable(functions))
+        self.moved: dict[int, object] = {}  # where the last call left the generators that it used
+        self._functions = functions
+        self._own = [each for each in self.reached if isinstance(each, _GENERATORS)]
+        self._seeds = itertools.count()
+
+    def states(self) -> list[object]:
+        """Return the states of the global generators, and of those that the functions hold."""
+        return [*GeneratorStates.now(), *map(_state_of, self._own)]
+
+    def run(self, call: Callable[[], object], extreme: _Extreme | None = None) -> Snapshot:
+        with generators_kept(next(self._seeds)):
+            if extreme is not None:
+                _rig(extreme)
+            before = self.states()
+            result = snapshot(call())
+            pairs = enumerate(zip(before, self.states(), strict=True))
+            self.moved = {number: end for number, (start, end) in pairs if start != end}
+        return result
+
+    def difference(self, call: Callable[[], object], first: Snapshot | None = None) -> str | None:
+        """Return the field in which a further call differs from the first, or None.
+
+        One further call is made, and more if it draws from a generator that it has not seeded:
+        an augmentation may strike only now and then.
+        """
+        first = self.run(call) if first is None else first
+        deadline = time.monotonic() + _SECONDS_OF_REPEATS
+        for extreme in [None, _LOWEST, _HIGHEST, *[None] * _MOST_REPEATS]:
+            earlier = self.moved
+            again = self.run(call, extreme)
+            draws = bool(self.moved) and self.moved != earlier
+            if path := difference(first, again, 0.0 if draws else SAME_CALL):
+                return path
+            if not draws or time.monotonic() > deadline:
+                break
+        return None
+
+    def rounding(self, usual: float) -> float:
+        """Return `usual`, unless the functions may work in fewer bits than their results have."""
+        reached = reachable(self._functions)  # anew, since they may have loaded a model
+        return OF_HALVES if _is_torch_narrow() or any(map(_may_be_narrow, reached)) else usual
+
+
+def _rig(extreme: _Extreme) -> None:
+    """Make the first draws of the global generators extreme, so that a rare branch is taken."""
+    words = [extreme.by_high_bits] * _RIGGED_WORDS + list(random.getstate()[1][_RIGGED_WORDS:-1])
+    random.setstate((3, (*words, 0), None))
+    np.random.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
+    state = bytearray(torch.get_rng_state().numpy().tobytes())
+    _TORCH_PLACE.pack_into(state, 8, len(words), 1, 0)
+    rigged = [extreme.by_low_bits] * _RIGGED_WORDS + words[_RIGGED_WORDS:]
+    struct.pack_into(f"<{len(words)}Q", state, 8 + _TORCH_PLACE.size, *rigged)
+    torch.set_rng_state(torch.frombuffer(state, dtype=torch.uint8))
+
+
+def _is_torch_narrow() -> bool:
+    try:
+        return torch.is_autocast_enabled("cpu") or torch.get_float32_matmul_precision() == "medium"
+    except RuntimeError:  # a precision has been set for some backend
+        return True
+
+
+def _may_be_narrow(value: Any) -> bool:
+    """Say whether it points to 16 bits or fewer, as a GPU's convolutions and other engines use."""
+    kind = type(value)
+    if issubclass(kind, torch.nn.Module):
+        is_quantized = "quantized" in kind.__module__
+        return is_quantized or any(map(_may_be_narrow, value.parameters()))
+    if issubclass(kind, torch.Tensor):
+        return not value.is_cpu or _may_be_narrow(value.dtype)
+    if kind is torch.dtype:
+        return bool(value.is_floating_point and value.itemsize < 4)
+    if kind is FunctionType:
+        names = (name for code in codes_in(value.__code__) for name in code.co_names)
+        return not (is_installed(value) or _NARROW_NAMES.isdisjoint(names))
+    return str(value.__name__ if kind is ModuleType else kind.__module__).startswith(_ENGINES)
+
+
+def _state_of(generator: Any) -> object:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    return None if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
+
+
+def reachable(roots: Iterable[object]) -> Iterator[object]:
+    """Yield the objects nearest to some functions: what they hold, and the globals they name."""
+    waiting = deque(roots)
+    seen: dict[int, object] = {}
+    while waiting and len(seen) < _MOST_OBJECTS:
+        value = waiting.popleft()
+        if type(value) not in PLAIN and id(value) not in seen:
+            seen[id(value)] = value
+            yield value
+            waiting.extend(_held_by(value))
+
+
+def is_installed(code: FunctionType | type) -> bool:
+    """Say whether a function or class is a library's, or ours, and not the user's."""
+    name = str(code.__module__ if isinstance(code, type) else code.__globals__.get("__name__"))
+    place = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_standard = name in sys.builtin_module_names or place.startswith(_STANDARD)
+    return is_standard or name.startswith("partition.") or "-packages" in place
+
+
+def _held_by(value: Any) -> Iterable[object]:
+    kind = type(value)
+    if kind is FunctionType:
+        held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        if is_installed(value):
+            return held
+        names = [name for code in codes_in(value.__code__) for name in code.co_names]
+        named = [value.__globals__.get(name) for name in names]
+        modules = [vars(each) for each in named if type(each) is ModuleType]
+        return [*held, *named, *(scope.get(name) for scope in modules for name in names)]
+    if issubclass(kind, type):
+        return [] if is_installed(value) else [*vars(value).values(), *value.__bases__]
+    is_data = issubclass(kind, list | tuple | dict | set | deque) and len(value) > 256
+    return [] if is_data or issubclass(kind, ModuleType) else gc.get_referents(value)
