@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from array import array
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,14 @@ def share(name: str, value: Any) -> float:
     if isinstance(value, str) or not 0 <= value <= 1:
         raise ValueError(f"{name} is a share of each fold, from 0.0 to 1.0, not {value!r}.")
     return float(value)
+
+
+def integers(values: list[Any]) -> Index:
+    """Return a list of integers as an array, of a signed type only if one is negative."""
+    try:
+        return np.frombuffer(array("Q", values), np.uint64)  # several times as fast as other ways
+    except OverflowError:
+        return np.frombuffer(array("q", values), np.int64)
 
 
 def row_numbers(rows: Any, total: int) -> Index | range:

@@ -8,6 +8,7 @@ import zlib
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
@@ -15,12 +16,14 @@ import numpy as np
 import torch
 
 from partition._order import sampler_state
+from partition._order.checks import integers
 from partition._order.cursors import CUT_SHORT, Fetch, Pass, Run
 from partition._order.forecast import upcoming
 from partition._order.shuffles import Index
 from partition._order.state import Json
 
 _END = object()
+_NONE = np.empty(0, np.int64)
 _MANY_MISSES = 64
 
 
@@ -174,20 +177,24 @@ def _checked(batch: Any, length: int) -> Run:
     try:
         if type(batch) is not list:
             batch = batch.tolist() if isinstance(batch, np.ndarray | torch.Tensor) else list(batch)
-        indices = np.frombuffer(array("q", batch), np.int64)
+        indices = integers(batch)
     except (TypeError, OverflowError):
-        indices = np.empty(0, np.int64)
-    cuts = (slice(0, len(indices)),)
+        indices = _NONE
     if not len(indices):
         problem = f"A sampler must yield integers, and a batch at least one, not {batch!r:.80}."
-        return Run(indices, cuts, keys=batch, error=TypeError(problem))
-    unsigned = indices.view(np.uint64)
-    if unsigned.item(unsigned.argmax()) >= length:  # `max` takes several times as long
-        for index in indices[(indices < -length) | (indices >= length)]:
-            problem = (
-                f"The sampler gave index {index}, which is out of range for {length} samples. "
-                "Make the sampler for the dataset that the loader has."
-            )
-            return Run(indices[:0], cuts, keys=batch, error=IndexError(problem))
-        indices %= length
-    return Run(indices, cuts)
+        return Run(indices, _one_cut(0), keys=batch, error=TypeError(problem))
+    # These take a fraction of the time of `min` and `max`.
+    low, high = indices.item(indices.argmin()), indices.item(indices.argmax())
+    if low < -length or high >= length:
+        problem = (
+            f"The sampler gave index {high if high >= length else low}, which is out of range for "
+            f"{length} samples. Make the sampler for the dataset that the loader has."
+        )
+        return Run(_NONE, _one_cut(0), keys=batch, error=IndexError(problem))
+    indices = indices % length if low < 0 else indices.view(np.int64)
+    return Run(indices, _one_cut(len(indices)))
+
+
+@lru_cache(maxsize=64)
+def _one_cut(size: int) -> tuple[slice]:
+    return (slice(0, size),)

@@ -12,7 +12,6 @@ import io
 import math
 import random
 import zlib
-from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
+from partition._order.checks import integers
 from partition._order.state import Json
 
 _GLOBAL = {"torch": torch.default_generator, "numpy": np.random, "random": random}
@@ -146,9 +146,9 @@ def as_indices(held: Any) -> bytes | None:
     """Return the bytes of a flat list or array of integers."""
     if type(held) is list and held and isinstance(held[0], int | np.integer):
         with contextlib.suppress(TypeError, OverflowError):
-            return array("q", held).tobytes()
+            held = integers(held)
     is_flat = type(held) is np.ndarray and held.ndim == 1 and held.dtype.kind in "iu"
-    return held.astype(np.int64).tobytes() if is_flat else None
+    return held.astype(np.int64).tobytes() if is_flat and held.max(initial=0) < 2**63 else None
 
 
 def _are_same_indices(one: object, other: object) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from partition._load.job_placement import JobPlacement
 from partition._order.cursors import Run
+from partition._order.shuffles import Index
 from partition._serve.dataset import transform_of
 from partition._serve.parts import Part, Parts
-from partition._store.batches import gathered
+from partition._store.batches import Gatherer, gathered, gatherer_of
 from partition._store.block import Block
 from partition._store.collate import Place, collate, collates_as_usual
 from partition._store.schema import interleave
+from partition._store.store import Store
 
 _MOST_AT_ONCE = 4096
 _AT_ONCE_BYTES = 1152 << 10  # what stays in the processor's cache
@@ -50,6 +52,9 @@ class Failure:
 class Batcher(Dataset[Any]):
     """Makes what a stock loader's fetcher would. To a worker it is a dataset indexed by Runs."""
 
+    _store: Store | None = None
+    _gatherer: Gatherer | None = None  # of that
+
     def __init__(
         self,
         dataset: Any,
@@ -78,6 +83,7 @@ class Batcher(Dataset[Any]):
             raise TypeError("Every sample is None, which makes no batch. Does load lack a return?")
         is_local = self.is_gathered and len(self.placements) == 1 and not self.remote
         self._local = self.placements[0] if is_local else None
+        self._is_untouched = batch_transform is None and self._is_pad_checked
         self.row_bytes = max([1.0, *(placement.row_bytes for placement in self.placements)])
 
     def rows_in(self, nbytes: int) -> int:
@@ -99,30 +105,23 @@ class Batcher(Dataset[Any]):
         if len(run.cuts) > 1:
             return self._in_turn(run, caught)
         try:
-            return (next(self._batches(run)),)
+            return (self._one_batch(run),)
         except caught as error:
             return (Failure(error),)
 
     def _in_turn(self, run: Run, caught: Caught) -> Iterator[object]:
+        left = iter(run.cuts)
         try:
             together = self._batches(run)
         except Exception:  # each batch alone will show whose fault it is
-            rest = run.cuts
-        else:
-            left = iter(run.cuts)
-            try:
-                for _ in left:
-                    yield next(together)
-            except caught as error:
-                yield Failure(error)
-            rest = list(left)
-        for cut in rest:
+            together = iter(())
+        try:
+            yield from compress(together, left)  # which counts them, and holds none
+        except caught as error:
+            next(left)
+            yield Failure(error)
+        for cut in left:
             yield from self.outcomes(self._one_of(run, cut), caught)
-
-    def refusal(self, run: Run) -> Exception | None:
-        """Return a run's error, unless the dataset or `collate_fn` may make sense of its keys."""
-        is_sure = self.is_gathered or (self.parts.is_stored and type(run.error) is IndexError)
-        return run.error if is_sure else None
 
     def _one_of(self, run: Run, cut: slice) -> Run:
         fetched = {}
@@ -134,12 +133,33 @@ class Batcher(Dataset[Any]):
         indices = run.indices[cut]
         return Run(indices, [slice(0, len(indices))], fetched)
 
+    def _plain(self) -> Gatherer | None:
+        """Return the short way to the batches, if there is one."""
+        if self._local is not None and self._local.store is not self._store:  # after an exchange
+            self._store = self._local.store
+            self._gatherer = gatherer_of(self._store.rows)
+        return self._gatherer
+
+    def _slots(self, run: Run) -> Index:
+        positions, slots = (
+            self.parts.lookup(run.indices),
+            None if self._store is None else self._store.slots,
+        )
+        return positions if slots is None else slots.take(positions)
+
+    def _one_batch(self, run: Run) -> object:
+        if self._is_untouched and run.error is None and (plain := self._plain()):
+            return plain.one(self._slots(run))
+        return next(self._batches(run))
+
     def _batches(self, run: Run) -> Iterator[object]:
-        if run.error is not None and (error := self.refusal(run)):
-            raise error
+        # Otherwise the dataset or `collate_fn` may make sense of a sampler's keys.
+        is_sure = self.is_gathered or (self.parts.is_stored and type(run.error) is IndexError)
+        if run.error is not None and is_sure:
+            raise run.error
         made: Iterator[object]
-        if len(run.cuts) == 1 and self._local and (gather := self._local.store.gather):
-            made = iter([gather(self.parts.lookup(run.indices))])
+        if plain := self._plain():
+            made = plain.several(self._slots(run), run.cuts)
         elif self.is_gathered:
             made = gathered(self._gather(run), run.cuts, Place(self._pad))
         else:

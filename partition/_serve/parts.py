@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
+from partition._order.checks import integers
 from partition._order.fold import Fold
 from partition._order.shuffles import Index
 from partition._serve.dataset import PreloadedDataset, placement_of
@@ -99,18 +101,22 @@ def _in_members(edges: Index, lookups: list[_Lookup], indices: Index) -> Index:
 
 def _subset_indices(subset: Any) -> Index:
     given, length = subset.indices, len(subset.dataset)
-    is_range = type(given) is range
-    indices = np.arange(given.start, given.stop, given.step) if is_range else np.asarray(given)
+    if type(given) is range:
+        given = np.arange(given.start, given.stop, given.step)
+    elif type(given) is list and given and type(given[0]) is int:
+        with suppress(TypeError, OverflowError):
+            given = integers(given)
+    indices = np.asarray(given)
     if len(indices) and indices.dtype.kind not in "iu":
         raise TypeError(
             f"A Subset takes indices, not {indices.dtype} values. "
             "For a mask, pass numpy.flatnonzero(mask)."
         )
-    indices = indices.astype(np.int64, copy=False)
-    low, high = indices.min(initial=0), indices.max(initial=-1)
+    low, high = (int(indices.min()), int(indices.max())) if len(indices) else (0, -1)
     if low < -length or high >= length:
         raise IndexError(
             f"A Subset has index {high if high >= length else low}, which is out of range for "
             f"{length} samples."
         )
+    indices = indices.astype(np.int64, copy=False)
     return indices % length if low < 0 else indices

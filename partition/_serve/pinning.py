@@ -16,7 +16,7 @@ import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from partition._serve.batcher import Failure
-from partition._store.collate import field_names
+from partition._store.collate import field_names, map_leaves
 
 
 def can_pin() -> bool:
@@ -34,22 +34,17 @@ def can_pin() -> bool:
 def pinned(outcome: object) -> object:
     """Return a batch in pinned memory, or its Failure."""
     try:
-        return _pinned(outcome)
+        return map_leaves(_pinned, outcome)
     except Exception as error:
         return Failure(error)
 
 
 def _pinned(value: Any) -> object:
-    kind = type(value)
-    if kind is dict:
-        return {key: _pinned(held) for key, held in value.items()}
-    if kind in (list, tuple):
-        return kind(map(_pinned, value))
-    if not dataclasses.is_dataclass(kind) or hasattr(value, "pin_memory"):
+    if not dataclasses.is_dataclass(type(value)) or hasattr(value, "pin_memory"):
         return pin_memory(value)
     record = copy.copy(value)
     for name in field_names(value):
-        object.__setattr__(record, name, _pinned(getattr(value, name)))
+        object.__setattr__(record, name, map_leaves(_pinned, getattr(value, name)))
     return record
 
 

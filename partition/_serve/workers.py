@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from partition._order.cursors import Run
 from partition._serve.batcher import Batcher
 from partition._serve.pinning import pinned
+from partition._store.collate import map_leaves
 from partition._system.orphans import end_with_parent
 
 _WORTH_A_WORKER = 1 << 20  # gathering less takes less time than receiving it from a worker would
@@ -86,7 +87,7 @@ class _Outcomes:
     """The batches of a run, on their way from a worker."""
 
     def __init__(self, outcomes: list[object]) -> None:
-        self.outcomes = _crossing(outcomes)
+        self.outcomes = [map_leaves(_crossing, outcome) for outcome in outcomes]
 
     def pin_memory(self) -> _Outcomes:
         self.outcomes = list(map(pinned, self.outcomes))
@@ -116,17 +117,12 @@ class _AsArray:
         return torch.from_numpy, (self._array,)
 
 
-def _crossing(value: Any) -> Any:
-    """Have small tensors leave a worker as NumPy arrays."""
-    kind = type(value)
-    if kind is dict:
-        return {key: _crossing(held) for key, held in value.items()}
-    if kind in (list, tuple):
-        return kind(map(_crossing, value))
-    if kind is torch.Tensor:
-        try:
-            is_plain = value.nbytes < _WORTH_SHARING and value.is_contiguous()  # or strides change
-            return _AsArray(value) if is_plain else value
-        except (TypeError, RuntimeError):  # a type, layout or device that NumPy lacks
-            return value
-    return value
+def _crossing(value: object) -> object:
+    """Have a small tensor leave a worker as a NumPy array."""
+    if type(value) is not torch.Tensor:
+        return value
+    try:
+        is_plain = value.nbytes < _WORTH_SHARING and value.is_contiguous()  # or strides change
+        return _AsArray(value) if is_plain else value
+    except (TypeError, RuntimeError):  # a type, layout or device that NumPy lacks
+        return value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import starmap
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,28 +26,54 @@ def batches(block: Block, cuts: Sequence[slice], pad: object = None) -> Iterator
     return gathered(block, cuts, Place(pad))
 
 
-def gatherer(block: Block) -> Callable[[Index], object] | None:
-    """Return what makes one batch of any rows, if they are tuples or dicts of plain columns.
+class Gatherer(NamedTuple):
+    """Makes batches of a block's rows. Its columns were looked at once, and not for each call."""
 
-    This looks at the columns once, where `batches` would for every batch of a user's sampler.
+    one: Callable[[Index], object]
+    several: Callable[[Index, Sequence[slice]], Iterator[object]]  # a batch for each cut
+
+
+def gatherer_of(block: Block, slots: Index | None = None) -> Gatherer | None:
+    """Return one, if the samples are plain columns, or tuples or dicts of those.
+
+    Args:
+        slots: Where each row lies in the block.
     """
+    if slots is not None and (direct := gatherer_of(block)):
+        return Gatherer(
+            lambda rows: direct.one(slots.take(rows)),
+            lambda rows, cuts: direct.several(slots.take(rows), cuts),
+        )
     form = block.form
     if isinstance(block, Dense) and _is_stackable(block.values.dtype) and form.kind != "numbers":
         take, convert = block.values.take, to_tensor(form)
-        return lambda rows: convert(take(rows, 0))
-    if not (isinstance(block, Struct) and form.kind in ("tuple", "dict")):
+        return Gatherer(
+            lambda rows: convert(take(rows, 0)),
+            lambda rows, cuts: map(convert, map(take(rows, 0).__getitem__, cuts)),
+        )
+    if not (isinstance(block, Struct) and form.kind in ("tuple", "dict") and block.columns):
         return None
-    members: list[Any] = list(map(gatherer, block.columns))
-    if not members or None in members:
+    members = [member for member in map(gatherer_of, block.columns) if member]
+    if len(members) < len(block.columns):
         return None
+
+    def several(rows: Index, cuts: Sequence[slice]) -> Iterator[object]:
+        parts = zip(*[member.several(rows, cuts) for member in members], strict=True)
+        return map(list, parts) if form.kind == "tuple" else rebuild(form, parts)
+
+    ones = [member.one for member in members]
     if form.kind == "tuple":
-        return lambda rows: [member(rows) for member in members]
-    fields = list(zip(form.detail, members, strict=True))
-    return lambda rows: {key: member(rows) for key, member in fields}
+        return Gatherer(lambda rows: [one(rows) for one in ones], several)
+    fields = list(zip(form.detail, ones, strict=True))
+    return Gatherer(lambda rows: {key: one(rows) for key, one in fields}, several)
+
+
+def gatherer(block: Block) -> Callable[[Index], object] | None:
+    return (found := gatherer_of(block)) and found.one
 
 
 def gathered(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[object]:
-    """Do the same, given that `default_collate` is as usual."""
+    """Do as `batches`, given that `default_collate` is as usual."""
     kind, is_padded = block.form.kind, place.filler is not None
     if isinstance(block, Union) and (block.tags == block.tags[0]).all():
         return gathered(block.parts[block.tags[0]].take(block.slots), cuts, place)

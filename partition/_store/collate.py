@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -117,6 +117,20 @@ def _by_member(values: Sequence[Any], place: Place) -> object:
     columns = zip(keys, zip(*values, strict=True), strict=True)
     batched = [collate(column, place.enter(key, in_sequence=True)) for key, column in columns]
     return type(first)(*batched) if hasattr(first, "_fields") else batched
+
+
+def map_leaves(function: Callable[[Any], object], value: Any) -> object:
+    """Rebuild dicts, lists and tuples around what a function makes of all else, subclasses too.
+
+    >>> map_leaves(abs, {"x": [-1, (-2,)]})
+    {'x': [1, (2,)]}
+    """
+    kind = type(value)
+    if kind is dict:
+        return {key: map_leaves(function, held) for key, held in value.items()}
+    if kind in (list, tuple):
+        return kind([map_leaves(function, held) for held in value])
+    return function(value)
 
 
 def field_names(record: Any) -> tuple[str, ...]:

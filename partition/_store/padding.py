@@ -37,11 +37,14 @@ def padded(block: Ragged, cuts: Sequence[slice], place: Place) -> Iterator[torch
     is_window = np.maximum.reduceat(starts, firsts) + widths <= len(data)
     is_window &= ~is_uneven[:, 1:].any(axis=1) & (widths > 0) & (widths <= _WIDEST)
     is_window &= dtype.itemsize <= 8
-    is_zero, memory = not any(filler.tobytes()), data.data
+    is_zero = not any(filler.tobytes())
+    windows = cache(partial(_windows, data.data))
     copier = cache(partial(_copier, data, starts, shapes, dtype))
 
     # A function, where a generator would hold each batch while the next takes fresh memory.
     def pad(cut: slice, shape: list[int], width: int, by_window: bool) -> torch.Tensor:
+        if not width and form.kind == "numbers":  # empty lists have no type of their own
+            return torch.from_numpy(np.full((len(starts[cut]), 0), place.filler))
         if not by_window:
             size = len(starts[cut]) * width
             room = _rounded(size)
@@ -49,7 +52,7 @@ def padded(block: Ragged, cuts: Sequence[slice], place: Place) -> Iterator[torch
             batch = batch[:size].reshape(len(starts[cut]), *shape)
             copier()(batch, cut)
             return convert(batch)
-        batch = _windows(memory, width)[starts[cut]].view(data.dtype)
+        batch = windows(width)[starts[cut]].view(data.dtype)
         if is_zero:  # which the narrow type holds too, and there the mask is less work
             _fill_tails(batch, tails[cut], width, None)
         batch = batch.astype(dtype, copy=False)
@@ -118,10 +121,15 @@ def _mask(itemsize: int) -> memoryview:
     return np.repeat(np.array([-1, 0], f"i{itemsize}"), _WIDEST).data
 
 
+@lru_cache(maxsize=1024)
+def _masks(itemsize: int, width: int) -> Array:
+    return _windows(_mask(itemsize), width)
+
+
 def _fill_tails(batch: Array, tails: Index, width: int, filler: Array | None) -> None:
     bits = batch.view(_BITS[batch.itemsize])
     if filler is not None:
         bits ^= filler.view(bits.dtype)[0]
-    bits &= _windows(_mask(batch.itemsize), width)[tails].view(bits.dtype)
+    bits &= _masks(batch.itemsize, width)[tails].view(bits.dtype)
     if filler is not None:
         bits ^= filler.view(bits.dtype)[0]

@@ -156,13 +156,15 @@ def outcome(function):
 
 @settings(max_examples=250)
 @example([None], None)
+@example([[[], [0.0, 0.0]]], 1)
+@example([["", 0], [None, 0]], None)
 @given(
     structure.flatmap(lambda one: st.lists(one, min_size=1, max_size=9)), st.sampled_from([None, 1])
 )
 def test_gathered_batches_equal_collated_samples(samples, pad):
     with pytest.MonkeyPatch.context() as patch:
         shrink(patch, encoded_bytes=100)
-        dataset = in_order(samples)
+        dataset = in_order(range(len(samples)), samples.__getitem__)
     assert_same(list(dataset), samples)
     parts = [samples[n : n + 3] for n in range(0, len(samples), 3)]
     if "None" in repr(samples) and "'" in repr(samples):
