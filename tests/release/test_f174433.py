@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from support.data import assert_same
@@ -21,6 +22,7 @@ ARCHIVE = Path(__file__).with_name("f174433.zip")
 SAVED = json.loads(zipfile.Path(ARCHIVE, "states.json").read_text())
 PICKLES = pickle.loads(zipfile.Path(ARCHIVE, "objects.pickle").read_bytes())
 ENTRIES = sorted(each.name for each in zipfile.Path(ARCHIVE, "entries/").iterdir())
+OTHER_KEYS = "code and Datasets may have other keys than under Python 3.11, which stored these"
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +36,9 @@ def stored(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ENTRIES)
 def test_a_cache_entry_is_found(stored, name):
-    has_code = name.startswith("closure") or name in ("function", "folder")
+    has_code = name.startswith("closure") or name in ("function", "folder", "dataset")
     if has_code and sys.version_info[:2] != (3, 11):
-        pytest.skip("the key holds the bytecode of Python 3.11")
+        pytest.skip(OTHER_KEYS)
     before = sorted((stored / "entries" / name).glob("*.fold"))
     with release.as_stored(stored):
         build = release.entries()[name]
@@ -46,6 +48,7 @@ def test_a_cache_entry_is_found(stored, name):
     assert sorted((stored / "entries" / name).glob("*.fold")) == before
 
 
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason=OTHER_KEYS)
 def test_the_entries_of_ranks_are_found(stored):
     before = sorted((stored / "ranks").rglob("*.fold"))
     for datasets in on_ranks(2, release.cache_on_ranks, stored):
@@ -65,6 +68,11 @@ def test_a_loader_state_of_any_mode_goes_on_as_it_did(stored, world):
 @pytest.mark.filterwarnings("ignore")
 def test_a_pickle_opens_and_can_be_pickled_again(stored, name):
     pickled, expected = PICKLES[name]
+    if name.startswith("tables") and pd.__version__ < "3":  # which holds text as objects
+        as_held = {"str": "object"}
+        expected = {
+            key: (as_held.get(kind, kind), cells) for key, (kind, cells) in expected.items()
+        }
     with release.as_stored(stored):
         assert_same(release.seen_in(pickle.loads(pickled)), expected)
         again = pickle.dumps(pickle.loads(pickled))
