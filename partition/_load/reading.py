@@ -16,6 +16,7 @@ from partition._sources.frames import FrameSource
 from partition._sources.source import Frames
 from partition._sources.tabular import TableSource
 from partition._store.block import Block
+from partition._store.collate import map_leaves
 from partition._store.forms import Sample
 from partition._store.spans import Index
 from partition._store.writer import Parcel
@@ -188,7 +189,7 @@ class Guarded:
                     is_reused = any(_overlap(a, b) for a in parts for b in self._watched)
                     self._left -= not is_reused
                     self._watched = None if is_reused else self._watched + parts
-                return _copied(item)
+                return map_leaves(_copied, item)
         return self._fetch(row)
 
 
@@ -213,11 +214,6 @@ def _overlap(one: object, other: object) -> bool:
 
 
 def _copied(value: Sample) -> Sample:
-    kind = type(value)
-    if kind is dict:
-        return {key: _copied(held) for key, held in value.items()}
-    if kind in (list, tuple):
-        return kind(map(_copied, value))
     if isinstance(value, torch.Tensor):
         return value.clone()  # deepcopy would copy the whole storage behind a view
     try:

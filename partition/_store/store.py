@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from partition._store.batches import gatherer
+from partition._store.batches import Gatherer, gatherer_of
 from partition._store.block import Block, Ragged, columns_of
 from partition._store.forms import Sample
 from partition._store.schema import Filler, Schema, from_plain, kinds_in, lay_out, to_plain
@@ -157,13 +157,8 @@ class Store(Stored, stored_as="Store"):
         return self.rows.sample(position if self.slots is None else self.slots.item(position))
 
     @cached_property
-    def gather(self) -> Callable[[Index], object] | None:
-        """What makes the batch of some positions in one step, if the samples are plain enough."""
-        gather = gatherer(self.rows)
-        slots = self.slots
-        if gather is None or slots is None:
-            return gather
-        return lambda positions: gather(slots.take(positions))
+    def gatherer(self) -> Gatherer | None:
+        return gatherer_of(self.rows, self.slots)
 
     def scan(self, nbytes: int = _COPIED_BYTES) -> Iterator[Block]:
         """Yield all positions in turn, in packed blocks (or views) of about `nbytes`."""
