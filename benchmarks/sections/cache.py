@@ -26,7 +26,7 @@ from benchmarks.workloads import Workload, decode
 from partition import FoldLoader, PreloadedDataset, partition
 from partition._cli.main import main
 from partition._load.budget import Budget
-from partition._load.checks import LoadChecks
+from partition._load.recording import Recording
 
 _PAGE_WORDS, _LIMIT = 1 << 13, 128 * MIB
 
@@ -35,32 +35,44 @@ def _start(rank: Rank, workload: Workload, folder: str) -> Figures:
     return rank.timed(lambda: preload(workload, cache=folder))[1]
 
 
-def _cold_and_warm(workload: Workload, setting: Setting) -> Figures:
-    with tempfile.TemporaryDirectory(dir=setting.data) as folder:
-        return {name: launch(1, _start, workload, folder)["seconds"] for name in ("cold", "warm")}
+def _checks(rank: Rank, workload: Workload, folder: str | None) -> Figures:
+    """Load twice at once on one core, which shares the machine's changes of speed between them.
+
+    Rank 1 switches off the rows that are loaded again and the record of what `load` reads.
+    """
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    if rank.number:
+        Recording.of = lambda _, function, yields=False: function  # type: ignore[method-assign, assignment, misc]
+    options = {
+        "fold": partition(workload.rows, rank=0, world_size=1, shuffle=False),
+        "cache": folder and os.path.join(folder, str(rank.number)),
+        "freeze": bool(rank.number),
+    }
+    rank.pool()
+    start = time.process_time()
+    preload(workload, **options)
+    checked, unchecked = rank.pool(time.process_time() - start)
+    return {"checks": 100 * (checked / unchecked - 1)}
 
 
-def _checks(rank: Rank, workload: Workload) -> Figures:
-    """Time the checks themselves, since two whole loads differ by more than they cost."""
-    around, spent, calls = LoadChecks.around, [0.0], itertools.count()
-
-    @contextlib.contextmanager
-    def timed_around(*args: Any) -> Iterator[None]:
-        spent[0] -= time.perf_counter()
-        with around(*args):
-            spent[0] += time.perf_counter()
-            yield
-            spent[0] -= time.perf_counter()
-        spent[0] += time.perf_counter()
+def _plain(rank: Rank, workload: Workload) -> Figures:
+    calls = itertools.count()
 
     def load(row: dict[str, Any]) -> object:
         next(calls)
         return decode(row)
 
-    LoadChecks.around = timed_around  # type: ignore[method-assign, assignment]
     seconds = rank.timed(lambda: PreloadedDataset(workload.path, load))[1]["seconds"]
-    more = next(calls) - workload.rows
-    return {"plain": seconds, "checks": 100 * spent[0] / seconds, "calls": more}
+    return {"plain": seconds, "calls": next(calls) - workload.rows}
+
+
+def _starts(workload: Workload, setting: Setting) -> Figures:
+    figures = launch(1, _plain, workload) | launch(2, _checks, workload, None)
+    with tempfile.TemporaryDirectory(dir=setting.data) as folder:
+        for name in ("cold", "warm"):
+            figures[name] = launch(1, _start, workload, folder)["seconds"]
+        figures["recording"] = launch(2, _checks, workload, folder)["checks"]
+    return figures
 
 
 def _budget(rank: Rank, workload: Workload) -> Figures:
@@ -140,15 +152,15 @@ def _budget_and_plan(workload: Workload) -> Figures:
 
 def run(setting: Setting) -> Findings:
     findings, images = Findings(), setting.workload("many images")
-    starts = [
-        _cold_and_warm(images, setting) | launch(1, _checks, images) for _ in range(setting.repeats)
-    ]
+    starts = [_starts(images, setting) for _ in range(setting.repeats)]
     headings = {"plain": "No cache (s)", "cold": "Cold (s)", "warm": "Warm (s)"}
     findings.add("One process", {"images": starts}, headings)
     figure = f"Seconds to load {images.rows:,} JPEGs: the first time / from the cache"
     findings.hold(Topic.CACHE, figure, [s["cold"] / s["warm"] for s in starts], AT_LEAST, 15)
-    figure = "Checks of `load`, in % of that load's time"
+    figure = "What the checks of `load` add to that load, in %"
     findings.hold(Topic.CACHE, figure, values(starts, "checks"), AT_MOST, 2)
+    figure = "The same under `cache=`, with the record of what `load` reads"
+    findings.hold(Topic.CACHE, figure, values(starts, "recording"), AT_MOST, 2)
     figure = "Further calls of a pure `load`"
     findings.hold(Topic.CACHE, figure, values(starts, "calls"), AT_MOST, 16)
 

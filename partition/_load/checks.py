@@ -53,6 +53,7 @@ _FIRST, _AGAIN, _SPREAD = 3, 2, 4
 _FIRST_BATCH, _SPREAD_BATCH = 16, 32
 _NEAR = 1 << 14  # a batched load is so fast that reading on through its file would show
 _SUSPECTS = 256  # the rows that are tried if some draw random numbers, or number their labels
+_STRETCH = 1024  # rows, after which a load looks whether the generators have moved
 _SECONDS, _SHARE = 1.0, 0.02  # of the load's time, after which further rows are left out
 _ADVICE = (
     "Move augmentation to transform=, or wrap a Dataset that augments in CachedDataset instead. "
@@ -168,15 +169,16 @@ class _Trials:
         # Where the generators stand, unless `load` seeds them, which moves them in any case.
         self._states = None if self._repeater.moved else self._repeater.states()
         self._item = self._dataset_item()
-        self._quiet = 0  # how many rows were loaded before any drew a random number
-        self._drawing = 0  # and how many with the first that did
+        self._has_drawn = False
+        self._stretch = range(0)  # of the rows in turn: none before it has drawn a random number
 
     def note_progress(self, count: int) -> None:
-        if self._states is not None and not self._drawing:
-            if self._states == self._repeater.states():
-                self._quiet += count
-            else:
-                self._drawing = count
+        if not self._has_drawn:
+            self._stretch = range(self._stretch.start, self._stretch.stop + count)
+            if len(self._stretch) >= _STRETCH:
+                self._has_drawn = self._states != self._repeater.states()
+                if not self._has_drawn:
+                    self._stretch = range(self._stretch.stop, self._stretch.stop)
 
     def rounding_among_ranks(self) -> float:
         is_compared = self._sharding.world_size > 1
@@ -190,7 +192,8 @@ class _Trials:
             return {}
         for call, first in zip(self._in_time(self._first), self._samples, strict=False):
             self._require_alike(first, self._once(call), SAME_CALL, _STATEFUL)
-        outline = outline_of(map(self._check, self._in_time(self._common)))
+        common = list(map(self._check, self._in_time(self._common)))
+        outline = outline_of(common) if self._sharding.world_size > 1 else {}
         if is_by_row and any(len(each) > was and _is_numbering(each) for each, was in self._tables):
             # Ranks may differ in only a few labels.
             calls = self._suspects(np.array(self._spread(_SUSPECTS, self._sharding.count)))
@@ -201,7 +204,8 @@ class _Trials:
         """Try rows from all over, and then those among which the first number was drawn."""
         for call in self._suspects(self._rows):
             self._check(call, only_if_it_draws=True)
-        stretch, probe = np.sort(self._rows)[self._quiet :][: self._drawing].tolist(), self._probe
+        stretch = np.sort(self._rows)[self._stretch.start : self._stretch.stop].tolist()
+        probe = self._probe
         for at, call in enumerate(self._in_time([[row] for row in stretch]) if stretch else ()):
             if not at % _SUSPECTS:  # a row may be large, so only a few are held
                 self._probe = Probe(self._pipeline)

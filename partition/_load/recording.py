@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -39,18 +40,19 @@ class Recording:
         return self._reads
 
     def _recorder(self) -> Recorder:
-        self._recorders.append(recorder := Recorder(self._inodes, is_long=True))
+        self._recorders.append(recorder := Recorder(self._inodes, hooks.install, is_long=True))
         return recorder
 
     def of(self, function: Callable[..., _T], yields: bool = False) -> Callable[..., Any]:
         """Return the function, recorded. One that `yields` may do its reading only later."""
         recorder = self._recorder()
         _import_readers(function)
+        if not yields:
+            return partial(recorder.call, function)
 
         def recorded(*arguments: object) -> object:
-            hooks.install()  # for what the last call has imported
             made = recorder.call(function, *arguments)
-            is_lazy = yields and isinstance(made, Iterator | Dataset)
+            is_lazy = isinstance(made, Iterator | Dataset)
             return self.each_of(made, recorder) if is_lazy else made  # type: ignore[arg-type]
 
         return recorded

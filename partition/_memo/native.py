@@ -50,7 +50,7 @@ class Meter:
         self._counter: io.FileIO | None = None
         self._thread = 0  # whose counter that is
         self._may_idle = may_idle  # until a call opens no file
-        self._next_followed = _FIRST_CALLS * 4
+        self._next_followed = _WARY_CALLS
 
     def __del__(self) -> None:
         if self._counter is not None:
@@ -93,7 +93,7 @@ class Meter:
         self._was_open = False
         is_chosen = self._calls <= _FIRST_CALLS or self._calls >= self._next_followed
         if self._calls >= self._next_followed:
-            self._next_followed *= 4
+            self._next_followed *= 8
         self._events = _MOST_EVENTS if is_chosen and sys.getprofile() is None else 0
         self._is_following = bool(self._events)
         if self._is_following:

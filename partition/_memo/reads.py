@@ -77,7 +77,13 @@ class Recorder:
     (False, {'file': {'no such file': b''}})
     """
 
-    def __init__(self, inodes: set[int] | None = None, *, is_long: bool = False) -> None:
+    def __init__(
+        self,
+        inodes: set[int] | None = None,
+        after_imports: Callable[[], object] = int,
+        *,
+        is_long: bool = False,
+    ) -> None:
         """Functions that hand open files to each other share their `inodes`.
 
         If it `is_long`, the reads of many calls are taken together, which allows for less work.
@@ -89,18 +95,26 @@ class Recorder:
         self.is_long = is_long
         self.is_closed = False  # a thread that a call has started may outlive all of them
         self._local = threading.local()
+        self._after_imports = after_imports
+        self._modules = 0
 
     def call(self, function: Callable[..., _T], *arguments: object) -> _T:
         call: _Call | None = getattr(self._local, "call", None)
         if call is None or call.is_running:
             call = self._local.call = _Call(self)
         meter, outer = call.meter, _current.get()
+        if len(sys.modules) != self._modules:
+            count = len(sys.modules)
+            self._after_imports()
+            self._modules = count
         if meter.idle_calls and outer is None:
             meter.idle_calls -= 1
         else:
             self._settle()
             meter.begin()
-        call.outer, call.is_running, opens = outer, True, meter.opens
+        call.outer = outer
+        call.is_running = True
+        opens = meter.opens
         token = _current.set(call)
         try:
             return function(*arguments)

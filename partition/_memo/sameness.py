@@ -224,8 +224,9 @@ def outline_of(calls: Iterable[Snapshot | None], only_short: bool = False) -> Ou
             if arrays[path].size <= _BRIEF:
                 outline[path] = arrays[path].tolist()
             elif not only_short:
-                parts = np.array_split(arrays[path], _BRIEF)
-                outline[path] = [float(part.mean(dtype=np.float64)) for part in parts]
+                edges = np.arange(_BRIEF + 1) * arrays[path].size // _BRIEF
+                sums = np.add.reduceat(arrays[path], edges[:-1], dtype=np.float64)
+                outline[path] = (sums / np.diff(edges)).tolist()
     return outline
 
 
