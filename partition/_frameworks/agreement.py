@@ -24,6 +24,7 @@ from partition._order.fold import FoldSpec
 from partition._order.held import are_on
 from partition._order.world import World, calls_made
 
+SPLIT = "content that a sampler splits"  # the fact of a dataset that may be a fold in disguise
 _LONGEST_GAP = 1000  # batches between two comparisons
 _MOST_DATASETS = 256  # a program that makes more has been compared long enough
 _EVERY_RANK = (
@@ -90,6 +91,12 @@ def _other_data(one: Tally, other: Tally, in_step: bool) -> str | None:
     if not own or not others:
         return None
     mine, theirs = own[0], others[0]
+    if SPLIT in mine and SPLIT in theirs:
+        return (
+            f"A sampler is splitting a dataset that holds other rows on rank {one.rank} than on "
+            f"rank {other.rank}, and is as long as a fold, so most rows would never be visited. "
+            "Keep the fold in the dataset, as self.fold, and use FoldLoader(dataset)."
+        )
     name = next(key for key in [*mine, *theirs] if mine.get(key) != theirs.get(key))
     if name not in ("row count", "source", "content"):
         return (
@@ -123,7 +130,8 @@ def _alone(one: Tally, other: Tally, in_step: bool, size: int) -> str | None:
     for name, own in one.passes.items():
         begun = other.of(name).begun
         is_further = not begun and other.others(name, "whole") > own.others_before
-        if own.whole > begun and (in_step or other.has_exited or is_further):
+        is_missed = own.whole > begun and SPLIT not in own.facts
+        if is_missed and (in_step or other.has_exited or is_further):
             return (
                 f"Rank {one.rank} made a whole pass alone, which rank {other.rank} left out, so it "
                 f"saw only its 1/{size} of the {own.facts.get('row count')} rows. {_EVERY_RANK}"

@@ -24,6 +24,7 @@ _FIXES = {
     "dataset), accelerator), or under Hugging Face's Trainer, "
     "partition.integrations.transformers.FoldTrainer.",
 }
+_WORLD_SIZES = ("num_replicas", "world_size", "num_processes", "num_shards", "data_parallel_size")
 _SUBSETS: weakref.WeakValueDictionary[int, Subset[object]] = weakref.WeakValueDictionary()
 
 
@@ -72,21 +73,39 @@ def check_sampler(sampler: DistributedSampler[int]) -> None:
 
 def second_split(loader: DataLoader[object]) -> str | None:
     """Return the refusal of a stock loader that gives each rank a part of what is one rank's."""
-    samplers = list(samplers_of(loader))
-    dealt = (each._cursor.world for each in samplers if is_fold_sampler(each))
-    return _refusal(split_among(loader.dataset) or next(dealt, None), *_splitter(samplers))
+    dealt = (each._cursor.world for each in samplers_of(loader) if is_fold_sampler(each))
+    world = split_among(loader.dataset) or next(dealt, None)
+    return None if world is None else _refusal(world, *splitter(loader))
 
 
-def _splitter(samplers: list[Any]) -> tuple[str, int]:
+def splitter(loader: DataLoader[object]) -> tuple[str, int]:
     """Return what divides a pass among ranks, and into how many parts."""
+    samplers = list(samplers_of(loader))
     for sampler in samplers:
         if type(sampler).__name__ == "BatchSamplerShard":
             return "accelerator.prepare()", sampler.num_processes
         is_stock = isinstance(sampler, DistributedSampler) and not is_fold_sampler(sampler)
         if is_stock and hasattr(sampler, "dataset") and len(sampler) < len(sampler.dataset):
             return "DistributedSampler", sampler.num_replicas
+    for sampler in samplers:
+        if (parts := _parts_of(sampler, loader)) > 1:
+            return type(sampler).__name__, parts
     is_dispatched = is_run_by("DataLoaderDispatcher", "accelerate.data_loader")
     return "accelerator.prepare()", job_world().size if is_dispatched else 1
+
+
+def _parts_of(sampler: Any, loader: DataLoader[Any]) -> int:
+    """Return the number of ranks that a sampler knows, if it also has about one's share."""
+    held = getattr(sampler, "__dict__", {})
+    parts = next((held[name] for name in held if name.lstrip("_") in _WORLD_SIZES), 1)
+    size = held.get("batch_size") if sampler is loader.batch_sampler else 1
+    if is_fold_sampler(sampler) or not (type(parts) is type(size) is int and parts > 1):
+        return 1
+    try:
+        is_share = 0 < len(sampler) * size * parts < len(loader.dataset) * (parts + 1) / 2  # type: ignore[arg-type]
+    except (NotImplementedError, TypeError):  # it has no end
+        return 1
+    return parts if is_share else 1
 
 
 def _refusal(world: World | None, who: str, parts: int) -> str | None:
@@ -94,9 +113,10 @@ def _refusal(world: World | None, who: str, parts: int) -> str | None:
         return None
     if world.is_chosen and parts * world.size == job_world().size:
         return None  # one fold a machine, divided among its ranks, loses nothing
+    fix = _FIXES.get(who, "Use FoldLoader(dataset).")
     return (
         f"{who} is splitting a dataset that already holds only rank {world.rank}'s 1/{world.size} "
-        f"of the rows, so only 1/{parts} of them would be trained on. {_FIXES[who]} To draw by "
+        f"of the rows, so only 1/{parts} of them would be trained on. {fix} To draw by "
         f"weight, pass FoldLoader weights=. For any other sampler, or a ConcatDataset, {_WHOLE}."
     )
 

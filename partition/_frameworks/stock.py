@@ -6,7 +6,9 @@ So is the start of a process group, since a rank may end without having called a
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Sized
 from itertools import islice
 from typing import Any
@@ -19,6 +21,7 @@ from torch.utils.data import (
     BatchSampler,
     DataLoader,
     DistributedSampler,
+    IterableDataset,
     RandomSampler,
     SequentialSampler,
     Subset,
@@ -27,8 +30,12 @@ from torch.utils.data import (
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from partition._frameworks import agreement, checkpoints, guards, usage
-from partition._order.fold import Fold, spec_of
-from partition._order.held import folds_in
+from partition._order.content import content_digest
+from partition._order.fold import FOLD_LENGTHS, Fold, spec_of
+from partition._order.held import are_on, folds_in
+from partition._order.world import job_world
+
+_FACTS: dict[int, dict[str, object]] = {}  # by a dataset's id
 
 
 def install() -> None:
@@ -56,8 +63,29 @@ def _watch(iterator: Any, loader: DataLoader[object]) -> None:
     is_dealt = any(map(guards.is_fold_sampler, guards.samplers_of(loader)))
     if is_dealt or usage.is_known(loader.dataset) or any(folds_in(loader.dataset)):
         iterator._partition_passes = _IteratorWatch(loader)
-        iterator.__class__ = _reporting(iterator.__class__)
         checkpoints.expect_late_state()
+    elif _may_split_a_fold(loader):
+        iterator._partition_passes = _IteratorWatch(loader, _facts_of(loader.dataset))
+    else:
+        return
+    iterator.__class__ = _reporting(iterator.__class__)
+
+
+def _may_split_a_fold(loader: DataLoader[Any]) -> bool:
+    """Whether it splits what is as long as a fold. That is right if all ranks hold the same."""
+    if not (FOLD_LENGTHS and are_on()) or isinstance(loader.dataset, IterableDataset):
+        return False
+    is_suspect = isinstance(loader.dataset, Sized) and len(loader.dataset) in FOLD_LENGTHS
+    return is_suspect and guards.splitter(loader)[1] == job_world().size > 1
+
+
+def _facts_of(dataset: Any) -> dict[str, object]:
+    if (facts := _FACTS.get(id(dataset))) is None:
+        facts = {"row count": len(dataset), agreement.SPLIT: content_digest(dataset)}
+        with contextlib.suppress(TypeError):  # a list
+            weakref.finalize(dataset, _FACTS.pop, id(dataset), None)
+            _FACTS[id(dataset)] = facts
+    return facts
 
 
 @functools.cache
@@ -86,7 +114,8 @@ def _names_some_rows(sampler: object, dataset: Any) -> bool:
 class _IteratorWatch:
     """Follows a stock iterator, which persistent workers keep for several passes."""
 
-    def __init__(self, loader: DataLoader[object]) -> None:
+    def __init__(self, loader: DataLoader[object], facts: dict[str, object] | None = None) -> None:
+        self._facts = facts  # of a dataset that shows no fold
         batches: Any = loader.batch_sampler
         self._dataset = loader.dataset
         self._sampler: Any = loader.sampler
@@ -105,7 +134,8 @@ class _IteratorWatch:
             self._steps = len(iterator) if isinstance(self._sampler, Sized) else self._step
             self._check = self._begin()
         if self._step == self._steps:
-            usage.note_pass(self._dataset, self._indices())
+            if self._facts is None:
+                usage.note_pass(self._dataset, self._indices())
             self._check.finish()
         else:
             self._check.poll()
@@ -117,6 +147,8 @@ class _IteratorWatch:
             self._begin()
 
     def _begin(self) -> agreement.Check:
+        if self._facts is not None:
+            return agreement.begin(job_world(), self._facts, None)
         if guards.is_fold_sampler(self._sampler):
             world, facts, epoch = self._sampler._pass_facts()
             last = self._sampler._cursor.last  # which workers may have read to its end

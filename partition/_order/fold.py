@@ -19,6 +19,7 @@ from partition._order.world import World, find_world
 from partition._system.pickles import Stored
 
 _SHARDING = ("total", "world_size", "seed", "shuffle", "drop_last", "pad", "rows", "classes")
+FOLD_LENGTHS: set[int] = set()  # of those that `partition` has made for one of several ranks
 
 
 @dataclass(frozen=True)
@@ -230,6 +231,8 @@ def partition(
         classes=None if stratify is None else class_codes(stratify, total, chosen),
     )
     content = content_digest(data) if world.size > 1 and _has_length(data) else None
+    if world.size > 1:
+        FOLD_LENGTHS.update((sharding.length(0), sharding.length(world.size - 1)))
     return Fold(FoldSpec(sharding, world, sharding.start(whole_number("epoch", epoch)), content))
 
 

@@ -82,6 +82,27 @@ def test_a_frame_of_a_folds_rows_is_not_split_again_and_the_advice_is_no_trap(la
     assert "DataLoader" not in failure(FoldLoader, kept, sampler=range(3))
 
 
+class Strided:
+    """A library's own sampler for several ranks."""
+
+    def __init__(self, length, world_size, step):
+        self._world_size, self.indices = world_size, range(1 % step, length, step)
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __iter__(self):
+        return iter(self.indices)
+
+
+def test_any_sampler_that_takes_one_ranks_share_of_a_fold_is_refused(launch):
+    launch()
+    for data in (Own(64), PreloadedDataset(range(64))):
+        assert "Strided is splitting" in failure(ids, DataLoader(data, sampler=Strided(32, 2, 2)))
+        for sampler in (Strided(32, 2, 1), Strided(32, 1, 2)):
+            assert ids(DataLoader(data, sampler=sampler)) == [data.fold.indices[n] for n in sampler]
+
+
 def test_a_stock_loader_takes_any_batches_and_keys():
     data = PreloadedDataset(range(4))
     batches = [[1], [], [2, 3]]

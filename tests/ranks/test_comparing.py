@@ -8,13 +8,14 @@ from datetime import timedelta
 from itertools import islice
 from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
-from partition import FoldLoader, FoldSampler, PreloadedDataset, partition
+from partition import FoldLoader, FoldSampler, PreloadedDataset, gather, partition
 from support.programs import start, torchrun
 from support.ranks import on_ranks
 from support.splits import Lists
@@ -97,7 +98,29 @@ def other_subsets(rank):
     train(FoldLoader(Subset(PreloadedDataset(range(COUNT), shared=True), range(rank, rank + 30))))
 
 
+def split_again(data):
+    train(DataLoader(data, 2, sampler=DistributedSampler(data)))
+
+
+def kept_no_fold(rank):
+    split_again(TensorDataset(torch.arange(COUNT)[list(partition(COUNT))]))
+
+
+def rounded(rank):
+    return np.nextafter(np.linspace(1, 2, 5000), 9 * rank)
+
+
 MISTAKES = {
+    "a fold in disguise": ("as long as a fold", kept_no_fold),
+    "a Subset by a fold": (
+        "as long as a fold",
+        lambda r: split_again(Subset(range(COUNT), partition(COUNT).indices)),
+    ),
+    "one row": (
+        "different sources",
+        lambda r: train(loader([n + (n == 1234) * r for n in range(5000)], 500)),
+    ),
+    "rounding": ("build_once(", lambda r: train(loader(rounded(r), 500))),
     "orders, within a few steps": (
         "different sources",
         lambda r: train(loader(listed(r)), 1, steps=4),
@@ -189,6 +212,18 @@ def nested(rank):
         train(held_out, 1)
 
 
+def whole_and_as_long_as_a_fold(rank):
+    train(loader(), after=lambda: split_again(TensorDataset(torch.arange(len(partition(COUNT))))))
+
+
+def computed_once(rank):
+    for options in ({}, {"shared": True}):
+        data = PreloadedDataset.build_once(lambda: rounded(rank), **options)
+        batches = FoldLoader(data, 500, True, exchange=1.0)
+        train(batches)
+        assert gather(torch.cat(list(batches)), batches).tolist() == rounded(0).tolist()
+
+
 RIGHTFUL = {
     "other folders": lambda r: train(loader([f"/disk{r}/{n}.png" for n in range(COUNT)])),
     **{
@@ -196,6 +231,7 @@ RIGHTFUL = {
         for case in (
             *(peeks, one_after_the_other, slow, for_one_rank, for_every_rank_in_turn),
             *(alone_with_a_sampler, leaves_a_pass, without_a_row, nested),
+            *(whole_and_as_long_as_a_fold, computed_once),
         )
     },
 }
@@ -275,3 +311,4 @@ def test_a_restart_is_no_disagreement_and_a_last_pass_alone_is_reported(tmp_path
     errors = job.communicate(timeout=200)[1]
     assert "only its 1/2 of the 99 rows" in errors
     assert "different sources" not in errors
+    assert job.returncode

@@ -17,7 +17,15 @@ from torch.utils.data import (
     random_split,
 )
 
-from partition import FoldLoader, FoldSampler, PreloadedDataset, gather, partition
+from partition import (
+    FoldLoader,
+    FoldSampler,
+    PreloadedDataset,
+    describe,
+    gather,
+    partition,
+    value_counts,
+)
 from support.data import Own, assert_same, ids, ragged, sampler_rows
 from support.ranks import failure, on_ranks
 from support.splits import Lists
@@ -172,7 +180,63 @@ def gathered_by_fold(rank, world):
     assert "another order" in failure(gather, outputs(FoldLoader(part, 2, True, pad=0)), fold)
 
 
+def assert_each_row_once(values, order, **options):
+    assert value_counts(values, order, **options).sort_index().to_dict() == dict.fromkeys(ROWS, 1)
+    expected = pd.Series(ROWS).describe().to_numpy()
+    np.testing.assert_allclose(describe(values, order, **options).iloc[:, 0], expected)
+
+
+def summaries(rank, world):
+    gc.collect()
+    for data in (dataset(), dataset(shared=True)):
+        assert_each_row_once(outputs(FoldLoader(data, 4, pad=0)), data.fold)
+        assert_each_row_once(data.column("id") + 0, data.fold)
+        for loader in (FoldLoader(data, 4, True, pad=0), FoldLoader(data, max_tokens=14, pad=0)):
+            loader.set_epoch(1)
+            found = outputs(loader)
+            for values in (found, found.tolist(), pd.Series(found)):
+                assert_each_row_once(values, loader)
+            for summary in (describe, value_counts) * (world > 1):
+                assert "(values, loader)" in failure(summary, found, data.fold)
+            assert "Pass dataset.fold" in failure(gather, data.column("id"), loader)
+        for values in (data.column("id"), data.column("id").tolist()):
+            assert_each_row_once(values, data.fold)
+        assert_each_row_once(torch.tensor(data.fold.indices), data.fold, by_position=True)
+    even = PreloadedDataset(ROWS, fold=partition(ROWS, pad=False))
+    loader = FoldLoader(even, 4, shuffle=True)
+    loader.set_epoch(1)
+    assert_each_row_once(ids(loader), even.fold)
+    drawn = FoldLoader(even, 4, weights=np.ones(COUNT))
+    assert set(value_counts(ids(drawn), drawn)) == {1}
+
+
+def copies_from_before_an_exchange(rank, world):
+    for data in (dataset(), dataset(shared=True)):
+        column, old = data.column("id"), data.fold
+        copies = np.array(column), column.tolist(), column + 1.0
+        assert gather(copies[2], old).tolist() == [row + 1 for row in ROWS]
+        loader = FoldLoader(data, 4, True, exchange=1.0, pad=0)
+        loader.set_epoch(1)
+        found, now = outputs(loader), data.column("id")
+        for stale in copies:
+            assert "exchange" in failure(gather, stale, data.fold)
+        assert "exchange" in failure(gather, np.array(now), old)
+        for fresh in (now, np.array(now), now.tolist(), torch.tensor(now)):
+            assert list(gather(fresh, data.fold)) == ROWS
+        assert gather(found, loader).tolist() == ROWS
+        assert gather(now * 1.0 + 1, data.fold, by_position=True).tolist()[0] == 1
+        assert_each_row_once(copies[0], data.fold)  # whose padding is last, as it was
+    data = PreloadedDataset([row % 2 for row in ROWS])
+    stale = np.array(data.column(None))
+    data.exchange(1)
+    assert "name of that field" in failure(FoldLoader, data, weights=stale)
+    fresh = data.column(None), np.array(data.array(None)), [row % 2 for row in ROWS]
+    for weights in fresh * (world > 1):
+        assert set(ids(FoldLoader(data, weights=weights))) == {1}
+
+
 CASES = (
+    *(summaries, copies_from_before_an_exchange),
     *(unshuffled, weights_by_source_row, epochs_without_set_epoch, subsets, subsets_and_exchanges),
     *(leftover_samplers, gathered_by_loader, gathered_kinds, gathered_by_fold),
 )

@@ -1,0 +1,116 @@
+"""What one rank does alone ends the job with its cause, however and in whatever order ranks end."""
+
+import itertools
+import json
+import time
+
+import torch
+import torch.distributed as dist
+
+from partition import FoldLoader, PreloadedDataset
+from support.programs import free_port, run, torchrun
+from support.ranks import failure, on_ranks
+
+JOB = """
+import json, os, sys, time
+from pathlib import Path
+from unittest import mock
+import psutil, torch, torch.distributed as dist
+from partition import FoldLoader, PreloadedDataset
+
+def await_exit(pid):
+    while psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.01)
+
+def job(rank, name, port, store, ending, first, program):
+    os.dup2(os.open(f"{name}.err", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    address = f"file://{Path(name).absolute()}" if store == "file" else f"tcp://127.0.0.1:{port}"
+    with mock.patch("socket.gethostname", lambda: str(rank * (store == "apart"))):
+        dist.init_process_group("gloo", address, rank=rank, world_size=2)
+    dist.all_gather_object(pids := [0, 0], os.getpid())
+    has_part = rank == 0 or program == "both"
+    loader = has_part and FoldLoader(PreloadedDataset(range(100)), 10)
+    if ending == "early":
+        dist.destroy_process_group()
+    if rank == 0 and first == 1:
+        await_exit(pids[1])
+    if rank == 1 and first == 0:
+        await_exit(pids[0])
+    if has_part:
+        next(iter(loader)) if program == "peek" else list(loader)
+    if ending == "late":
+        dist.destroy_process_group()
+
+if __name__ == "__main__":
+    found = []
+    for name, (method, *case) in enumerate(json.loads(sys.argv[1])):
+        try:
+            torch.multiprocessing.start_processes(job, (str(name), *case), 2, start_method=method)
+            error = None
+        except Exception as raised:
+            error = str(raised)
+        found.append([error, Path(f"{name}.err").read_text()])
+    print(json.dumps(found))
+"""
+ENDINGS = ("early", "late", "never")  # when the group is destroyed
+CASES = [
+    *itertools.product(["fork"], ["tcp", "file"], ENDINGS, [0, 1], ["alone", "both", "peek"]),
+    *itertools.product(["fork"], ["apart"], ["late", "never"], [1], ["alone", "both", "peek"]),
+    ("spawn", "tcp", "late", 0, "alone"),
+]
+
+
+def test_a_last_pass_alone_fails_the_job_and_a_slow_rank_or_a_peek_does_not(tmp_path):
+    (tmp_path / "job.py").write_text(JOB)
+    cases = [(method, free_port(), *rest) for method, *rest in CASES]
+    found = json.loads(run("job.py", json.dumps(cases), cwd=tmp_path))
+    for case, (error, printed) in zip(CASES, found, strict=True):
+        if case[-1] == "alone":
+            assert error, case
+            assert "Rank 0 made a whole pass alone" in error + printed, case
+        else:
+            assert error is None, (case, printed)
+
+
+UNDER_TORCHRUN = """
+import torch.distributed as dist
+from partition import FoldLoader, PreloadedDataset
+
+dist.init_process_group("gloo")
+if dist.get_rank() == 0:
+    list(FoldLoader(PreloadedDataset(range(100)), 10))
+dist.barrier()
+log = open(f"log{dist.get_rank()}", "w")
+log.write("kept")
+dist.destroy_process_group()
+"""
+
+
+def test_under_torchrun_the_rank_that_finds_out_as_it_exits_fails_and_loses_no_output(tmp_path):
+    (tmp_path / "job.py").write_text(UNDER_TORCHRUN)
+    errors = run(*torchrun(2), "job.py", cwd=tmp_path, succeeds=False)
+    assert "only its 1/2 of the 100 rows" in errors
+    assert (tmp_path / "log1").read_text() == "kept"
+
+
+def between_epochs(rank, is_peek):
+    loader = FoldLoader(PreloadedDataset(range(30)), 2, shuffle=True, exchange=1.0)
+    for _ in loader:
+        dist.all_reduce(torch.zeros(1))
+    if is_peek:
+        refusal = failure(next, iter(loader)) if rank == 0 else None
+        dist.barrier()
+        return refusal
+    dist.monitored_barrier()  # in which rank 0 makes more calls than the others
+    time.sleep(7 * (rank == 0))
+    return torch.cat(list(loader)).tolist()
+
+
+def test_a_peek_that_would_begin_an_exchange_alone_raises_and_does_not_wait_for_the_timeout():
+    refusal, *_ = on_ranks(2, between_epochs, True, group_timeout=600)
+    assert "call set_epoch on all first" in refusal
+    assert "rank 1 has gone on" in refusal
+
+
+def test_an_exchange_waits_for_a_slow_rank():
+    assert sorted(itertools.chain(*on_ranks(3, between_epochs, False))) == list(range(30))
