@@ -56,9 +56,9 @@ def content_digest(data: object) -> str | None:
 def _parts(data: Any, depth: int) -> Iterator[object]:
     if hasattr(type(data), "_content_digest"):  # one of ours
         yield from filter(None, [data._content_digest()])
-    elif isinstance(data, _SEQUENCES):
+    elif isinstance(data, _SEQUENCES) or (_is_packed_list(data) and data.nbytes < len(data) << 10):
         yield len(data), _of_sequence(data)
-    elif _is_packed_list(data):  # whose rows may be large, and are copied to be read
+    elif _is_packed_list(data):  # whose rows are large, and are copied to be read
         yield len(data), _of_rows([data[row] for row in _spread(len(data), _SAMPLE // 4)])
     elif isinstance(data, Subset):
         yield "subset", _of_sequence(np.asarray(data.indices, np.int64))
@@ -113,7 +113,7 @@ def _of_sequence(data: Any) -> bytes:
         data = data.reshape(1)
     rows = _spread(len(data), _SAMPLE)  # which shows the folders that a chunk may have in common
     parts: Iterable[Any] = [
-        [data[row] for row in rows] if isinstance(data, list | tuple) else data[rows]
+        [data[row] for row in rows] if isinstance(data, Sequence) else data[rows]
     ]
     if len(data) > _SAMPLE and not (isinstance(data, np.ndarray) and data.nbytes > _MOST_BYTES):
         parts = chain(parts, (data[at : at + _CHUNK] for at in range(0, len(data), _CHUNK)))

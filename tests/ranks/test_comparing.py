@@ -285,7 +285,7 @@ def test_no_false_alarm(ranks, name):
 
 
 RESTARTED = """
-import os, sys, torch.distributed as dist
+import os, time, torch.distributed as dist
 from partition import FoldLoader, PreloadedDataset
 from torch.distributed.rendezvous import rendezvous
 
@@ -299,16 +299,21 @@ for turn in range(world):
     dist.barrier()
 if attempt == "0":
     os._exit(1)
-dist.destroy_process_group()
 if rank == 0:
     list(FoldLoader(PreloadedDataset(range(99))))
+dist.barrier()
+dist.destroy_process_group()
+time.sleep(100 * (rank == 0))  # until torchrun ends it
+log = open("log", "w")
+log.write("not lost")
 """
 
 
-def test_a_restart_is_no_disagreement_and_a_last_pass_alone_is_reported(tmp_path):
+def test_a_restart_is_no_disagreement_and_a_last_pass_alone_fails_the_job(tmp_path):
     (tmp_path / "job.py").write_text(RESTARTED)
     job = start(*torchrun(2), "--max-restarts=1", "job.py", cwd=tmp_path)
     errors = job.communicate(timeout=200)[1]
     assert "only its 1/2 of the 99 rows" in errors
     assert "different sources" not in errors
     assert job.returncode
+    assert (tmp_path / "log").read_text() == "not lost"

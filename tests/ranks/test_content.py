@@ -62,6 +62,7 @@ def sources(numbers, root):
         "categories": pd.Series(paths, dtype="category"),
         "nullable": pd.Series(numbers, dtype="Int64"),
         "times": pd.Series(pd.to_datetime(numbers, utc=True)),
+        "packed": PackedList(pairs),
         "own class": Holder(pairs),
     }
 
@@ -74,7 +75,6 @@ def compared(rank):
     root, numbers = ["/a", "/other/disk"][rank], list(range(COUNT))
     same = sources(numbers, root)
     same |= {f"no {name}": source for name, source in sources([], root).items()}
-    same["packed"] = PackedList(same["paths"])
     same["huge"] = np.broadcast_to(np.arange(COUNT)[:, None], (COUNT, 1 << 30))
     same["huge rows"] = list(same["huge"])
     same["sparse"] = [torch.eye(2).to_sparse()] * 3

@@ -3,12 +3,13 @@
 import itertools
 import json
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from partition import FoldLoader, PreloadedDataset
-from support.programs import free_port, run, torchrun
+from support.programs import free_port, run
 from support.ranks import failure, on_ranks
 
 JOB = """
@@ -72,28 +73,8 @@ def test_a_last_pass_alone_fails_the_job_and_a_slow_rank_or_a_peek_does_not(tmp_
             assert error is None, (case, printed)
 
 
-UNDER_TORCHRUN = """
-import torch.distributed as dist
-from partition import FoldLoader, PreloadedDataset
-
-dist.init_process_group("gloo")
-if dist.get_rank() == 0:
-    list(FoldLoader(PreloadedDataset(range(100)), 10))
-dist.barrier()
-log = open(f"log{dist.get_rank()}", "w")
-log.write("kept")
-dist.destroy_process_group()
-"""
-
-
-def test_under_torchrun_the_rank_that_finds_out_as_it_exits_fails_and_loses_no_output(tmp_path):
-    (tmp_path / "job.py").write_text(UNDER_TORCHRUN)
-    errors = run(*torchrun(2), "job.py", cwd=tmp_path, succeeds=False)
-    assert "only its 1/2 of the 100 rows" in errors
-    assert (tmp_path / "log1").read_text() == "kept"
-
-
 def between_epochs(rank, is_peek):
+    mock.patch("partition._order.standstill.TICK", 0.2).start()
     loader = FoldLoader(PreloadedDataset(range(30)), 2, shuffle=True, exchange=1.0)
     for _ in loader:
         dist.all_reduce(torch.zeros(1))
@@ -102,7 +83,7 @@ def between_epochs(rank, is_peek):
         dist.barrier()
         return refusal
     dist.monitored_barrier()  # in which rank 0 makes more calls than the others
-    time.sleep(7 * (rank == 0))
+    time.sleep(2 * (rank == 0))
     return torch.cat(list(loader)).tolist()
 
 

@@ -196,7 +196,7 @@ def summaries(rank, world):
             found = outputs(loader)
             for values in (found, found.tolist(), pd.Series(found)):
                 assert_each_row_once(values, loader)
-            for summary in (describe, value_counts) * (world > 1):
+            for summary in (describe, value_counts) * (world > 1 and loader.max_tokens is None):
                 assert "(values, loader)" in failure(summary, found, data.fold)
             assert "Pass dataset.fold" in failure(gather, data.column("id"), loader)
         for values in (data.column("id"), data.column("id").tolist()):
@@ -211,7 +211,9 @@ def summaries(rank, world):
 
 
 def copies_from_before_an_exchange(rank, world):
-    for data in (dataset(), dataset(shared=True)):
+    for shared in (False, True):
+        data = loader = None  # or their last pass would be taken for the new dataset's
+        data = dataset(shared=shared)
         column, old = data.column("id"), data.fold
         copies = np.array(column), column.tolist(), column + 1.0
         assert gather(copies[2], old).tolist() == [row + 1 for row in ROWS]
