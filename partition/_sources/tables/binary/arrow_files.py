@@ -230,7 +230,7 @@ class Parquet(TypedReader):
         """
         width = max(_OPEN_COLUMNS, limits.BATCH_BYTES // (8 * self._sizes[group]))
         early = [name for name in names if is_plain(self.types[name])][: max(0, len(names) - width)]
-        if not early:
+        if not early or len(names) <= 2 * _OPEN_COLUMNS:
             yield from _picked(self._sized_batches(source, group, names), rows)
             return
         are_early = set(early)
