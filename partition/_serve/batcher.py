@@ -45,8 +45,7 @@ class Failure:
         try:
             self._errors.pop().reraise()
         except Exception as error:
-            error.__traceback__ = None
-            raise
+            raise error.with_traceback(None) from None
 
 
 class Batcher(Dataset[Any]):
