@@ -26,7 +26,7 @@ def repeated(label: str, name: str) -> ValueError:
     return ValueError(
         f"{label} holds {name!r} twice, and one would hide the other. Write the archive again with "
         "a name for each. If the last is meant to replace the other, unpack it, or pass its path "
-        "to Files with keep_last=True."
+        "with keep_last=True."
     )
 
 

@@ -29,7 +29,13 @@ from partition._sources.tables.infer.dialect import head_of
 from partition._sources.tables.infer.json_types import MIXED
 from partition._sources.tables.infer.separators import best_reading, lists_numbers
 from partition._sources.tables.infer.spellings import Kind, Notation
-from partition._sources.tables.keywords import AmbiguousError, Keywords, Layout, Request, asked_type
+from partition._sources.tables.keywords import (
+    AmbiguousError,
+    Keywords,
+    Layout,
+    TableOptions,
+    asked_type,
+)
 from partition._sources.tables.listing import find
 from partition._sources.tables.text.chunk_reader import Lines
 from partition._sources.tables.text.delimited import Delimited
@@ -38,7 +44,7 @@ from partition._sources.tables.text.json_readers import JsonRows
 # The keywords by which a user may restore what a release did unasked.
 _RESTORING = (
     *("skip_blank_lines", "skipfooter", "header", "sep", "quoting"),
-    *("encoding", "orient", "decimal", "thousands"),
+    *("encoding", "orient", "decimal", "thousands", "keep_last"),
 )
 _MOST_REQUESTS = 64
 
@@ -53,12 +59,12 @@ class ReleasedReader(TableReader):
         return identity(self._files, self._request)
 
     def _open(self, file: File, layout: Layout, expected: Sequence[str]) -> FileReader:
+        layout = layout | {"keep_last": True}
         while True:
             try:
                 reader = super()._open(file, layout, expected)
-                if not (
-                    more := _former_keywords(reader, replace(self._request.keywords, **layout))
-                ):
+                more = _former_keywords(reader, replace(self._request.keywords, **layout))
+                if not more:
                     reader.count()
                     break
             except AmbiguousError as error:
@@ -122,7 +128,7 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     dtype = {name: _spec(*asked) for name, asked in old["_dtype"].items()}
     if old["_one_dtype"]:
         dtype[None] = _spec(*old["_one_dtype"])
-    request = Request.of(old["_columns"], dtype, vars(old["_options"]))
+    request = TableOptions.of(old["_columns"], dtype, vars(old["_options"]))
     return state | {"_reader": ReleasedReader(files, old["label"], request, layouts)}
 
 
@@ -154,7 +160,7 @@ def released_readers(reader: TableReader) -> Iterator[ReleasedReader]:
     for left_out in dict.fromkeys([(), tuple(optional), *islice(fewer, _MOST_REQUESTS)]):
         keywords = {k: value for k, value in given.items() if ("keyword", k) not in left_out}
         dtypes = {k: asked for k, asked in request.dtypes.items() if ("dtype", k) not in left_out}
-        former = Request(request.columns, dtypes, Keywords(**keywords))
+        former = TableOptions(request.columns, dtypes, Keywords(**keywords))
         yield ReleasedReader(reader._files, reader.label, former)
 
 

@@ -244,7 +244,9 @@ def test_a_path_into_an_archive_is_given_the_spelling_that_works(write, tmp_path
 
 
 def test_a_saved_hugging_face_dataset_has_the_rows_that_it_loads_with(tmp_path):
-    datasets = pytest.importorskip("datasets")
+    pytest.importorskip("datasets.arrow_dataset")  # the repository has a folder of that name
+    import datasets
+
     path = tmp_path / "saved"
     datasets.Dataset.from_dict({"v": list(range(6))}).save_to_disk(path, num_shards=3)
     datasets.Dataset.from_dict({"v": [100, 101]}).save_to_disk(path, num_shards=2)

@@ -188,3 +188,8 @@ def entry_checksum(data):
 def released_fingerprint(value):
     """Return the digest that the first release put into its cache keys."""
     return _get("_legacy.key1.released_fingerprint")(value)
+
+
+def released_identity(table):
+    """Return the digest of a `Table` that the first release put into its cache keys."""
+    return next(_get("_legacy.tables.released_readers")(table._reader)).identity()

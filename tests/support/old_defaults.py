@@ -1,22 +1,24 @@
 """Files whose reading has changed since release f174433, and what that release stored of them.
 
-With that release on the path, `python old_defaults.py FOLDER` writes tests/tables/old_defaults.zip.
+With that release and tests/ on the path, `python old_defaults.py FOLDER` writes what is in
+tests/tables/old_defaults.zip.
 """
 
-import contextlib
+import io
 import json
-import os
 import pickle
 import sys
+import tarfile
 import warnings
+import zipfile
 from pathlib import Path
-from unittest import mock
 
 import h5py
 import numpy as np
 import pyarrow as pa
 
-from partition import FoldLoader, PreloadedDataset, Table
+from partition import Files, FoldLoader, PreloadedDataset, Table
+from support.stored_files import as_stored
 
 TEXT = {"dtype": {"v": str}}
 # Each file, the keywords that restore its old reading, and others that give other rows or values.
@@ -28,6 +30,7 @@ CASES = {
         {"header": 0},
         {"header": None},
     ),
+    "words.csv": ("text\napple\nhouse\nriver\n", {"header": 0}, {"header": None}),
     "marks.csv": ("a.jpg,1|2\nb.jpg,3|4\nc.jpg,5|6\n", {"sep": "|"}, {"sep": ",", "header": None}),
     "quotes.csv": ('id,v\n1,"a\n2,b\n3,c"\n4,d\n5,e\n6,f\n', {"quoting": 3}, {"quoting": 0}),
     "totals.csv": ("shop,v\na,1\nb,2\nc,4\nTotal,7\n", {"skipfooter": 0}, {"skipfooter": 1}),
@@ -41,6 +44,7 @@ CASES = {
         {"encoding": "cp1252"},
         {"encoding": "cp1251"},
     ),
+    "letter.csv": ("size,v\nи,1\nS,2\nM,3\n", {"encoding": "cp1252"}, {"encoding": "cp1251"}),
     "kinds.jsonl": ('{"v": 1}\n{"v": "1"}\n{"v": [1]}\n', TEXT, {}),
     "keys.json": (
         '{"a": {"x": 1}, "b": {"y": {"z": 2}}, "c": {"w": 1}}',
@@ -50,6 +54,31 @@ CASES = {
     "text.h5": (None, {"dtype": {"v": bytes}}, {}),
     "shaped.arrow": (None, {"dtype": {"v": pa.large_list(pa.large_list(pa.int32()))}}, {}),
 }
+
+# Sources that are now refused without the keywords that restore their old reading.
+REFUSED = {
+    "twice.zip": (Table, {"keep_last": True}),
+    "twice.tar": (Files, {"keep_last": True}),
+    "parts.zip": (Files, {"classes": ["images", "labels"]}),
+    "named.zip": (Files, {"classes": [None]}),
+}
+
+
+def write_archives(data):
+    members = {
+        "twice": [("a.csv", b"id,v\n1,2\n"), ("a.csv", b"id,v\n3,4\n5,6\n")],
+        "parts": [("images/1.jpg", b"picture"), ("labels/1.txt", b"box")],
+        "named": [("test_1.jpg", b"1"), ("train_1.jpg", b"2")],
+    }
+    for name, own in members.items():
+        with zipfile.ZipFile(data / f"{name}.zip", "w") as archive:
+            for member in own:
+                archive.writestr(*member)
+    with tarfile.open(data / "twice.tar", "w") as tar:
+        for name, content in members["twice"]:
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            tar.addfile(info, io.BytesIO(content))
 
 
 def write_shaped(path, values, shape):
@@ -61,24 +90,6 @@ def write_shaped(path, values, shape):
     schema = pa.schema([pa.field("v", pa.list_(pa.list_(pa.int32())), metadata=notes)])
     with pa.ipc.new_stream(str(path), schema) as stream:
         stream.write_table(pa.table({"v": values}, schema))
-
-
-@contextlib.contextmanager
-def as_stored(folder):
-    """Give the files under data/ the paths and times that they have wherever this runs."""
-    stat, before = os.stat, os.getcwd()
-
-    def fixed_stat(name, **options):
-        times = {"st_mtime_ns": 10**18, "st_ctime_ns": 10**18}
-        found = stat(name, **options)
-        return os.stat_result(found, times) if str(name).startswith("data") else found
-
-    os.chdir(folder)
-    try:
-        with mock.patch("os.stat", fixed_stat), mock.patch("os.getcwd", return_value=""):
-            yield
-    finally:
-        os.chdir(before)
 
 
 def shown(table):
@@ -95,6 +106,7 @@ def write(folder):
     with h5py.File(data / "text.h5", "w") as file:
         file["v"] = np.array(["é".encode(), b"b", b"c"], h5py.string_dtype("utf-8", 4))
     write_shaped(data / "shaped.arrow", np.arange(12).reshape(3, 2, 2).tolist(), [2, 2])
+    write_archives(data)
     stored = {}
     with as_stored(folder):
         for name, (text, _, _) in CASES.items():
@@ -111,6 +123,10 @@ def write(folder):
                 "shown": shown(table),
                 "pickles": [unread, pickle.dumps(table, 4)],
             }
+        for name, (kind, _) in REFUSED.items():
+            source = kind(f"data/{name}")
+            rows = list(PreloadedDataset(source, cache=f"entries/{name}"))
+            stored[name] = {"rows": sorted(map(repr, rows)), "pickle": pickle.dumps(source, 4)}
         Path("stored.pickle").write_bytes(pickle.dumps(stored, 4))
 
 

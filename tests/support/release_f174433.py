@@ -4,11 +4,9 @@ With that commit's package first on the path, `python -m support.release_f174433
 files that tests/release/f174433.zip holds. The tests make the same calls with today's package.
 """
 
-import contextlib
 import datetime
 import gzip
 import json
-import os
 import pickle
 import shutil
 import sys
@@ -17,7 +15,6 @@ import warnings
 import zipfile
 from itertools import islice
 from pathlib import Path
-from unittest import mock
 
 import fsspec
 import h5py
@@ -27,6 +24,7 @@ from torch.utils.data import BatchSampler, ConcatDataset, RandomSampler, Subset
 
 from partition import Files, FoldLoader, FoldSampler, PackedList, PreloadedDataset, Table, partition
 from support import stored_code as code
+from support import stored_files
 from support.data import Own, frame, ids, ragged
 from support.ranks import on_machines, on_ranks
 
@@ -79,31 +77,15 @@ def _anonymous(member):
     return member
 
 
-@contextlib.contextmanager
 def as_stored(folder):
-    """Give the files under data/ the paths and times that they have wherever this runs."""
-    stat = os.stat
-
-    def fixed_stat(name, **options):
-        found = stat(name, **options)
-        if not str(name).startswith("data"):
-            return found
-        return os.stat_result(found, {"st_mtime_ns": 10**18, "st_ctime_ns": 10**18})
-
+    """Put back the remote files too."""
     memory = fsspec.filesystem("memory")
     remote = {"meta.csv": CSV, **{f"tree/{name}": text for name, text in TREE.items()}}
     for name, text in remote.items():
         memory.pipe(f"/released/{name}", text.encode())
         file = memory.store[f"/released/{name}"]
         file.created = file.modified = datetime.datetime.fromtimestamp(1e9, datetime.timezone.utc)
-    before = os.getcwd()
-    os.chdir(folder)
-    try:
-        # Without a working directory, keys and pickles hold relative paths.
-        with mock.patch("os.stat", fixed_stat), mock.patch("os.getcwd", return_value=""):
-            yield
-    finally:
-        os.chdir(before)
+    return stored_files.as_stored(folder)
 
 
 def explicit_fold():

@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from partition import Table
-from partition._sources.tables import limits
+from support.internals import shrink
 from support.tables import content, read_in_parts
 
 
@@ -39,7 +39,7 @@ def test_empty_rows_at_the_end_leave_the_types_alone(write):
 
 @pytest.mark.parametrize("block", [1, 2, 3, 1 << 20])
 def test_the_doubled_line_ends_of_a_windows_script_add_no_rows(write, monkeypatch, block):
-    monkeypatch.setattr(limits, "BLOCK_BYTES", block)
+    shrink(monkeypatch, block_bytes=block)
     assert content(write("id\r\r\n1\r\r\n22\r\r\n\r\r\n4\r\r\n")) == {"id": [1, 22, None, 4]}
 
 
@@ -63,7 +63,7 @@ def test_blank_rows_are_the_same_however_the_file_is_divided(
         values.pop()
     keywords = {"header": 0, "sep": sep or ","}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "BLOCK_BYTES", block)
+        shrink(patch, block_bytes=block)
         table = read_in_parts(write(data if parts else gzip.compress(data)), parts or 1, **keywords)
         assert content(table)["a"] == values
 

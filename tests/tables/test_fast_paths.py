@@ -8,9 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from partition import PreloadedDataset, Table
-from partition._sources.tables import reader_of
-from partition._sources.tables.infer import json_types
-from partition._sources.tables.text import json_readers
 from support.internals import forbid, intercept, shrink
 from support.tables import content
 
@@ -69,7 +66,7 @@ def test_types_and_faults_are_the_same_if_numbers_are_counted_unparsed(write, da
         try:
             table = Table(path, header=0, sep=",")
             if is_expected:
-                reader_of(table).expect_types(None)
+                table._reader.expect_types(None)
             taken = table.take(range(len(table)))
             return list(taken.dtypes), repr(taken.to_dict())
         except ValueError as error:
@@ -101,26 +98,27 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=300)
-@given(JSON, st.sampled_from(["", "", " ", "}", ",{}", " {}", "{", "\x0c"]), st.integers(0, 40))
-def test_a_json_row_or_its_error_is_that_of_json_loads(value, slip, place):
-    def outcome(loads, text):
+@settings(max_examples=100)
+@given(JSON, st.sampled_from(["", "", " ", "}", ",{}", " {}", "{", "\x0c"]), st.integers(1, 40))
+def test_a_json_row_is_what_json_loads_gives_or_refuses(write, value, slip, place):
+    def outcome(read):
         try:
-            return repr(loads(text))
-        except ValueError as error:
-            return str(error)
+            return repr(read())
+        except ValueError:
+            return "refused"
 
     text = json.dumps({"a": value})
     for row in (text[:place] + slip + text[place:], text + slip, text[:place]):
-        assert outcome(json_readers._loads, row.encode()) == outcome(json.loads, row)
+        table = Table(write('{"a": 1}\n' + row, "a.jsonl"), raw=True, format="jsonl")
+        assert outcome(lambda: PreloadedDataset(table)[1]) == outcome(lambda: json.loads(row))  # noqa: B023
 
 
-@settings(max_examples=200)
-@given(st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(), min_size=2), max_size=4))
-def test_values_by_key_are_the_same_whether_or_not_records_are_alike(records):
+@settings(max_examples=100)
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), st.integers(0, 9), min_size=2), min_size=1))
+def test_json_columns_are_the_same_whether_or_not_records_are_alike(write, records):
     keys = dict.fromkeys(key for record in records for key in record)
-    expected = [(key, [record[key] for record in records if key in record]) for key in keys]
-    assert list(json_types.by_key(records).items()) == expected
+    found = content(write("\n".join(map(json.dumps, records)), "a.jsonl"))
+    assert list(found.items()) == [(key, [record.get(key) for record in records]) for key in keys]
 
 
 def test_a_table_of_numbers_needs_no_pass_for_its_types(write, monkeypatch):

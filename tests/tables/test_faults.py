@@ -153,14 +153,29 @@ def test_a_row_of_countless_cells_is_refused_in_little_memory(write, monkeypatch
     assert peak_of(count) < 6 * (4 << 20)
 
 
-@pytest.mark.parametrize("piece", ['{"k": "v"}, ', 'a "line",\r\n', "plain "])
+@pytest.mark.parametrize("piece", ['{"k": "v"}, ', 'a "line",\r\n', "plain ", '""'])
 def test_a_long_quoted_value_takes_a_few_times_its_size(write, monkeypatch, piece):
     shrink(monkeypatch, block_bytes=1 << 14)
     value = piece * 200_000
     path = write("id,text\n" + "1,x\n" * 20_000 + '2,"' + value.replace('"', '""') + '"\n3,y\n')
     table = Table(path)
-    assert peak_of(lambda: table.take([0])) < 8 * path.stat().st_size
+    assert peak_of(lambda: table.take([0])) < 4.5 * path.stat().st_size
     assert table.take([20_000, 20_001])["text"].tolist() == [value, "y"]
+
+
+@pytest.mark.parametrize("length", [*range(2000, 2004), 5001])
+@pytest.mark.parametrize("form", ["a,{}\n", "a,x{}\n", 'a,"{}\n,"\n'])
+def test_a_long_run_of_quotes_reads_as_a_short_one_would(write, monkeypatch, length, form):
+    def outcome():
+        try:
+            return content(path)
+        except ValueError as error:
+            return str(error)
+
+    path = write("id,text\n" + form.format('"' * length) + 'b,"c,d"\n')
+    expected = outcome()
+    shrink(monkeypatch, block_bytes=64)
+    assert outcome() == expected
 
 
 def test_records_that_each_have_keys_of_their_own_are_refused_or_raw(write):

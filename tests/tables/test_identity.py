@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from partition import Table
-from partition._legacy.tables import released_readers
+from support.internals import released_identity
 
 pytest.importorskip("aiohttp")
 pytest.importorskip("fsspec")
@@ -25,10 +25,8 @@ def url(write, tmp_path):
 def test_a_query_changes_the_identity_and_shows_nowhere(url):
     if "Last-Modified" not in pytest.importorskip("fsspec").filesystem("http").info(url):
         pytest.skip("this fsspec does not report Last-Modified")
-    readers = [Table(url + query)._reader for query in ("", "?v=secret1", "?v=secret2")]
-    readers = [next(released_readers(reader)) for reader in readers]
-    assert len({reader.identity() for reader in readers}) == 3
-    assert {reader.label for reader in readers} == {url}
-    file = readers[0]._files[0]
-    released = repr(([(url, 8, file.marks, {})], None, [], None, {}))
-    assert readers[0].identity() == hashlib.sha256(released.encode()).hexdigest()
+    tables = [Table(url + query) for query in ("", "?v=secret1", "?v=secret2")]
+    assert len(set(map(released_identity, tables))) == 3
+    assert all(repr(table).startswith(f"Table({url!r},") for table in tables)
+    released = repr(([(url, 8, tables[0]._reader._files[0].marks, {})], None, [], None, {}))
+    assert released_identity(tables[0]) == hashlib.sha256(released.encode()).hexdigest()

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from partition import Files, PreloadedDataset, Table
-from partition._io import failures
-from partition._legacy.tables import released_readers
 from support.data import frame
+from support.internals import released_identity, shrink
 from support.tables import content
 from support.trees import JUNK, TREE, rows_of, tarred
 
@@ -106,8 +105,7 @@ def test_a_listing_gives_the_key_that_a_look_at_each_file_gave(s3):
     places = [(url, 8, own, {}) for url, own in zip(urls, marks, strict=True)]
     released = hashlib.sha256(repr((places, None, [], None, {})).encode()).hexdigest()
     for source in ("s3://data/keys", "s3://data/keys/*.csv", urls):
-        reader = Table(source, storage_options=options)._reader
-        assert next(released_readers(reader)).identity() == released
+        assert released_identity(Table(source, storage_options=options)) == released
 
 
 def test_brackets_may_be_part_of_a_key(s3):
@@ -181,7 +179,7 @@ def test_a_prefix_that_fails_to_list_is_tried_again_and_never_left_out(s3, monke
         return await listing(system, path, *arguments, **keywords)
 
     monkeypatch.setattr(s3fs.S3FileSystem, "_lsdir", failing)
-    monkeypatch.setattr(failures, "FIRST_WAIT", 0)
+    shrink(monkeypatch, retry_wait=0)
     faults[:] = [TimeoutError()] * 2
     assert (len(taker("s3://data/prefixes/*/*.csv", storage_options=options)), faults) == (3, [])
     faults[:] = [PermissionError("Access Denied")]

@@ -12,12 +12,13 @@ import pytest
 
 from partition import PreloadedDataset, Table
 from support.internals import forbid
+from support.stored_files import as_stored
 from support.tables import content
 
 pytest.importorskip("h5py")
 pytest.importorskip("numpy._core", reason="NumPy 1.26.0 opens no pickle of NumPy 2")
 
-from support.old_defaults import CASES, as_stored, loader_of, shown
+from support.old_defaults import CASES, REFUSED, loader_of, shown
 
 ARCHIVE = Path(__file__).with_name("old_defaults.zip")
 STORED = pickle.loads(zipfile.Path(ARCHIVE, "stored.pickle").read_bytes())
@@ -73,6 +74,19 @@ def test_a_released_state_goes_on_only_over_the_old_rows(release, name):
     if len(new) != len(old):
         with pytest.raises(ValueError, match="row count"):
             loader_of(new).load_state_dict(STORED[name]["state"])
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_released_entry_of_what_is_now_refused_opens_with_the_keyword(release, name):
+    kind, restoring = REFUSED[name]
+    path, cache = f"data/{name}", Path(f"entries/{name}")
+    with pytest.raises(ValueError, match=r"twice|parts of the same|several splits"):
+        kind(path)
+    entries = set(cache.glob("*.fold"))
+    for source in (kind(path, **restoring), pickle.loads(STORED[name]["pickle"])):
+        for options in ({}, {"cache": cache}):
+            assert sorted(map(repr, PreloadedDataset(source, **options))) == STORED[name]["rows"]
+    assert set(cache.glob("*.fold")) == entries
 
 
 class Labelled(Table):

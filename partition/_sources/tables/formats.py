@@ -1,6 +1,7 @@
 """Which reader a file gets: by `format=`, else by its first bytes, else by its name."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from partition._io import File, compression_of
 from partition._sources.tables.binary.arrays import Npy, Pt
@@ -50,11 +51,12 @@ def open_reader(
     kind = keywords.format or found or named
     if first.startswith(b"PK\3\4") and keywords.format != "pt" and named != "pt":
         refuse_workbook(file.label, first)
-        if member := table_in(file, keywords.format):
+        if member := table_in(file, keywords.format, keywords.keep_last):
             return open_reader(member, keywords, columns, expected)
         kind = found = "npz"
     elif kind is None and 0 in first and LAST_RESORT.get(suffix(file.label)) == "hdf5":
         kind = "hdf5"  # its mark may follow a block of the user's own
+    keywords = replace(keywords, keep_last=False)  # which says nothing about the format
     if not found and kind != "hdf5" and not (kind == "pt" and first.startswith((b"PK", b"\x80"))):
         refuse_other_file(file.label, first, may_be_prose=kind == "lines")
     if kind in ("parquet", "arrow", "npy", "npz", "pt", "hdf5") and compression_of(first):

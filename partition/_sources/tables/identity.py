@@ -5,16 +5,16 @@ import os
 from collections.abc import Sequence
 
 from partition._io import File, verify_all
-from partition._sources.tables.keywords import AskedType, Request
+from partition._sources.tables.keywords import AskedType, TableOptions
 
 _KEYWORD_ORDER = (
     *("format", "sep", "header", "names", "skiprows", "skipfooter", "skip_blank_lines"),
     *("skipinitialspace", "quoting", "quotechar", "escapechar", "decimal", "thousands"),
-    *("na_values", "encoding", "orient", "record_path", "raw"),
+    *("na_values", "encoding", "orient", "record_path", "raw", "keep_last"),
 )
 
 
-def identity(files: Sequence[File], request: Request) -> str:
+def identity(files: Sequence[File], request: TableOptions) -> str:
     """Return a digest of where the files are, their times, and all that the user asked."""
     for file in files:
         file.stamp.for_cache(file.label)

@@ -39,6 +39,7 @@ class Keywords:
     orient: str | None = None
     record_path: str | None = None
     raw: bool = False
+    keep_last: bool = False
 
     def __post_init__(self) -> None:
         self._require("format", self.format in FORMATS, f"one of {', '.join(FORMATS)}")
@@ -191,7 +192,7 @@ def asked_type(spec: object) -> AskedType:
         ) from None
 
 
-class Request(NamedTuple):
+class TableOptions(NamedTuple):
     """All that the user asks of the files. The type under the name None is for every column."""
 
     columns: list[str] | None
@@ -201,7 +202,7 @@ class Request(NamedTuple):
     @classmethod
     def of(
         cls, columns: Sequence[str] | None, dtype: Any, keywords: Mapping[str, Any]
-    ) -> "Request":
+    ) -> "TableOptions":
         """Take `dtype` as `Table` does."""
         if not (isinstance(dtype, Mapping) or hasattr(dtype, "to_dict")):
             dtype = {} if dtype is None else {None: dtype}

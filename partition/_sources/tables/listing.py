@@ -91,10 +91,12 @@ def _hive(folders: list[str]) -> dict[str, str | None]:
     }
 
 
-def table_in(file: File, format: str | None) -> File | None:
+def table_in(file: File, format: str | None, keep_last: bool) -> File | None:
     """Return the one table in a zip, or None if it is an `.npz` file."""
     with open_zip(file) as archive:
-        members = members_by_path(archive, file.label, _is_data)
+        members = members_by_path(
+            archive, file.label, lambda path: not keep_last and _is_data(path)
+        )
     names = [
         path
         for path, member in members.items()

@@ -13,7 +13,7 @@ from partition._order.fold import Fold
 from partition._order.held import mark_taken
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.frames import take
-from partition._sources.tables.keywords import Keywords, Request
+from partition._sources.tables.keywords import Keywords, TableOptions
 from partition._sources.tables.listing import find
 from partition._sources.tables.table_reader import TableReader
 from partition._system.pickles import Stored
@@ -59,6 +59,7 @@ class Table(Stored, stored_as="Table"):
             rows. In the last two, `"a/b"` goes down two levels.
         storage_options: Passed to fsspec for a URL.
         raw: Give JSON, Parquet and Arrow rows as `json.loads` or Arrow's `to_pylist` would.
+        keep_last: Whether the last of a zip's members with one name replaces the others.
     """
 
     _packed = ("_reader",)
@@ -88,12 +89,13 @@ class Table(Stored, stored_as="Table"):
         record_path: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         raw: bool = False,
+        keep_last: bool = False,
     ) -> None:
         given = locals()
         keywords = {field.name: given[field.name] for field in fields(Keywords)}
         keywords |= {name: _texts(name, keywords[name]) for name in ("names", "na_values")}
         keywords["raw"] = bool(raw)
-        request = Request.of(_texts("columns", columns), dtype, keywords)
+        request = TableOptions.of(_texts("columns", columns), dtype, keywords)
         if request.columns == []:
             raise ValueError("columns= is empty. Name at least one column, or pass None for all.")
         if raw and dtype is not None:
@@ -135,7 +137,7 @@ class Table(Stored, stored_as="Table"):
             from partition._legacy.tables import reader_class
 
             kind = reader_class(values["defaults"])
-        request = Request.of(**values["request"])
+        request = TableOptions.of(**values["request"])
         self._reader = kind(values["files"], values["label"], request, values["layouts"])
 
     def _upgrade(self, state: Any) -> None:

@@ -24,7 +24,7 @@ from partition._sources.tables.file_reader import (
 from partition._sources.tables.formats import open_reader
 from partition._sources.tables.identity import identity, signature
 from partition._sources.tables.infer.column_types import hive_type
-from partition._sources.tables.keywords import AskedType, Layout, Request
+from partition._sources.tables.keywords import AskedType, Layout, TableOptions
 from partition._sources.tables.names import match
 from partition._sources.tables.text.chunk_reader import AllGather, ChunkReader, share
 from partition._sources.tables.text.delimited import Delimited
@@ -44,7 +44,7 @@ class TableReader:
         self,
         files: Sequence[File],
         label: str,
-        request: Request,
+        request: TableOptions,
         layouts: list[Layout] | None = None,
     ) -> None:
         """Opens no file. `layouts` are each file's keywords as they were settled before."""

@@ -130,8 +130,9 @@ def chunks_of(
             elif len(data) > limits.MAX_ROW_BYTES:
                 yield start, None
                 return
-            else:  # doubling keeps the cost of a long row linear
-                size = min(2 * len(data), limits.MAX_ROW_BYTES + 1)
+            else:  # growing by a factor keeps the cost of a long row linear
+                size = min(len(data) * 3 // 2 + 1, limits.MAX_ROW_BYTES + 1)
+                del known, spans  # which would keep the shorter data alive
 
 
 def build_index(

@@ -14,7 +14,7 @@ from partition._sources.tables.text.splitting import RowSpans
 
 # Arrow reads -nan as NaN anyway, and would follow each negative number into its list of nulls.
 _NULLS = [text for text in MISSING if not text.startswith("-")]
-_BLOCK_BYTES = 1 << 18
+_BLOCK_BYTES = 1 << 19
 _BLOCK_ROWS = 256
 
 
@@ -43,7 +43,7 @@ def parse(
         ),
         csv.ParseOptions(
             delimiter=syntax.mark.decode(),
-            quote_char=syntax.quote or False,
+            quote_char=(spans.has_quotes and syntax.quote) or False,
             escape_char=syntax.escape or False,
             newlines_in_values=spans.has_quotes,
             ignore_empty_lines=False,

@@ -101,7 +101,7 @@ class RowSpans:
 
     @property
     def quoted_breaks(self) -> Indices:
-        return np.setdiff1d(self.breaks, self._ends, assume_unique=True)
+        return np.delete(self.breaks, np.searchsorted(self.breaks, self._ends))
 
     def _separators(self, start: int, stop: int) -> Iterator[Indices]:
         """Yield where they are, a piece at a time, since one row may hold millions."""
@@ -160,6 +160,8 @@ class RowSpans:
             return pa.py_buffer(self.data)
         starts = self.starts[rows]
         stops = self._ends[np.searchsorted(self._ends, starts)] + 1
+        if np.array_equal(starts[1:], stops[:-1]):
+            return pa.py_buffer(self.data)[starts[0] : stops[-1]]
         return _copied(self._view, starts, stops).buffers()[2][: (stops - starts).sum()]
 
 
@@ -178,7 +180,9 @@ def first_rows(data: bytes, syntax: Syntax, is_last: bool) -> RowSpans:
         if quotes.is_open and quotes.opens[-1] < start and not quotes.is_broken:
             continue  # all of it is inside one value
         piece = view[start:stop]
-        for end in quotes.outside(start + np.flatnonzero(is_break[piece]))[-1:].tolist():
+        ends = quotes.outside(start + np.flatnonzero(is_break[piece]))
+        # A long row is a chunk of its own, so that taking it needs no copy.
+        for end in (ends[:1] if start else ends[-1:]).tolist():
             if (size := _line_end(data, end, syntax)) < len(data) - 1 or data[size - 1] == _LF:
                 return RowSpans(data[:size], syntax, True)
             return RowSpans(data, syntax, is_last)
@@ -205,7 +209,10 @@ def without_blank_end(data: bytes, syntax: Syntax, is_last: bool = True) -> byte
     if is_long(syntax.sep):
         text = data if is_last else data.rstrip(sep)  # which may have been cut in two
         text = text.replace(sep, b" " * len(sep))
-    filled = len(text.rstrip(_BLANK + syntax.mark))
+    filled = len(text)
+    while filled and text[filled - 1] in _BLANK + syntax.mark:  # a whole copy could be large
+        start = max(0, filled - limits.HEAD_BYTES)
+        filled = start + len(text[start:filled].rstrip(_BLANK + syntax.mark))
     return data[: _line_end(data, filled, syntax)] if filled else b""
 
 

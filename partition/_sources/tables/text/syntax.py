@@ -14,6 +14,8 @@ from partition._sources.tables.keywords import SPACES, is_long
 
 Bytes = NDArray[np.uint8]
 NOWHERE: Indices = np.empty(0, np.int64)
+_RUN = 256  # pairs of marks
+_MOST_PLACES = 1 << 16  # that are looked up at a time, for which each takes 17 bytes
 _UNIT = b"\x1f"  # ASCII's own separator
 
 
@@ -52,6 +54,9 @@ class Quotes(NamedTuple):
 
     def outside(self, positions: Indices) -> Indices:
         """Return the positions at which a character keeps its meaning as syntax."""
+        if len(self.opens) and len(positions) > _MOST_PLACES:
+            parts = np.array_split(positions, len(positions) // _MOST_PLACES + 1)
+            return np.concatenate(list(map(self.outside, parts)))
         if len(self.opens):
             positions = positions[
                 np.searchsorted(self.opens, positions) == np.searchsorted(self.closes, positions)
@@ -101,32 +106,36 @@ def quotes_by_piece(data: bytes, size: int, syntax: Syntax) -> Iterator[tuple[in
     marks = quote + syntax.escape.encode()
     start, before = 0, b""
     while start < size:
-        last = plain.search(data, start + limits.BLOCK_BYTES, size)
+        gap = _long_run(data, start + limits.BLOCK_BYTES, size, marks)
+        last = plain.search(data, gap.stop, size)
         stop = last.end() if last else size
         quotes = Quotes()
         is_open = len(before) > 1
-        if (
-            is_open
-            and not syntax.escape
-            and (
-                2 * (pairs := data.count(2 * quote, start, stop)) == data.count(quote, start, stop)
-            )
-        ):
+        pairs = data.count(2 * quote, start, stop) if is_open else 0
+        if is_open and not syntax.escape and 2 * pairs == data.count(quote, start, stop):
             quotes = Quotes(opens=np.array([start - 2]), doubled=pairs)
         elif is_open or any(data.find(mark, start, stop) >= 0 for mark in marks):
-            piece = b"".join([before, memoryview(data)[start:stop], b"\n"])
-            found = _find(np.frombuffer(piece, np.uint8), syntax)
-            shift = start - len(before)
-            quotes = found._replace(
-                opens=found.opens + shift,
-                closes=found.closes + shift,
-                escaped=found.escaped + shift,
-            )
+            text = memoryview(data)[:stop]
+            piece = b"".join([before, text[start : gap.start], text[gap.stop :], b"\n"])
+            quotes = _find(np.frombuffer(piece, np.uint8), syntax)
+            for places in (quotes.opens, quotes.closes, quotes.escaped):
+                places += start - len(before)
+                places[places >= gap.start] += len(gap)
         yield start, stop, quotes
         if quotes.is_broken:
             return
         start = stop
         before = quote * quotes.is_open + data[stop - 1 : stop]
+
+
+def _long_run(data: bytes, start: int, size: int, marks: bytes) -> range:
+    """Return the middle of a run of two marks in turn, without which the rest means the same."""
+    pair = data[start : start + 2]
+    run = pair * _RUN
+    stop = start
+    while pair and not pair.strip(marks) and data.startswith(run * 3, stop, size):
+        stop += len(run)
+    return range(start + len(run), stop + len(run)) if stop > start else range(start, start)
 
 
 def _find(view: Bytes, syntax: Syntax) -> Quotes:
@@ -148,6 +157,8 @@ def _find(view: Bytes, syntax: Syntax) -> Quotes:
     if (may_open | follows)[0::2].all() and (may_close | precedes)[1::2].all():
         opens, closes = marks[0::2][~follows[0::2]], marks[1::2][~precedes[1::2]]
         return Quotes(opens, closes, escaped, 0, int(precedes[1::2].sum()))
+    if not may_open.any():
+        return Quotes(escaped=escaped, bare=len(marks))
     return _walk(marks, may_open.tobytes(), may_close.tobytes(), precedes.tobytes(), escaped)
 
 
