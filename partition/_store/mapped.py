@@ -10,13 +10,13 @@ import math
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
+from partition._store.collate import map_leaves
 from partition._store.forms import Sample, is_dense, rebuild, to_tensor
 from partition._store.spans import Array
 from partition._store.store import Store
@@ -45,7 +45,7 @@ class MappedSamples:
         slot = position if store.slots is None else store.slots.item(position)
         faults = page_faults()
         try:
-            result = loan.without_views(transform(loan.sample(store.rows, slot)))
+            result = map_leaves(loan.without_view, transform(loan.sample(store.rows, slot)))
         finally:
             loan.end()
         # Copying page by page takes several times as long as copying at once.
@@ -86,16 +86,11 @@ class _Loan:
         array = np.ndarray(view.shape, view.dtype, mapping)
         return array if block.form.kind == "array" else to_tensor(block.form)(array)
 
-    def without_views(self, value: Any) -> object:
-        kind = type(value)
-        if kind is np.ndarray and self._holds(value):
+    def without_view(self, value: Sample) -> Sample:
+        if type(value) is np.ndarray and self._holds(value):
             return value.copy(order="K")
-        if kind is torch.Tensor and is_dense(value) and self._holds(value):
+        if type(value) is torch.Tensor and is_dense(value) and self._holds(value):
             return value.clone()
-        if kind in (list, tuple):
-            return kind(map(self.without_views, value))
-        if kind is dict:
-            return {key: self.without_views(held) for key, held in value.items()}
         return value
 
     def _holds(self, value: Array | torch.Tensor) -> bool:

@@ -28,7 +28,7 @@ from partition._sources.tables.file_reader import (
 
 _MOST_RECORDS = 4096
 _MOST_ROWS = 1 << 16
-_OPEN_COLUMNS = 8
+_NARROW, _OPEN_COLUMNS = 16, 4  # of a table with more columns than the first, so many are open
 _WAITING_BYTES = 256 << 20
 # Earlier versions overrun this buffer, and give wrong values or crash (GH-43949 and GH-48311).
 _BUFFER_BYTES = 1 << 16 if pa.cpp_version_info >= (23, 0, 1) else 0
@@ -230,7 +230,7 @@ class Parquet(TypedReader):
         """
         width = max(_OPEN_COLUMNS, limits.BATCH_BYTES // (8 * self._sizes[group]))
         early = [name for name in names if is_plain(self.types[name])][: max(0, len(names) - width)]
-        if not early or len(names) <= 2 * _OPEN_COLUMNS:
+        if not early or len(names) <= _NARROW:
             yield from _picked(self._sized_batches(source, group, names), rows)
             return
         are_early = set(early)
