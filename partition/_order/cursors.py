@@ -159,13 +159,6 @@ class Cursor(Stored, ABC):
     def suggest_seed(self, source: SeedSource) -> None:
         """Take a framework's seed, if the order needs one and nobody has chosen it."""
 
-    def open_in_vain(self, is_usual: bool) -> None:
-        """Call a user's sampler's `iter` to no purpose, as a stock loader that starts workers does.
-
-        Args:
-            is_usual: Whether that happens before every pass.
-        """
-
     def batches_left(self) -> int | None:
         """Return the most batches that any rank has in the next pass, if that is known."""
         return None

@@ -6,7 +6,7 @@ of its batches. A sampler may keep more than can be seen, and then the digest te
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
 
 from partition._order import sampler_state
@@ -25,14 +25,14 @@ _UNREPEATED = (
 
 
 class SamplerCursor(Cursor, stored_as="SamplerCursor"):
-    _packed = (*Cursor._packed, "_earlier", "_at_load", "_opens_twice")
+    _packed = (*Cursor._packed, "_earlier", "_at_load", "_put_off")
     current: SamplerPass | None = None
     last: SamplerPass | None = None
     resume: Mapping[str, Any] | None = None
     counted_epoch = 0  # for a sampler that has none
     _earlier: Json | None = None  # the record of the newest pass before `last` that gave a batch
     _at_load: Json | None = None  # the sampler's state then, if passes had changed it
-    _opens_twice = False
+    _put_off: Sequence[Callable[[], object]] = ()
 
     def __init__(self, sampler: Any, is_batched: bool, dataset: Sized, rows: RowMap) -> None:
         self.sampler = sampler
@@ -62,10 +62,17 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
         for part in sampler_state.with_epochs(self.sampler):
             part.set_epoch(epoch)
 
-    def open_in_vain(self, is_usual: bool) -> None:
-        self._opens_twice = is_usual
+    def before_pass(self, actions: Sequence[Callable[[], object]], is_usual: bool) -> None:
+        """Do what a stock loader's `iter` does to the sampler, once a loaded state is in place.
+
+        Args:
+            is_usual: Whether that is done before every pass, and not just the first.
+        """
         if self.resume is None:
-            iter(self.sampler)
+            for action in actions:
+                action()
+        elif is_usual or not self.resume["pass"]["own"]:
+            self._put_off = actions
 
     def open(self, batching: Batching) -> SamplerPass | None:
         return self._start() if self.resume is None else None
@@ -121,8 +128,7 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
             self._catch_up(saved, None if isinstance(self.sampler, Sized) else saved["batches"])
         self._move_to(epoch)
         sampler_state.restore(self.sampler, settings)
-        if self._opens_twice:
-            iter(self.sampler)
+        self.before_pass(self._put_off, is_usual=True)
         return None
 
     def _is_ours(self, saved: Json) -> bool:
@@ -245,6 +251,7 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
                 )
             self.set_epoch(state["epoch"])
         self.resume = state
+        self._put_off = ()
         self._at_load = self.last and sampler_state.own_state(self.sampler)
 
     def _upgrade(self, state: Any) -> None:

@@ -56,6 +56,8 @@ class SamplerPass(Pass):
         self._most_kept = 2 * length + (1 << 20)  # a sampler may never end
         with self._noting_draws():
             self._batches = iter(sampler)
+        states = sampler_state.generator_states(sampler)
+        self._unused = {key for key, state in states.items() if state == self.own.get(key)}
         self.epoch_left = getattr(self._keeper, "epoch", epoch)  # it may move that on by itself
 
     @property
@@ -80,12 +82,18 @@ class SamplerPass(Pass):
         keeper = self._keeper
         epoch = None if keeper is None else keeper.epoch
         if batches and not (self.read or self.is_read):
-            with self._noting_draws():
-                self._read()
+            self._read_first()
         while self.read < batches and not self.is_read:
             self._read()
         if keeper is not None and keeper.epoch is not epoch:
             self.epoch_left = keeper.epoch
+
+    def _read_first(self) -> None:
+        # The loader may have drawn its workers' seed from one of the sampler's generators.
+        states = sampler_state.generator_states(self._sampler)
+        self.own |= {key: state for key, state in states.items() if key in self._unused}
+        with self._noting_draws():
+            self._read()
 
     def _read(self) -> None:
         try:

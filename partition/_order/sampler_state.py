@@ -63,26 +63,26 @@ def _has_state_dict(part: object) -> bool:
     return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
 
 
-def attributes(sampler: object) -> Iterator[tuple[str, object, str, object]]:
-    """Yield the attributes of a sampler and of those that it wraps: key, owner, name and value."""
+def attributes(sampler: object) -> Iterator[tuple[str, object]]:
+    """Yield the attributes of a sampler and of those that it wraps, by their paths."""
     for path, part in parts_of(sampler):
         for name, held in getattr(part, "__dict__", {}).items():
             if name not in _DATA:
-                yield f"{path}.{name}", part, name, held
+                yield f"{path}.{name}", held
 
 
-def is_own_generator(held: object) -> bool:
-    return isinstance(held, _GENERATORS) and held is not torch.default_generator
+def own_generators(sampler: object) -> dict[str, object]:
+    found = ((key, held) for key, held in attributes(sampler) if isinstance(held, _GENERATORS))
+    return {key: held for key, held in found if held is not torch.default_generator}
+
+
+def generator_states(sampler: object) -> Json:
+    return {key: _as_json(state_of(held)) for key, held in own_generators(sampler).items()}
 
 
 def seeds(sampler: object) -> dict[str, int]:
-    own = ((key, held) for key, _, _, held in attributes(sampler))
-    generators = [("torch", torch.default_generator), *own]
+    generators = [("torch", torch.default_generator), *attributes(sampler)]
     return {key: g.initial_seed() for key, g in generators if isinstance(g, torch.Generator)}
-
-
-def set_indices(held: Any, indices: bytes | None) -> None:
-    held[:] = np.frombuffer(indices or b"", np.int64).tolist()
 
 
 def _text(data: bytes) -> str:
@@ -171,14 +171,14 @@ def what_moves(first: Json, then: Json, now: Json, has_epochs: bool) -> Json:
     return found
 
 
-def _reorder(held: object, text: str) -> None:
+def _reorder(held: Any, text: str) -> None:
     saved = _data(text)
     if not _are_same_indices(saved, as_indices(held)):
         raise ValueError(
             "The state was saved by a sampler that holds other indices than this one. Save a "
             "state on each rank, and build the sampler as before."
         )
-    set_indices(held, saved)
+    held[:] = np.frombuffer(saved, np.int64).tolist()
 
 
 def own_state(sampler: object) -> Json:
@@ -188,14 +188,12 @@ def own_state(sampler: object) -> Json:
         if _has_state_dict(part):
             torch.save(part.state_dict(), stream := io.BytesIO())
             found[f"{path}()"] = base64.b64encode(stream.getvalue()).decode()
-    for key, _, _, held in attributes(sampler):
-        if is_own_generator(held):
-            found[key] = _as_json(state_of(held))
-        elif _is_number(held):
+    for key, held in attributes(sampler):
+        if _is_number(held):
             found[key] = held
         elif (indices := as_indices(held)) is not None:
             found[key] = indices
-    return found
+    return found | generator_states(sampler)
 
 
 def _is_number(value: object) -> bool:
@@ -204,7 +202,7 @@ def _is_number(value: object) -> bool:
 
 def numbers_changed(sampler: object, before: Json) -> Json:
     """Return its numbers that are no longer as in an earlier `own_state`."""
-    numbers = ((key, held) for key, _, _, held in attributes(sampler) if _is_number(held))
+    numbers = ((key, held) for key, held in attributes(sampler) if _is_number(held))
     return {key: held for key, held in numbers if held != before.get(key)}
 
 

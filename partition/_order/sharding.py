@@ -196,11 +196,14 @@ class Sharding:
         standing, padding = inverse(assignment.order), assignment.padding
 
         def where(items: Index) -> tuple[Index, Index, Index]:
-            candidates = np.flatnonzero(np.isin(items, padding))
-            again, pads = np.nonzero(items[candidates, None] == padding)
-            places = np.append(standing[items], self.count + pads)
-            positions, ranks = np.divmod(places, self.world_size)
-            return np.append(np.arange(len(items)), candidates[again]), ranks, positions
+            which, places = np.arange(len(items)), standing.take(items)
+            if len(padding):
+                candidates = np.flatnonzero(np.isin(items, padding))
+                again, pads = np.nonzero(items[candidates, None] == padding)
+                which = np.append(which, candidates[again])
+                places = np.append(places, self.count + pads)
+            positions = places // self.world_size  # several times as fast as divmod
+            return which, places - positions * self.world_size, positions
 
         return where
 

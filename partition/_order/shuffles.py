@@ -54,5 +54,6 @@ def inverse(order: Index) -> Index:
     places = np.empty_like(order)
     for first in range(0, len(order), CHUNK):
         part = order[first : first + CHUNK]
-        places[part] = np.arange(first, first + len(part))
+        # NumPy scatters twice as fast when it has nothing to cast on the way.
+        places[part.astype(np.intp)] = np.arange(first, first + len(part), dtype=order.dtype)
     return places

@@ -14,14 +14,12 @@ from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from partition._load.job_placement import JobPlacement
 from partition._order.cursors import Run
-from partition._order.shuffles import Index
 from partition._serve.dataset import transform_of
 from partition._serve.parts import Part, Parts
-from partition._store.batches import Gatherer, gathered, gatherer_of
+from partition._store.batches import gathered
 from partition._store.block import Block
 from partition._store.collate import Place, collate, collates_as_usual
 from partition._store.schema import interleave
-from partition._store.store import Store
 
 _MOST_AT_ONCE = 4096
 _AT_ONCE_BYTES = 1152 << 10  # what stays in the processor's cache
@@ -50,9 +48,6 @@ class Failure:
 
 class Batcher(Dataset[Any]):
     """Makes what a stock loader's fetcher would. To a worker it is a dataset indexed by Runs."""
-
-    _store: Store | None = None
-    _gatherer: Gatherer | None = None  # of that
 
     def __init__(
         self,
@@ -132,23 +127,10 @@ class Batcher(Dataset[Any]):
         indices = run.indices[cut]
         return Run(indices, [slice(0, len(indices))], fetched)
 
-    def _plain(self) -> Gatherer | None:
-        """Return the short way to the batches, if there is one."""
-        if self._local is not None and self._local.store is not self._store:  # after an exchange
-            self._store = self._local.store
-            self._gatherer = gatherer_of(self._store.rows)
-        return self._gatherer
-
-    def _slots(self, run: Run) -> Index:
-        positions, slots = (
-            self.parts.lookup(run.indices),
-            None if self._store is None else self._store.slots,
-        )
-        return positions if slots is None else slots.take(positions)
-
     def _one_batch(self, run: Run) -> object:
-        if self._is_untouched and run.error is None and (plain := self._plain()):
-            return plain.one(self._slots(run))
+        gatherer = self._local and self._local.store.gatherer
+        if gatherer and self._is_untouched and run.error is None:
+            return gatherer.one(self.parts.lookup(run.indices))
         return next(self._batches(run))
 
     def _batches(self, run: Run) -> Iterator[object]:
@@ -157,8 +139,8 @@ class Batcher(Dataset[Any]):
         if run.error is not None and is_sure:
             raise run.error
         made: Iterator[object]
-        if plain := self._plain():
-            made = plain.several(self._slots(run), run.cuts)
+        if gatherer := self._local and self._local.store.gatherer:
+            made = gatherer.several(self.parts.lookup(run.indices), run.cuts)
         elif self.is_gathered:
             made = gathered(self._gather(run), run.cuts, Place(self._pad))
         else:

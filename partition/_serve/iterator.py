@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader
 
 from partition._frameworks import agreement, usage
 from partition._order.cursors import Batching, Cursor, Pass
+from partition._order.sampler_cursor import SamplerCursor
+from partition._order.sampler_state import own_generators
 from partition._serve.batcher import Batcher, Failure
 from partition._serve.pinning import can_pin, pinned, pinned_ahead
 from partition._serve.prefetch import with_rows
@@ -117,8 +119,8 @@ class LoaderIterator(Iterator[Any]):
             outcomes = chain.from_iterable(map(batcher.outcomes, runs))
             self._outcomes = pinned_ahead(outcomes, min(2, self._depth))
         else:
-            make = partial(batcher.outcomes, caught=(Exception, KeyboardInterrupt))
-            outcomes = chain.from_iterable(map(make, runs))
+            caught = repeat((Exception, KeyboardInterrupt))
+            outcomes = chain.from_iterable(map(batcher.outcomes, runs, caught))
             self._outcomes = map(pinned, outcomes) if self._pins else outcomes
 
     def _end(self) -> None:
@@ -143,12 +145,22 @@ class LoaderIterator(Iterator[Any]):
 
 def _draw_seed(loader: DataLoader[object], cursor: Cursor) -> torch.Generator:
     """Draw what a stock loader's new iterator draws. Return the generator as it was before."""
-    if loader.num_workers:
-        cursor.open_in_vain(is_usual=not loader.persistent_workers)
     source = loader.generator or torch.default_generator
+    seed = torch.empty((), dtype=torch.int64, device=source.device)
     before = torch.Generator(source.device).set_state(source.get_state())
-    if not cursor.resumes_inside:  # where the run that was saved drew nothing
-        torch.empty((), dtype=torch.int64, device=source.device).random_(generator=source)
+
+    def draw() -> None:
+        before.set_state(source.get_state())
+        seed.random_(generator=source)
+
+    is_the_samplers = False
+    if isinstance(cursor, SamplerCursor):
+        is_the_samplers = source in own_generators(cursor.sampler).values()
+        in_vain = [partial(iter, cursor.sampler)] if loader.num_workers else []  # as stock does
+        actions = [*in_vain, draw] if is_the_samplers else in_vain
+        cursor.before_pass(actions, is_usual=not loader.persistent_workers)
+    if not (is_the_samplers or cursor.resumes_inside):  # where the saved run drew nothing
+        draw()
     return before
 
 

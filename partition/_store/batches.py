@@ -68,10 +68,6 @@ def gatherer_of(block: Block, slots: Index | None = None) -> Gatherer | None:
     return Gatherer(lambda rows: {key: one(rows) for key, one in fields}, several)
 
 
-def gatherer(block: Block) -> Callable[[Index], object] | None:
-    return (found := gatherer_of(block)) and found.one
-
-
 def gathered(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[object]:
     """Do as `batches`, given that `default_collate` is as usual."""
     kind, is_padded = block.form.kind, place.filler is not None

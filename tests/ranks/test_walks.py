@@ -22,7 +22,7 @@ from torch.utils.data import (
 from partition import FoldLoader, FoldSampler, PreloadedDataset
 from partition._serve import iterator
 from support.data import assert_same, ids
-from support.loaders import assert_resumes, seed, set_epoch, train
+from support.loaders import assert_like_stock, assert_resumes, seed, set_epoch, train
 from support.ranks import on_machines, on_ranks
 
 COUNT = 70
@@ -338,3 +338,15 @@ def test_a_batch_sampler_that_draws_in_iter_resumes_with_workers(persistent):
     dataset = PreloadedDataset(range(COUNT), shared=True)
     options = {"num_workers": 1, "persistent_workers": persistent}
     assert_resumes(lambda: FoldLoader(dataset, batch_sampler=Eager(), **options))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sampler_that_shares_the_loaders_generator_resumes(workers):
+    def build(kind=FoldLoader):
+        generator = torch.Generator().manual_seed(1)
+        sampler = RandomSampler(dataset, generator=generator)
+        return kind(dataset, 20, sampler=sampler, generator=generator, num_workers=workers)
+
+    dataset = PreloadedDataset(range(COUNT), shared=True)
+    assert_like_stock(build, lambda: build(DataLoader))
+    assert_resumes(build, every_step=True)
