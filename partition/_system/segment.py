@@ -51,6 +51,7 @@ class Segment:
     def __init__(self, descriptor: int, folder: str | None) -> None:
         self.folder = folder
         self._wants_huge = folder is None and pages.has_huge_pages()
+        self._huge: set[int] = set()  # where it has such pages
         self._file = io.FileIO(descriptor, "r+")
         self.close = weakref.finalize(self, self._file.close)
         self.close.atexit = False
@@ -94,7 +95,9 @@ class Segment:
         """Ask for the huge pages that begin from `start` to `stop`."""
         for offset in range(start + -start % pages.HUGE, stop, pages.HUGE):
             # After one refusal, asking again would only wait for the kernel to search again.
-            self._wants_huge = self._wants_huge and pages.make_huge(self.fileno(), offset)
+            if self._wants_huge and offset not in self._huge:
+                self._wants_huge = pages.make_huge(self.fileno(), offset)
+                self._huge.add(offset)
 
     def map(self, size: int) -> memoryview:
         """Map the first `size` bytes. Those that were never written are zeros."""
@@ -109,6 +112,7 @@ class Segment:
         stop = min(stop, os.fstat(self.fileno()).st_size)
         start, stop = start + -start % PAGE, stop - stop % PAGE
         if stop > start and hasattr(mmap, "MADV_REMOVE"):
+            self._huge.difference_update(range(start - start % pages.HUGE, stop, pages.HUGE))
             with (
                 contextlib.suppress(OSError),  # not every file system has holes
                 mmap.mmap(self.fileno(), stop - start, offset=start) as mapping,
