@@ -17,12 +17,12 @@ from functools import lru_cache, partial
 
 import torch.distributed as dist
 
-from partition._order import bulletin
-from partition._order.bulletin import Bulletin, Note
 from partition._order.content import SAME_SOURCE
 from partition._order.fold import FoldSpec
 from partition._order.held import are_on
 from partition._order.world import World, calls_made
+from partition._peers import bulletin
+from partition._peers.bulletin import Bulletin, Note
 
 SPLIT = "content that a sampler splits"  # the fact of a dataset that may be a fold in disguise
 _LONGEST_GAP = 1000  # batches between two comparisons

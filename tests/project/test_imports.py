@@ -5,14 +5,15 @@ import pytest
 from support.programs import ROOT, run
 
 BELOW_DISK = {"_system", "_order", "_store", "_io", "_sources"}
-BELOW_LOAD = BELOW_DISK | {"_comm", "_frameworks", "_disk", "_memo"}
+BELOW_LOAD = BELOW_DISK | {"_peers", "_comm", "_frameworks", "_disk", "_memo"}
 MAY_IMPORT = {
     "_system": set(),
     "_order": {"_system"},
     "_store": {"_system"},
     "_io": {"_system"},
-    "_comm": {"_system", "_order", "_store"},
-    "_frameworks": {"_system", "_order"},
+    "_peers": {"_system", "_order"},
+    "_comm": {"_system", "_order", "_peers", "_store"},
+    "_frameworks": {"_system", "_order", "_peers"},
     "_sources": {"_system", "_order", "_store", "_io"},
     "_disk": BELOW_DISK,
     "_memo": {"_system", "_store", "_disk"},

@@ -74,7 +74,7 @@ def test_a_last_pass_alone_fails_the_job_and_a_slow_rank_or_a_peek_does_not(tmp_
 
 
 def between_epochs(rank, is_peek):
-    mock.patch("partition._order.standstill.TICK", 0.2).start()
+    mock.patch("partition._peers.standstill.TICK", 0.2).start()
     loader = FoldLoader(PreloadedDataset(range(30)), 2, shuffle=True, exchange=1.0)
     for _ in loader:
         dist.all_reduce(torch.zeros(1))

@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch.distributed as dist
 
 from partition._order.world import group_is_up
+from partition._system.pages import memory_file
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -59,14 +60,13 @@ class Bulletin:
             # Any other store would stay open in the way of the next init_process_group.
             if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
                 self._lasting = store
-        if sys.platform == "linux":
-            self._open_board(store)
+        if (offered := memory_file(f"ranks-{self._name}")) is not None:
+            self._open_board(store, offered)
 
-    def _open_board(self, store: Store) -> None:
+    def _open_board(self, store: Store, offered: int) -> None:
         """The machine's first rank offers its file, and the others open that through /proc."""
-        machine = f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
-        offered = os.memfd_create(f"ranks-{self._name}")
         weakref.finalize(self, os.close, offered).atexit = False
+        machine = f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
         own = f"/proc/{self._process}/fd/{offered}"
         path = store.compare_set(self._key("board", machine), "", own).decode()
         if self._name in os.readlink(path):
@@ -77,9 +77,6 @@ class Bulletin:
     @property
     def is_up(self) -> bool:
         return group_is_up() and self._group() is dist.group.WORLD
-
-    def post(self, topic: str, note: Note) -> None:
-        self.swap(topic, note, [self.rank])
 
     def swap(
         self, topic: str, note: Note, members: Sequence[int], *, are_in_step: bool = False

@@ -1,0 +1,1 @@
+"""What ranks learn of each other without waiting."""
