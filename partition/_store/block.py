@@ -162,6 +162,10 @@ class Ragged(Block):
         arrays = map(np.ndarray.reshape, map(self.data.__getitem__, spans), self.shapes.tolist())
         return list(map(_value, repeat(self.form), arrays))
 
+    def hand_out(self) -> Iterator[Sample]:
+        # An image is decoded in its turn, so that it is in the CPU's cache for its transform.
+        return map(self.sample, range(len(self))) if self.form.kind == "image" else iter(self)
+
 
 @dataclass
 class Lists(Block):
