@@ -21,7 +21,14 @@ from datetime import timedelta
 import numpy as np
 import torch.distributed as dist
 
-from partition._comm.rendezvous import Gloo, Rendezvous, UnreachableError, prefixed, swap
+from partition._comm.rendezvous import (
+    MAY_FALL_SHORT,
+    Gloo,
+    Rendezvous,
+    UnreachableError,
+    prefixed,
+    swap,
+)
 from partition._comm.wire import Bytes, split
 from partition._order.world import SUBGROUP, World, group_is_up
 
@@ -104,6 +111,8 @@ class Channel:
         self.size = dist.get_world_size(group)
         self.members = dist.get_process_group_ranks(group)  # by their ranks in the job
         self.pid = os.getpid()
+        # Whether a rank may send another fewer bytes than that expects.
+        self.may_fall_short = MAY_FALL_SHORT and self.size <= MOST_DIRECT
         # Siblings from split_group() have one name and one store prefix in torch 2.7 to 2.9.
         members = repr(sorted(self.members)).encode()
         self._shared_store = dist.distributed_c10d._get_process_group_store(group)

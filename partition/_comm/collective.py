@@ -10,12 +10,12 @@ from __future__ import annotations
 import contextlib
 import pickle
 import queue
+import struct
 import threading
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, starmap
 from typing import NamedTuple, TypeVar
-
-import numpy as np
 
 from partition._comm import wire
 from partition._comm.channel import Channel, channel_for
@@ -29,25 +29,26 @@ Value = TypeVar("Value")
 
 _BUSY, _READY, _DONE, _FAILED = range(4)
 _HEARTBEAT = 0.25  # seconds
-# Values that are short on every rank travel with the status, which saves a second trip.
-_SHORT_BYTES = 480
-_ALL_SHORT_BYTES = 32 << 10
+# Values travel with the status if they fit its room on every rank, which saves a second trip.
+_HEAD = struct.Struct("<4q")
+_USUAL_ROOM = 512
+_ALL_USUAL_ROOM = 32 << 10
+_ALL_ROOM = 64 << 20
 _KINDS = (MemoryError, FileNotFoundError, PermissionError, ValueError, TypeError, RuntimeError)
 
 
-class _Request(NamedTuple):
+class _Head(NamedTuple):
+    """What each rank's part of a request begins with."""
+
     status: int
+    task: int
+    size: int
+    longest: int  # of the sender's parts
+
+
+class _Request(NamedTuple):
     data: Bytes
-    sizes: list[int]  # of each rank's part
-
-
-class _Round(NamedTuple):
-    """What each rank has said to this one."""
-
-    statuses: list[int]
-    tasks: list[int]
-    sizes: list[int]
-    short: Bytes | None  # their parts in turn, if no rank has a long one
+    heads: list[_Head]
 
 
 class Collective:
@@ -70,8 +71,7 @@ class Collective:
         if self.size == 1:
             return list(values)
         parts = [[] if r == self.rank else wire.encode(value) for r, value in enumerate(values)]
-        data = wire.join(piece for part in parts for piece in part)
-        arrived = self._ask(_Request(_READY, data, [sum(map(len, part)) for part in parts]))
+        arrived = self._ask(self._request(_READY, parts))
         return [wire.decode(part) if len(part) else values[self.rank] for part in arrived]
 
     def all_gather(self, value: Value) -> list[Value]:
@@ -119,8 +119,15 @@ class Collective:
             raise self._failure from error
 
     def _to_all(self, status: int, value: object) -> _Request:
-        data = np.frombuffer(dumps(value), np.uint8)
-        return _Request(status, np.tile(data, self.size), [len(data)] * self.size)
+        return self._request(status, [[dumps(value)]] * self.size)
+
+    def _request(self, status: int, parts: list[list[wire.Piece]]) -> _Request:
+        task = zlib.crc32(self._purpose.encode())
+        sizes = [_HEAD.size + sum(map(len, part)) for part in parts]
+        longest = max(sizes)
+        heads = [_Head(status, task, size, longest) for size in sizes]
+        lines = ((_HEAD.pack(*head), *part) for head, part in zip(heads, parts, strict=True))
+        return _Request(wire.join(chain.from_iterable(lines)), heads)
 
     def _ask(self, request: _Request) -> list[Bytes]:
         self.check()
@@ -152,29 +159,37 @@ class Collective:
 
     def _rounds(self, channel: Channel) -> Exception | None:
         """Take part until all are done, or return why that will not be."""
-        idle = _Request(_BUSY, np.empty(0, np.uint8), [0] * self.size)
-        request = idle
+        request = idle = self._request(_BUSY, [[]] * self.size)
+        room = usual = _HEAD.size + min(_USUAL_ROOM, _ALL_USUAL_ROOM // self.size)
         while True:
             # A failure can follow a request that is still waiting, and then replaces it.
             with contextlib.suppress(queue.Empty):
                 request = self._requests.get(request is idle, _HEARTBEAT)
-            heard = _announce(channel, zlib.crc32(self._purpose.encode()), request)
-            if _FAILED in heard.statuses:
-                return _first_failure(
-                    channel, heard, request if request.status == _FAILED else idle
-                )
-            if len(set(heard.tasks)) > 1 or {_READY, _DONE} <= set(heard.statuses):
-                calls = list(zip(heard.tasks, heard.statuses, strict=True))
+            heads, lines = _announce(channel, request, room)
+            own = heads[self.rank].status
+            statuses = {head.status for head in heads}
+            if _FAILED in statuses:
+                return _first_failure(channel, heads, request)
+            if len({head.task for head in heads}) > 1 or {_READY, _DONE} <= statuses:
+                calls = [(head.task, head.status) for head in heads]
                 other = next(rank for rank, call in enumerate(calls) if call != calls[self.rank])
                 return RuntimeError(
                     f"{self._purpose} is collective, but rank {other} made another call than "
                     f"rank {self.rank}. Make the same calls, in the same order, on every rank."
                 )
-            if _BUSY not in heard.statuses:
-                self._replies.put(_deliver(channel, heard, request))
-                if request.status == _DONE:
-                    return None
-                request = idle
+            if _BUSY in statuses:
+                room = usual  # or a large request would be sent in vain again
+                continue
+            longest = max(head.longest for head in heads)
+            if longest > room:
+                lines = _deliver(channel, heads, request)
+            self._replies.put([line[_HEAD.size :] for line in lines])
+            if own == _DONE:
+                return None
+            request, lines = idle, []
+            if channel.may_fall_short:  # the next request is likely to be like this one
+                room = max(usual, min(longest * 5 // 4, _ALL_ROOM // self.size))
+                room += -room % _HEAD.size
 
     def _report(self, error: BaseException) -> None:
         kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
@@ -184,37 +199,35 @@ class Collective:
         self._requests.put(self._to_all(_FAILED, (kind, message)))
 
 
-def _announce(channel: Channel, task: int, request: _Request) -> _Round:
-    room = min(_SHORT_BYTES, _ALL_SHORT_BYTES // channel.size)
-    longest = max(request.sizes)
-    words = np.array([(request.status, task, size, longest) for size in request.sizes], "<i8")
-    header = words[0].nbytes
-    lines = np.zeros((channel.size, header + room), np.uint8)
-    lines[:, :header] = words.view(np.uint8)
-    if longest <= room:
-        lines[:, header:][np.arange(room) < words[:, 2:3]] = request.data
-    each = [header + room] * channel.size
-    lines = channel.all_to_all(lines.ravel(), each, each).reshape(lines.shape)
-    words = lines[:, :header].copy().view("<i8")
-    statuses, tasks, sizes, longests = words.T.tolist()
-    if max(longests) > room:
-        return _Round(statuses, tasks, sizes, None)
-    return _Round(statuses, tasks, sizes, lines[:, header:][np.arange(room) < words[:, 2:3]])
+def _announce(channel: Channel, request: _Request, room: int) -> tuple[list[_Head], list[Bytes]]:
+    """Swap heads, and return them with the parts. Those are whole if all ranks' fit the room."""
+    data = request.data
+    sent = [head.size for head in request.heads]
+    if max(sent) > room:
+        data = wire.join(starmap(_HEAD.pack, request.heads))
+        sent = [_HEAD.size] * channel.size
+    if not channel.may_fall_short:
+        data = wire.join(bytes(part).ljust(room) for part in wire.split(data, sent))
+        sent = [room] * channel.size
+    expected = [room] * channel.size
+    expected[channel.rank] = sent[channel.rank]
+    lines = wire.split(channel.all_to_all(data, sent, expected), expected)
+    heads = [_Head(*_HEAD.unpack_from(line.data)) for line in lines]
+    return heads, [line[: head.size] for head, line in zip(heads, lines, strict=True)]
 
 
-def _deliver(channel: Channel, heard: _Round, request: _Request) -> list[Bytes]:
-    data = heard.short
-    if data is None:
-        data = channel.all_to_all(request.data, request.sizes, heard.sizes)
-    return wire.split(data, heard.sizes)
+def _deliver(channel: Channel, heads: list[_Head], request: _Request) -> list[Bytes]:
+    sent = [head.size for head in request.heads]
+    expected = [head.size for head in heads]
+    return wire.split(channel.all_to_all(request.data, sent, expected), expected)
 
 
-def _first_failure(channel: Channel, heard: _Round, own: _Request) -> Exception:
+def _first_failure(channel: Channel, heads: list[_Head], request: _Request) -> Exception:
     """Return this rank's own error, or else that of the first rank which has one."""
-    sizes = [n * (status == _FAILED) for n, status in zip(heard.sizes, heard.statuses, strict=True)]
-    told = wire.split(channel.all_to_all(own.data, own.sizes, sizes), sizes)
-    rank = channel.rank if own.status == _FAILED else heard.statuses.index(_FAILED)
-    kind, message = pickle.loads(told[rank].data)
+    statuses = [head.status for head in heads]
+    rank = channel.rank if statuses[channel.rank] == _FAILED else statuses.index(_FAILED)
+    told = _deliver(channel, heads, request)[rank][_HEAD.size :]
+    kind, message = pickle.loads(told.data)
     failure: Exception = kind(message)
     return failure
 

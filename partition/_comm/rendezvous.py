@@ -10,8 +10,10 @@ No count of restarts is the same on all machines, so each connection gets a new 
 from __future__ import annotations
 
 import json
+import os
 import queue
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -27,6 +29,9 @@ from partition._comm.wire import Bytes
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
+
+# Whether gloo's transport takes a message that is shorter than the room which was made for it.
+MAY_FALL_SHORT = sys.platform == "linux" and "GLOO_DEVICE_TRANSPORT" not in os.environ
 
 _SLOWEST_POLL = 0.2
 _GRACE = 0.5  # lets the thread reach its own deadline, and not be left behind in a call

@@ -31,7 +31,7 @@ import torch.distributed as dist
 
 from partition._comm import wire
 from partition._comm.lending import LentStore
-from partition._comm.rendezvous import Gloo, Rendezvous, Work
+from partition._comm.rendezvous import MAY_FALL_SHORT, Gloo, Rendezvous, Work
 from partition._comm.wire import Bytes
 from partition._store.store import Store
 from partition._system.segment import Segment
@@ -44,9 +44,8 @@ _KEPT_BYTES = 64 << 20
 
 # A message goes in one piece if it fits the room that its receiver has made, and else in two.
 _HEAD = struct.Struct("=qqq40x")  # its size, its tag, and the room for its reply
-_MAY_FALL_SHORT = sys.platform == "linux"  # elsewhere, gloo must fill the room exactly
 _LEAST_ROOM = 1024
-_REQUEST_ROOM = 1 << 20 if _MAY_FALL_SHORT else _LEAST_ROOM
+_REQUEST_ROOM = 1 << 20 if MAY_FALL_SHORT else _LEAST_ROOM
 _FINISHED, _REQUEST, _FIRST_TAG = range(3)
 _TAGS_EACH = 3  # for a rank: the rest of its request, and both pieces of the reply
 _FOREVER = timedelta(days=3650)
@@ -247,7 +246,7 @@ class _Server:
             return wire.encode((None, f"{type(error).__name__}: {error}"))
 
     def _send(self, peer: int, message: Bytes, room: int, first_tag: int) -> list[Work]:
-        first = message[:room] if _MAY_FALL_SHORT else np.resize(message, room)
+        first = message[:room] if MAY_FALL_SHORT else np.resize(message, room)
         works = [self._gloo.send(_tensors(first), peer, first_tag)]
         if len(message) > room:
             _, tag, _ = _HEAD.unpack_from(message.data)

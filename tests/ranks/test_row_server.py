@@ -14,7 +14,7 @@ import pytest
 import torch.distributed as dist
 
 from partition import FoldLoader, PreloadedDataset
-from partition._comm import row_server
+from partition._comm import channel, row_server
 from support.containers import join, meet
 from support.data import assert_same
 from support.ranks import on_machines, on_ranks
@@ -67,7 +67,8 @@ def lopsided(row):
 
 def any_size(rank, is_exact):
     if is_exact:  # as on macOS
-        row_server._MAY_FALL_SHORT, row_server._REQUEST_ROOM = False, 1024
+        row_server.MAY_FALL_SHORT = channel.MAY_FALL_SHORT = False
+        row_server._REQUEST_ROOM = 1024
     on_machines(rank, (0, 1, 2))
     dataset = PreloadedDataset(range(60), lopsided, shared="job")
     assert_same(list(dataset), list(map(lopsided, range(60))))
