@@ -68,7 +68,7 @@ def _parcels(
         which, owners, positions = where(items[done : done + len(block)])
         done += len(block)
         order = np.argsort(owners.astype(np.min_scalar_type(ranks.size)), kind="stable")
-        which, positions = which[order], positions[order]
+        which, positions = which.take(order), positions.take(order)
         edges = edges_of(np.bincount(owners, minlength=ranks.size)).tolist()
         runs = list(starmap(slice, pairwise(edges)))
         parts = [block.take(which[run]).pack() for run in runs]

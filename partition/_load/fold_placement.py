@@ -152,7 +152,7 @@ class FoldPlacement(Placement, stored_as="FoldPlacement"):
         with closing(writer):
             route = where_real if _PADDING in items else where
             for block, positions in moving.move(ranks, chain(stored, cut), items, route):
-                slots[positions] = np.arange(done, done + len(block))
+                slots.put(positions, np.arange(done, done + len(block), dtype=slots.dtype))
                 done += len(block)
                 writer.append(block)
             if done != length or -1 in slots:
