@@ -20,9 +20,9 @@ from typing import NamedTuple, TypeVar
 from partition._comm import wire
 from partition._comm.channel import Channel, channel_for
 from partition._comm.wire import Bytes
-from partition._order import standstill
 from partition._order.content import SAME_SOURCE
 from partition._order.world import World
+from partition._peers import standstill
 from partition._store.forms import dumps
 
 Value = TypeVar("Value")
