@@ -48,8 +48,9 @@ class Bulletin:
         self._address: tuple[str, int] | None = None
         self._lasting: Store | None = None
         self._board: int | None = None
-        with contextlib.suppress(KeyError, OSError, RuntimeError):  # as from a fake group's store
-            self._connect(dist.distributed_c10d._get_default_store())
+        with contextlib.suppress(Exception):  # a store may be anyone's, and the group must start
+            if dist.get_backend() != "mpi":  # which has none
+                self._connect(dist.distributed_c10d._get_default_store())
 
     def _connect(self, store: Store) -> None:
         start = store.add(f"partition/starts/{self.rank}", 1)  # torchrun's outlives a restart

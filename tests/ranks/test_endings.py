@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 from partition import FoldLoader, PreloadedDataset
+from support.data import sampler_rows
 from support.programs import free_port, run
-from support.ranks import failure, on_ranks
+from support.ranks import failure, in_process, on_ranks
 
 JOB = """
 import json, os, sys, time
@@ -71,6 +72,17 @@ def test_a_last_pass_alone_fails_the_job_and_a_slow_rank_or_a_peek_does_not(tmp_
             assert "Rank 0 made a whole pass alone" in error + printed, case
         else:
             assert error is None, (case, printed)
+
+
+def in_a_fake_group(_):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=4)
+    return torch.cat(list(FoldLoader(PreloadedDataset(range(20))))).tolist()
+
+
+def test_a_group_whose_store_holds_nothing_starts_and_ends_as_ever():
+    assert in_process(in_a_fake_group) == sorted(sampler_rows(20, 1, 4))
 
 
 def between_epochs(rank, is_peek):
