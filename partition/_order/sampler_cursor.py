@@ -135,16 +135,18 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
         return bool((saved["rank"], saved["world_size"]) == (self.world.rank, self.world.size))
 
     def _restore(self, saved: Json, needs_seeds: bool) -> None:
-        seeds = sampler_state.seeds(self.sampler)
+        own, seeds = saved["own"], sampler_state.seeds(self.sampler, self.first)
         is_alike = all(seed == seeds.get(name) for name, seed in saved["seeds"].items())
-        if needs_seeds and not is_alike and saved["rank"] != self.world.rank:
+        if saved["world_size"] != self.world.size:
+            own = sampler_state.for_any_rank(own)
+        elif needs_seeds and not is_alike and saved["rank"] != self.world.rank:
             raise ValueError(
                 f"The state was saved by rank {saved['rank']}, whose sampler has another seed than "
                 f"that of rank {self.world.rank}. Save a state on each rank, or seed all alike."
             )
         self._move_to(saved["epoch"])
         try:
-            sampler_state.restore(self.sampler, saved["own"])
+            sampler_state.restore(self.sampler, own)
         except AttributeError as error:  # it is another kind of sampler
             raise ValueError(_UNREPEATED) from error
 
@@ -229,7 +231,7 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
         has_epochs = bool(sampler_state.with_epochs(self.sampler))
         own = sampler_state.what_moves(self.first, record["own"], now, has_epochs)
         used = {*own, *(name for states in record["drawn"] for name in states)}
-        seeds = sampler_state.seeds(self.sampler)
+        seeds = sampler_state.seeds(self.sampler, self.first)
         if sampler_state.is_opaque(self.sampler):
             record = record | {"is_opaque": True, "batch_size": self._batch_size}
         return record | {

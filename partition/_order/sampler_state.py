@@ -80,9 +80,20 @@ def generator_states(sampler: object) -> Json:
     return {key: _as_json(state_of(held)) for key, held in own_generators(sampler).items()}
 
 
-def seeds(sampler: object) -> dict[str, int]:
-    generators = [("torch", torch.default_generator), *attributes(sampler)]
-    return {key: g.initial_seed() for key, g in generators if isinstance(g, torch.Generator)}
+def seeds(sampler: object, first: Json) -> dict[str, int]:
+    """Return each generator's seed. For those that do not tell, its first state stands in."""
+    generators = {"torch": torch.default_generator} | own_generators(sampler)
+    return {
+        key: held.initial_seed()
+        if isinstance(held, torch.Generator)
+        else zlib.crc32(repr(first.get(key)).encode())
+        for key, held in generators.items()
+    }
+
+
+def for_any_rank(own: Json) -> Json:
+    """Leave out generators and indices, which may have been one rank's own."""
+    return {key: held for key, held in own.items() if _is_number(held) or key.endswith("()")}
 
 
 def _text(data: bytes) -> str:

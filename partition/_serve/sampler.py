@@ -10,12 +10,12 @@ from torch.utils.data import DistributedSampler
 
 from partition._frameworks import guards, lightning
 from partition._frameworks.ranks import first_ranks_seed
-from partition._order import standstill
 from partition._order.checks import whole_number
 from partition._order.cursors import Batching, Cursor, Pass
 from partition._order.schedule_cursor import ScheduleCursor, SchedulePass
 from partition._order.state import Json, LoaderState
 from partition._order.world import ARGUMENTS, World
+from partition._peers import standstill
 from partition._serve.dataset import Position
 from partition._serve.parts import fold_of
 from partition._serve.row_maps import placements_in, row_map_of

@@ -63,8 +63,8 @@ class AsItGoes(Sampler):
 class Counting(Sampler):
     """Counts its own epochs, and shuffles with generators of each kind."""
 
-    def __init__(self):
-        self.turn, self.numpy, self.python = 0, None, random.Random(2)
+    def __init__(self, seed=2):
+        self.turn, self.numpy, self.python = 0, None, random.Random(seed)
 
     def __len__(self):
         return 20
@@ -177,16 +177,18 @@ def resume_anywhere(rank, machines):
         if name != "as it goes":
             dataset = view(ours, ours.with_transform(jitter))
             assert_resumes(partial(loader_of, FoldLoader, dataset, options), random_seed=rank)
-    loader = FoldLoader(
-        ours, 4, sampler=RandomSampler(ours, generator=torch.Generator().manual_seed(rank))
-    )
-    next(iter(loader))
-    states = [None] * len(machines)
-    dist.all_gather_object(states, loader.state_dict())
-    if rank:
-        loader.load_state_dict(states[0])
-        with pytest.raises(ValueError, match="Save a state on each rank"):
-            next(iter(loader))
+    for sampler in (
+        Counting(rank),
+        RandomSampler(ours, generator=torch.Generator().manual_seed(rank)),
+    ):
+        loader = FoldLoader(ours, 4, sampler=sampler)
+        next(iter(loader))
+        states = [None] * len(machines)
+        dist.all_gather_object(states, loader.state_dict())
+        if rank:
+            loader.load_state_dict(states[0])
+            with pytest.raises(ValueError, match="Save a state on each rank"):
+                next(iter(loader))
     return states[0]
 
 
