@@ -31,7 +31,7 @@ from partition._store.store import Store
 
 # A window costs a request to every machine, and each should be worth its handling.
 _REQUEST_BYTES = 256 << 10
-_LEAST_WINDOW = 4 << 20
+LEAST_WINDOW = 4 << 20
 _MOST_WINDOW = 48 << 20
 _SPARE = 1.125  # rows vary in size, and their numbers may be wider than in the store
 
@@ -94,7 +94,7 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
     def window_bytes(self) -> int:
         """How much a loader should fetch at a time."""
         machines = len(np.unique(self._layout.holders))
-        return min(_MOST_WINDOW, max(_LEAST_WINDOW, machines * _REQUEST_BYTES))
+        return min(_MOST_WINDOW, max(LEAST_WINDOW, machines * _REQUEST_BYTES))
 
     def _connected(self) -> RowClient:
         if self._client is None or self._client.pid != os.getpid():
