@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import inspect
-import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
@@ -16,20 +15,10 @@ import torch.distributed as dist
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-BATCH, SIDE = 32, 96
+from benchmarks.memo_data import as_for_imagenet as augment
+
+BATCH = 32
 Sample = tuple[Any, int]
-
-
-def augment(image: Image.Image) -> Any:
-    """A random crop of 8 to 100% of the area, resized, and flipped half of the time."""
-    scale = random.uniform(0.08, 1) ** 0.5
-    width, height = scale * image.width, scale * image.height
-    left, top = random.uniform(0, image.width - width), random.uniform(0, image.height - height)
-    crop = image.crop((left, top, left + width, top + height))
-    crop = crop.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
-    if random.random() < 0.5:
-        crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return np.array(crop)
 
 
 class Photos(Dataset[Sample]):

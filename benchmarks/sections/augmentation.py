@@ -1,4 +1,4 @@
-"""Some epochs of a small model under DDP, on JPEGs that are cropped at random."""
+"""Some epochs of a small model under DDP, on JPEGs with ImageNet's augmentation."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ import torch
 from benchmarks import meters
 from benchmarks.contenders.augmenting import BATCH, SCRIPTS, Photos, Script
 from benchmarks.launch import Figures, Rank, is_installed, launch
+from benchmarks.memo_data import PHOTOS
 from benchmarks.report import AT_MOST, Findings, Topic
 from benchmarks.runs import interleaved, medians, ratios
 from benchmarks.sections.end_to_end import small_network
 from benchmarks.setting import Setting
-from benchmarks.workloads import Workload, prepare
 from partition._cli.demo import fit
 
 _EPOCHS = 5
+_PHOTOS = 1280  # whole batches on every rank, or litdata deals unevenly and DDP hangs
 _HEADINGS = {
     "seconds": "Seconds",
     "start": "Seconds to the first batch",
@@ -55,10 +56,7 @@ def _train(rank: Rank, script: Script, meta: Path, disk: Path) -> Figures:
         for images, labels in batches:
             moments.append(time.perf_counter())
             served[epoch] += labels.tolist()
-            yield (
-                torch.as_tensor(images)[:, ::4, ::4].permute(0, 3, 1, 2) / 255,
-                torch.as_tensor(labels),
-            )
+            yield torch.as_tensor(images)[..., ::8, ::8], torch.as_tensor(labels)
 
     def train() -> Any:
         moments.append(time.perf_counter())
@@ -78,22 +76,31 @@ def _train(rank: Rank, script: Script, meta: Path, disk: Path) -> Figures:
     }
 
 
-def _measure(setting: Setting, script: Script, workload: Workload, base_ram: float = 0) -> Figures:
+def _listed(setting: Setting, count: int) -> Path:
+    """Return a table of that many photos and their labels."""
+    paths = PHOTOS.files(setting.data, count)
+    meta = paths[0].with_name("meta.csv")
+    rows = [f"{path},{number % 10}\n" for number, path in enumerate(paths)]
+    meta.write_text("path,label\n" + "".join(rows))
+    return meta
+
+
+def _measure(setting: Setting, script: Script, meta: Path, base_ram: float = 0) -> Figures:
     with tempfile.TemporaryDirectory(dir=setting.data) as folder:
-        figures = launch(setting.world, _train, script, Path(workload.path), Path(folder))
+        figures = launch(setting.world, _train, script, meta, Path(folder))
         written = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
     ram = figures["ram"] - base_ram
     return figures | {"ram": ram, "disk": written / meters.MIB, "lines": script.changed_lines}
 
 
 def run(setting: Setting) -> Findings:
-    tiny = prepare(setting.data, "photos", BATCH * setting.world)
-    workload = tiny if setting.is_quick else setting.workload("augmented photos")
+    count = BATCH * setting.world if setting.is_quick else _PHOTOS
+    tiny, meta = _listed(setting, BATCH * setting.world), _listed(setting, count)
     scripts = [script for script in SCRIPTS if is_installed(script.needs)]
     trials = {}
     for script in scripts:
         base_ram = 0 if setting.is_quick else _measure(setting, script, tiny)["ram"]
-        trials[script.name] = partial(_measure, setting, script, workload, base_ram)
+        trials[script.name] = partial(_measure, setting, script, meta, base_ram)
     runs = interleaved(trials, setting.repeats)
 
     def fastest(is_ours: bool) -> str:
@@ -104,7 +111,7 @@ def run(setting: Setting) -> Findings:
     figure = f"Seconds with augmentation: our fastest ({ours}) / the fastest other ({theirs})"
     findings.hold(Topic.TRAINING, figure, ratios(runs[ours], runs[theirs], "seconds"), AT_MOST, 1)
     title = (
-        f"With augmentation: {_EPOCHS} epochs of a small network on {workload.rows:,} JPEGs, "
+        f"With augmentation: {_EPOCHS} epochs of a small network on {count:,} JPEGs, "
         f"with any conversion; {setting.world} ranks, no workers"
     )
     findings.add(title, runs, _HEADINGS, is_in_summary=True)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import random
 import statistics
 import time
@@ -18,12 +16,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler
 
+from benchmarks import memo_data
 from benchmarks.launch import Figures, Rank, is_installed, launch
+from benchmarks.memo_data import COMPRESSED, PHOTOS, Augmented, Kind
 from benchmarks.meters import MIB
 from benchmarks.report import AT_LEAST, AT_MOST, Findings, Topic
 from benchmarks.runs import Runs, interleaved, values
-from benchmarks.sections import memo_data
-from benchmarks.sections.memo_data import COMPRESSED, PHOTOS, Augmented, Kind
 from benchmarks.setting import Setting
 from partition import CachedDataset, FoldLoader
 from partition._memo.cache import Cache
@@ -136,43 +134,32 @@ def _hold_speeds(findings: Findings, setting: Setting) -> None:
     hold(figure, memo_data.ARRAYS, lambda ms: ms["later"] / ms["list"], AT_MOST, 3)
 
 
-def _held(rank: Rank) -> float:
-    """Return the private memory of all ranks and workers, and each of their memory files once."""
-    files = {}
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if "memfd:" in os.readlink(link):
-                files[link.stat().st_ino] = 512 * link.stat().st_blocks
-    shared = {inode: size for each in rank.pool(files) for inode, size in each.items()}
-    return MIB * rank.world * rank.resident()["uss"] + float(sum(shared.values()))
-
-
-def _corner(image: Any) -> int:
-    return int(image.getpixel((0, 0))[0])
-
-
-def _copies(rank: Rank, paths: list[Path], start: str) -> Figures:
+def _grown(rank: Rank, paths: list[Path], start: str, is_cached: bool) -> Figures:
     """Return what three epochs add to the job's RAM, once the workers have started."""
     rank.join_group()
-    data: CachedDataset[Any] = CachedDataset(Augmented(paths, PHOTOS.read, PHOTOS))
-    # ImageNet's tensors fragment a worker's heap by some 50 MB, with or without the cache.
-    data.augment = _corner
+    data: Any = Augmented(paths, PHOTOS.read, PHOTOS)
+    data = CachedDataset(data) if is_cached else data
     sampler: DistributedSampler[int] = DistributedSampler(data)
     order = [rank.number] * 32
     options: dict[str, Any] = {"multiprocessing_context": start, "persistent_workers": True}
-    loader = DataLoader(data, 2, sampler=order, num_workers=2, **options)
+    loader = DataLoader(data, 8, sampler=order, num_workers=2, **options)
     deque(loader, 0)
-    warm_up = data.stats()["misses"] - 1  # both workers may have decoded that image
-    before = _held(rank)
+    warm_up = data.stats()["misses"] - 1 if is_cached else 0  # both workers may have decoded it
+    before = rank.resident()["ram"]
     for epoch in range(3):
         sampler.set_epoch(epoch)
         order[:] = sampler
         deque(loader, 0)
-    added = _held(rank) - before
-    return {
-        "copies": added / (_PIXELS * (len(paths) - rank.world)),
-        "decodes": sum(rank.pool(data.stats()["misses"] - warm_up)) / len(paths),
-    }
+    figures = {"added": MIB * (rank.resident()["ram"] - before)}
+    if is_cached:
+        figures["decodes"] = sum(rank.pool(data.stats()["misses"] - warm_up)) / len(paths)
+    return figures
+
+
+def _copies(world: int, paths: list[Path], start: str) -> Figures:
+    """Count from the same run without the cache, since augmenting alone grows a worker's heap."""
+    plain, cached = (launch(world, _grown, paths, start, wraps) for wraps in (False, True))
+    return cached | {"copies": (cached["added"] - plain["added"]) / (_PIXELS * (len(paths) - world))}
 
 
 def _decodes(rank: Rank, paths: list[Path]) -> Figures:
@@ -237,7 +224,7 @@ def run(setting: Setting) -> Findings:
 
     paths = PHOTOS.files(setting.data, 64 if setting.is_quick else 1000)
     for start in ("fork",) if setting.is_quick else ("fork", "spawn"):
-        figures = launch(setting.world, _copies, paths, start)
+        figures = _copies(setting.world, paths, start)
         ranks = f"{setting.world} ranks with 2 workers each, under {start}"
         hold(Topic.RAM, f"copies held by {ranks}", figures["copies"], 1.1)
         hold(Topic.CACHE, f"decodes of a file by {ranks}", figures["decodes"], 1.05)

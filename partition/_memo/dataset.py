@@ -18,10 +18,10 @@ from torch.utils.data import Dataset, IterableDataset
 from partition._memo import hooks
 from partition._memo.access import ACCESS, Access
 from partition._memo.cache import ACCESSES, HAS_SPOKEN, Cache, Stats
-from partition._memo.keys import SECOND, TICK
 from partition._memo.places import name_of
 from partition._system.pickles import Stored
 from partition._system.sizes import parse_size, readable
+from partition._system.stamps import SECOND, TICK
 
 _T_co = TypeVar("_T_co", covariant=True)
 _ENOUGH = 2000  # accesses, after which a long first epoch has shown what it reads

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import hashlib
 import io
@@ -12,21 +11,18 @@ import stat
 import sys
 import tarfile
 import zipfile
-from functools import cache
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from partition._system.stamps import SECOND, TICK, file_system, is_local
+
 if sys.platform == "linux":
     import fcntl
 
-SECOND = 10**9
-TICK = SECOND // 50  # two ticks of the slowest clock that a kernel stamps files by
-
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
-_LOCAL = ("ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpfs", "overlay")
 _MADE_UP = ("proc", "sysfs", "cgroup", "cgroup2")  # their files change and keep their stamps
 
 
@@ -101,14 +97,13 @@ def _is_file(stream: Any) -> bool:
 
 
 def _of_file(status: os.stat_result, file: str | int, suffix: str = "") -> Identity:
-    system = file_system(status.st_dev)
-    if not stat.S_ISREG(status.st_mode) or system in _MADE_UP:
+    if not stat.S_ISREG(status.st_mode) or file_system(status.st_dev) in _MADE_UP:
         raise Unkeyable("not a regular file")
     # A device's number can change with a reboot, and nanoseconds tell files apart without it.
     device = None if status.st_ctime_ns % SECOND else status.st_dev
     facts = f"{device} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     return Identity(
-        f"{facts} {suffix!r}", status.st_size, file, status.st_ctime_ns, system in _LOCAL
+        f"{facts} {suffix!r}", status.st_size, file, status.st_ctime_ns, is_local(status.st_dev)
     )
 
 
@@ -153,14 +148,3 @@ def _has_writer(file: str | int) -> bool:
         if isinstance(file, str):
             os.close(descriptor)
     return False
-
-
-@cache
-def file_system(device: int) -> str:
-    """Return the type of a device's file system, such as "ext4"."""
-    number = f"{os.major(device)}:{os.minor(device)}"
-    with contextlib.suppress(OSError):
-        for mount in map(str.split, Path("/proc/self/mountinfo").read_text().splitlines()):
-            if mount[2] == number:
-                return mount[mount.index("-") + 1]
-    return ""

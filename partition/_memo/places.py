@@ -19,9 +19,9 @@ from typing import NamedTuple
 import psutil
 
 from partition._memo.arena import VERSION, Arena, Bytes, locked
-from partition._memo.keys import file_system
 from partition._system import limits, pages
 from partition._system.segment import Segment
+from partition._system.stamps import file_system
 
 _PREFIX = f"partition-entries-{VERSION}-"
 

@@ -1,5 +1,6 @@
 """Compare a CachedDataset with the class that it wraps."""
 
+import os
 import random
 import time
 
@@ -9,6 +10,10 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from partition import CachedDataset
+from partition._memo import places
+
+# A user's jobs share the entries of equal bytes, which would spoil the counts of runs side by side.
+places._PREFIX += os.environ.setdefault("PARTITION_TEST_RUN", f"{os.getpid()}-")
 
 
 class Reading(Dataset):

@@ -75,7 +75,7 @@ def _read_photo(path: Path) -> Image.Image:
         return Image.open(file).convert("RGB")
 
 
-def _as_for_imagenet(image: Image.Image) -> Any:
+def as_for_imagenet(image: Image.Image) -> Any:
     """ImageNet's RandomResizedCrop(224), RandomHorizontalFlip, ToTensor and Normalize."""
     area = random.uniform(0.08, 1) * image.width * image.height
     aspect = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
@@ -94,7 +94,7 @@ def _as_for_imagenet(image: Image.Image) -> Any:
 def _compress(image: Image.Image) -> Any:
     stream = io.BytesIO()
     image.save(stream, "jpeg", quality=random.randint(60, 90))
-    return _as_for_imagenet(Image.open(stream))
+    return as_for_imagenet(Image.open(stream))
 
 
 def _voxels(generator: np.random.Generator) -> Any:
@@ -133,7 +133,7 @@ def _clip_and_noise(sound: Any) -> Any:
     return sound[start : start + 2 * _RATE] * random.uniform(0.5, 1.5) + noise / 100
 
 
-PHOTOS = Kind("500 x 375 JPEGs", "jpg", _write_photo, _read_photo, _as_for_imagenet)
+PHOTOS = Kind("500 x 375 JPEGs", "jpg", _write_photo, _read_photo, as_for_imagenet)
 COMPRESSED = Kind(PHOTOS.title, "jpg", _write_photo, _read_photo, _compress)
 ARRAYS = Kind("36 MB volumes in .npy files", "npy", _write_array, np.load, _crop)
 VOLUMES = Kind("36 MB volumes in .nii.gz", "nii.gz", _write_volume, _read_volume, _crop, "nibabel")
