@@ -32,7 +32,6 @@ _SIDES = {
     "list": "A list in each rank",
     "monai": "MONAI's CacheDataset",
     "first": "CachedDataset, first epoch",
-    "backed": "The same, in memory that a virtual machine's host has just backed",
     "later": "CachedDataset, later epochs",
     "half": "CachedDataset with room for half",
     "directory": "CachedDataset with `directory=`",
@@ -76,18 +75,10 @@ def _speeds(rank: Rank, kind: Kind, setting: Setting, count: int) -> Figures:
     if is_installed("monai"):
         held["monai"] = _monai(kind, plain().items)
 
-    def first_epoch(touched: int = 0) -> float:
-        # A host takes back the pages that its guest has freed, and faults each in when it is used.
-        np.ones(touched, np.uint8)
-        return _epoch(CachedDataset(plain("-first")), 1, batch)
-
     sides: dict[str, Callable[[], float]] = {
         "on access": lambda: _epoch(plain(), 1, batch),
-        "first": first_epoch,
-        "backed": partial(first_epoch, 2 * later.stats()["bytes"]),
+        "first": lambda: _epoch(CachedDataset(plain("-first")), 1, batch),
     }
-    if kind != PHOTOS:
-        del sides["backed"]
     for name, data in held.items():
         _epoch(data)
         is_quick = name in ("list", "later", "monai")
@@ -135,7 +126,7 @@ def _hold_speeds(findings: Findings, setting: Setting) -> None:
 
 
 def _grown(rank: Rank, paths: list[Path], start: str, is_cached: bool) -> Figures:
-    """Return what three epochs add to the job's RAM, once the workers have started."""
+    """Return what two epochs add to the job's RAM, once the workers have started."""
     rank.join_group()
     data: Any = Augmented(paths, PHOTOS.read, PHOTOS)
     data = CachedDataset(data) if is_cached else data
@@ -146,7 +137,7 @@ def _grown(rank: Rank, paths: list[Path], start: str, is_cached: bool) -> Figure
     deque(loader, 0)
     warm_up = data.stats()["misses"] - 1 if is_cached else 0  # both workers may have decoded it
     before = rank.resident()["ram"]
-    for epoch in range(3):
+    for epoch in range(2):
         sampler.set_epoch(epoch)
         order[:] = sampler
         deque(loader, 0)
@@ -159,7 +150,8 @@ def _grown(rank: Rank, paths: list[Path], start: str, is_cached: bool) -> Figure
 def _copies(world: int, paths: list[Path], start: str) -> Figures:
     """Count from the same run without the cache, since augmenting alone grows a worker's heap."""
     plain, cached = (launch(world, _grown, paths, start, wraps) for wraps in (False, True))
-    return cached | {"copies": (cached["added"] - plain["added"]) / (_PIXELS * (len(paths) - world))}
+    added = cached["added"] - plain["added"]
+    return cached | {"copies": added / (_PIXELS * (len(paths) - world))}
 
 
 def _decodes(rank: Rank, paths: list[Path]) -> Figures:

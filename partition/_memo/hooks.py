@@ -17,7 +17,7 @@ from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any
 
 from partition._memo.access import ACCESS, Call
-from partition._memo.readers import READERS, Reader
+from partition._memo.readers import READERS, Hooked
 from partition._memo.reads import is_recording, reading
 
 _waiting = list(READERS)
@@ -47,7 +47,7 @@ def install() -> None:
         _modules = count
 
 
-def _hook(reader: Reader) -> None:
+def _hook(reader: Hooked) -> None:
     package = sys.modules[reader.library.partition(".")[0]]
     version = str(getattr(package, "__version__", ""))
     major = re.match(r"\d+", version)
@@ -73,7 +73,7 @@ def _hook(reader: Reader) -> None:
         _redirect(original, functools.partial(_hooked, reader, build))
 
 
-def _hooked(reader: Reader, build: str, original: Callable[..., Any]) -> Callable[..., Any]:
+def _hooked(reader: Hooked, build: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def hook(*args: Any, **kwargs: Any) -> Any:
         if is_recording():  # the entry of `load` or of a cached function must name every file
             given = [*args[:2], *kwargs.values()] if reader.opens_natively else []

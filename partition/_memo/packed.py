@@ -54,13 +54,13 @@ class _Unpacker:
     """An attribute of the class, which Python reaches only where an image lacks its memory."""
 
     def __get__(self, image: object, owner: type) -> Any:
-        packed = None if image is None else vars(image).get(_PACKED)
-        if packed is None and _memory_name() not in getattr(image, "__dict__", ()):
-            raise AttributeError(_memory_name())
-        if packed is not None:  # or another thread has just unpacked them
-            vars(image).setdefault(_memory_name(), packed.unpack())
-            vars(image).pop(_PACKED, None)
-        return vars(image)[_memory_name()]
+        name, state = _memory_name(), {} if image is None else vars(image)
+        if packed := state.get(_PACKED):  # unless another thread has just unpacked them
+            state.setdefault(name, packed.unpack())
+            state.pop(_PACKED, None)
+        if name not in state:
+            raise AttributeError(name)
+        return state[name]
 
 
 @cache
@@ -77,12 +77,7 @@ def _leave_packed(access: Access, image: Any, packed: _Packed) -> None:
     state[_PACKED] = packed
     del state[_memory_name()]
     held = weakref.ref(image)
-
-    def unpack() -> None:
-        getattr(held(), _memory_name(), None)
-        getattr(held(), "__dict__", {}).pop(_PACKED, None)  # also if it was closed meanwhile
-
-    access.endings += (unpack,)
+    access.endings += (lambda: getattr(held(), _memory_name(), None),)
 
 
 def is_plain_jpeg(image: Any) -> bool:

@@ -25,7 +25,7 @@ from partition._memo.access import Call, Request, remember
 Handler = Callable[[Call], object]
 
 
-class Reader(NamedTuple):
+class Hooked(NamedTuple):
     name: str  # in the statistics
     library: str  # the module whose import calls for the hook
     target: str
@@ -168,12 +168,12 @@ _NPZ = "numpy.lib.npyio:NpzFile.__getitem__"
 _PROXY = "nibabel.arrayproxy:ArrayProxy._get_unscaled"
 
 
-def _pillow(target: str, handle: Handler) -> Reader:
-    return Reader("Pillow", "PIL.Image", f"PIL.{target}", handle, _PILLOW)
+def _pillow(target: str, handle: Handler) -> Hooked:
+    return Hooked("Pillow", "PIL.Image", f"PIL.{target}", handle, _PILLOW)
 
 
-def _vision(name: str, handle: Handler, takes_path: bool = False) -> Reader:
-    return Reader("torchvision", _VISION, f"{_VISION}:{name}", handle, opens_natively=takes_path)
+def _vision(name: str, handle: Handler, takes_path: bool = False) -> Hooked:
+    return Hooked("torchvision", _VISION, f"{_VISION}:{name}", handle, opens_natively=takes_path)
 
 
 READERS = [
@@ -185,22 +185,22 @@ READERS = [
     _pillow("Image:Image.convert", packed.convert),
     _pillow("Image:Image.crop", packed.crop),
     _pillow("Image:Image.save", _saving),
-    Reader("cv2.imread", "cv2", "cv2:imread", _by(_imread), opens_natively=True),
-    Reader("cv2.imdecode", "cv2", "cv2:imdecode", _by(_imdecode)),
-    Reader("cv2.imencode", "cv2", "cv2:imencode", _encoding(lambda _, result: result[1].size)),
+    Hooked("cv2.imread", "cv2", "cv2:imread", _by(_imread), opens_natively=True),
+    Hooked("cv2.imdecode", "cv2", "cv2:imdecode", _by(_imdecode)),
+    Hooked("cv2.imencode", "cv2", "cv2:imencode", _encoding(lambda _, result: result[1].size)),
     _vision("decode_image", _by(_decode_image), takes_path=True),
     _vision("read_image", _by(_decode_image), takes_path=True),
     _vision("read_file", Call.run, takes_path=True),
     *(_vision(f"decode_{kind}", _by(_decode_image)) for kind in ("jpeg", "png", "webp", "gif")),
     _vision("encode_jpeg", _encoding(lambda _, result: result.numel())),
-    Reader("numpy.load", "numpy", "numpy.lib.format:read_array", _by(_whole)),
-    Reader("numpy.load", "numpy", _NPZ, _by(_npz_member), range(1, 3)),
-    Reader("numpy.loadtxt", "numpy", "numpy:loadtxt", _by(_loadtxt)),
-    Reader("torch.load", "torch", "torch:load", _by(_torch_load)),
-    Reader("soundfile", "soundfile", "soundfile:read", _by(_sound)),
-    Reader("soundfile", "soundfile", "soundfile:SoundFile.__init__", _open_sound, range(1), True),
-    Reader("soundfile", "soundfile", "soundfile:SoundFile.read", _read_open_sound, range(1)),
-    Reader("scipy.io.wavfile", "scipy.io.wavfile", "scipy.io.wavfile:read", _by(_whole)),
-    Reader("tifffile", "tifffile", "tifffile:imread", _by(_tiff)),
-    Reader("nibabel", "nibabel", _PROXY, _by(_volume), range(5, 6)),
+    Hooked("numpy.load", "numpy", "numpy.lib.format:read_array", _by(_whole)),
+    Hooked("numpy.load", "numpy", _NPZ, _by(_npz_member), range(1, 3)),
+    Hooked("numpy.loadtxt", "numpy", "numpy:loadtxt", _by(_loadtxt)),
+    Hooked("torch.load", "torch", "torch:load", _by(_torch_load)),
+    Hooked("soundfile", "soundfile", "soundfile:read", _by(_sound)),
+    Hooked("soundfile", "soundfile", "soundfile:SoundFile.__init__", _open_sound, range(1), True),
+    Hooked("soundfile", "soundfile", "soundfile:SoundFile.read", _read_open_sound, range(1)),
+    Hooked("scipy.io.wavfile", "scipy.io.wavfile", "scipy.io.wavfile:read", _by(_whole)),
+    Hooked("tifffile", "tifffile", "tifffile:imread", _by(_tiff)),
+    Hooked("nibabel", "nibabel", _PROXY, _by(_volume), range(5, 6)),
 ]

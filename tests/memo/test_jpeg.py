@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 
 from partition import CachedDataset
-from support.readers import Reading, counts, facts, noise, same_as_unwrapped
+from support.readers import Reading, counts, facts, noise, photos, same_as_unwrapped
 
 pytestmark = [pytest.mark.usefixtures("linux"), pytest.mark.filterwarnings("ignore:CachedDataset")]
 WIDTH, HEIGHT = 301, 223  # large enough to be read in place
@@ -134,3 +134,13 @@ def test_a_thread_that_shares_the_access_decodes_during_anothers_hit(tmp_path, p
 
     data = CachedDataset(Reading(read, [tmp_path / "a.png"]))
     assert [data[0] for _ in paths] == [[facts(Image.open(path))] for path in paths]
+
+
+def test_workers_that_add_megabytes_at_once_each_find_the_right_pixels(tmp_path):
+    def read(path):
+        image = Image.open(path).convert("RGB")
+        return image.crop(inside(image, random)).resize((9, 9), Image.Resampling.BOX).tobytes()
+
+    folder = photos(tmp_path / "photos", 40, (500, 375))
+    stats = same_as_unwrapped(Reading(read, sorted(folder.iterdir())), workers=2, epochs=2)
+    assert counts(stats) == (40, 40)
