@@ -15,7 +15,6 @@ _ROWS = {
     "few images": 2_000,
     "many images": 20_000,
     "photos": 2_000,
-    "augmented photos": 3_072,
     "tokens": 100_000,
     "jsonl": 40_000,
     "strings": 500_000,
