@@ -59,13 +59,16 @@ class RowSpans:
         self.data, self._view = data, np.frombuffer(data, np.uint8, size)
         self._has_cr = data.find(_CR, 0, size) >= 0
         self.breaks = _find_rare(self._view, _LF)
-        if self._has_cr and syntax.cr_ends_line:
+        if self._has_cr and syntax.cr_ends_line and self._has_lone_cr():
             returns = _find_rare(self._view, _CR)
             alone = returns[self._view.take(returns + 1, mode="clip") != _LF]
-            if len(alone):
-                self.breaks = np.union1d(self.breaks, alone)
+            self.breaks = np.union1d(self.breaks, alone)
         self.quotes = find_quotes(data, size, syntax)
         self._ends = self.quotes.outside(self.breaks)
+
+    def _has_lone_cr(self) -> bool:
+        paired = np.count_nonzero(self._view.take(self.breaks - 1, mode="clip") == _CR)
+        return bool(paired < np.count_nonzero(self._view == _CR))
 
     def _rows(self) -> tuple[Indices, Indices]:
         view, stops = self._view, self._ends
