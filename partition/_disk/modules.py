@@ -34,6 +34,13 @@ class Library(NamedTuple):
 PYTHON = Library("", "")
 
 
+def is_installed(scope: Mapping[str, object]) -> bool:
+    """Say quickly whether the module of these globals is a library's or ours, by its place."""
+    name, place = str(scope.get("__name__")), str(scope.get("__file__"))
+    is_standard = name in sys.builtin_module_names or place.startswith(_STANDARD)
+    return is_standard or name.partition(".")[0] == "partition" or "-packages" in place
+
+
 def library_of(module: str, path: str) -> Library | None:
     """Return the library that a module's file belongs to, or None if it is the user's own."""
     parts = Path(os.path.abspath(path)).parts

@@ -19,7 +19,7 @@ import torch
 
 from partition._disk.fingerprint import Walk, is_plain_setting
 from partition._disk.graph import Opaque
-from partition._disk.modules import SCRIPT, Module, Watch
+from partition._disk.modules import SCRIPT, Module, Watch, is_installed
 
 _ARGUMENT_READERS = {"argv", "parse_args", "parse_known_args", "parse_intermixed_args"}
 _COMPUTERS = {"getattr", "attrgetter", "vars", "__dict__", "getmembers"}  # of an attribute's name
@@ -53,7 +53,7 @@ def switches() -> str:
 
 def settings_of(walks: Iterable[Walk], watch: Watch) -> dict[str, str]:
     """Return a digest of each, once `watch` has given its digests. It may raise Opaque."""
-    found = {name: digest for walk in walks for name, digest in _values(walk, watch).items()}
+    found = {name: digest for walk in walks for name, digest in _values(walk).items()}
     releases = _releases(watch)
     for (library, name), read in _SWITCHES.items():
         if library in releases:
@@ -71,19 +71,21 @@ def fingerprint(value: object, *, with_modules: bool = False) -> str:
     """
     watch = Watch()
     walk = Walk(watch)
-    facts: list[object] = [walk.whole_digest(value), _values(walk, watch)]
+    facts: list[object] = [walk.whole_digest(value), _values(walk)]
     if with_modules:
         facts += [watch.digests(), _releases(watch)]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def _values(walk: Walk, watch: Watch) -> dict[str, str]:
+def _values(walk: Walk) -> dict[str, str]:
     values = dict(walk.spelled)
     if walk.words & _ARGUMENT_READERS:
         values["sys.argv"] = sys.argv
     if walk.may_reach_any_module:
-        for module in filter(None, map(Module.named, list(sys.modules))):
-            if module.path and module.name != SCRIPT and watch.library(module) is None:
+        for loaded in list(sys.modules.values()):
+            scope = getattr(loaded, "__dict__", {})
+            is_own = scope.get("__file__") and not is_installed(scope)
+            if is_own and (module := Module.of(scope)).name != SCRIPT:
                 values |= {name: each for name, each in _globals(module) if is_plain_setting(each)}
     may_compute = walk.words & _COMPUTERS
     for module in [*walk.searched, *(walk.held.values() if may_compute else ())]:

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from partition._disk.bytecode import codes_in
 from partition._disk.fingerprint import unhooked
 from partition._disk.graph import Opaque
 from partition._legacy.key2 import RELEASED_NAMES, fold_state
@@ -198,13 +199,6 @@ def _is_library(module: str | None) -> bool:
     return path.startswith(_library_folders())
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
-
-
 def _function(function: types.FunctionType, hidden: Collection[str]) -> Iterator[object]:
     code, scope = function.__code__, function.__globals__
     yield code, function.__defaults__, function.__kwdefaults__
@@ -215,7 +209,7 @@ def _function(function: types.FunctionType, hidden: Collection[str]) -> Iterator
     if _is_library(scope.get("__name__")):
         yield from (function.__qualname__, _version(scope["__name__"]), used)
         return
-    for inner in _codes(code):
+    for inner in codes_in(code):
         steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in scope:
@@ -224,7 +218,7 @@ def _function(function: types.FunctionType, hidden: Collection[str]) -> Iterator
                 with contextlib.suppress(ImportError):
                     name = "." * steps[at - 2].argval + step.argval
                     used.append(importlib.import_module(name, scope.get("__package__")))
-    names = sorted({name for inner in _codes(code) for name in inner.co_names})
+    names = sorted({name for inner in codes_in(code) for name in inner.co_names})
     for value in used:  # grows, as the user's own modules give up what is used of them
         if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
             known = (name for name in names if f"{value.__name__}.{name}" not in hidden)

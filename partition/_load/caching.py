@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import functools
 import gc
 import marshal
 import os
@@ -12,7 +11,6 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterable
-from types import FunctionType
 
 from partition._disk.entry import Entry, prepare_folder
 from partition._disk.entry_file import VERSION, Found, Record
@@ -24,12 +22,11 @@ from partition._load.arguments import Arguments
 from partition._load.checks import LoadChecks
 from partition._load.pipeline import Pipeline
 from partition._memo.observations import FILE, Observed, file_of, observe
-from partition._memo.repeats import is_installed, reachable
+from partition._memo.repeats import users_memos
 from partition._sources.source import Fields
 
 _READS = "what load reads"
 _MARSHAL = 2  # later versions also write down which objects are shared
-_MEMO = type(functools.cache(int))
 
 
 def require_support() -> None:
@@ -216,9 +213,7 @@ def _unpacked(part: str) -> tuple[Observed, dict[str, str | None]]:
 
 def _digest_of_memos(roots: Iterable[Callable[..., object] | None]) -> str | None:
     """Return a digest of what the user's memoised functions hold, whose reads are long past."""
-    memos = [each for each in reachable(roots) if type(each) is _MEMO]
-    own = [m for m in memos if isinstance(f := m.__wrapped__, FunctionType) and not is_installed(f)]
-    filled = [memo for memo in own if memo.cache_info().currsize]
+    filled = [memo for memo in users_memos(roots) if memo.cache_info().currsize]
     try:
         walk = Walk(Watch(), follows_names=False)
         return walk.digest([gc.get_referents(memo) for memo in filled]) if filled else None

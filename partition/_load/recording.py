@@ -6,7 +6,6 @@ import importlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import FunctionType
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset
@@ -16,7 +15,7 @@ from partition._disk.key import unknown
 from partition._memo import hooks
 from partition._memo.observations import Reads
 from partition._memo.reads import Recorder
-from partition._memo.repeats import is_installed, reachable
+from partition._memo.repeats import is_users, reachable
 
 _T = TypeVar("_T")
 _END = object()
@@ -81,9 +80,8 @@ class Recording:
 
 def _import_readers(root: object) -> None:
     """Import what a function would import, so that its first call finds the hooks in place."""
-    for function in reachable([root]):
-        if type(function) is FunctionType and not is_installed(function):
-            for module, _ in imports_in(function.__code__, None):
-                if module.partition(".")[0] in _COMPILED_READERS:
-                    with suppress(ImportError):
-                        importlib.import_module(module)
+    for function in filter(is_users, reachable([root])):
+        for module, _ in imports_in(function.__code__, None):
+            if module.partition(".")[0] in _COMPILED_READERS:
+                with suppress(ImportError):
+                    importlib.import_module(module)

@@ -9,7 +9,6 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from types import FunctionType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
@@ -24,7 +23,7 @@ from partition._memo.keys import Unkeyable, digest, identify, spell
 from partition._memo.observations import Reads, are_unchanged
 from partition._memo.outline import outline
 from partition._memo.reads import EVAL, NETWORK, PROGRAM, Recorder, is_recording
-from partition._memo.repeats import Repeater, is_installed, reachable
+from partition._memo.repeats import Repeater, users_memos
 from partition._memo.sameness import snapshot
 from partition._system.generators import GeneratorStates
 
@@ -115,7 +114,9 @@ class _Remembered(Generic[_T]):
         try:
             now = outline(self._function) or fingerprint(self._function)
             if now != self._known[0]:
-                self._known = now, _full_fingerprint(self._function)
+                for memo in users_memos([self._function]):
+                    raise Opaque(f"the memoised function {memo.__wrapped__.__name__}")
+                self._known = now, fingerprint(self._function, with_modules=True)
         except Opaque as error:
             self._fail(f"it names {error}, whose changes cannot be seen", _PATIENCE)
             return None
@@ -183,14 +184,6 @@ def _unwatched(means: str) -> str:
     reason = f"it reads through {means} what cannot be watched"
     is_mendable = means not in (NETWORK, PROGRAM, EVAL)
     return f"{reason}. Pass it the path of each file that it reads" if is_mendable else reason
-
-
-def _full_fingerprint(function: object) -> str:
-    for each in reachable([function]):
-        inner = getattr(each, "__wrapped__", None) if hasattr(type(each), "cache_info") else None
-        if type(inner) is FunctionType and not is_installed(inner):  # its reads may be long past
-            raise Opaque(f"the memoised function {inner.__name__}")
-    return fingerprint(function, with_modules=True)
 
 
 def _paths_in(value: object) -> Iterator[str]:

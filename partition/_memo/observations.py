@@ -130,6 +130,8 @@ class Backlog:
                 self.folders.setdefault(folder, found)
 
     def settle(self, reads: Reads) -> None:
+        if not self.paths:
+            return
         with self._lock:
             paths = self.paths[:]
             del self.paths[: len(paths)]

@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from partition._disk.bytecode import reads_in
-from partition._disk.modules import Module, Watch
+from partition._disk.modules import is_installed
 from partition._memo.native import Meter
 from partition._memo.observations import (
     FILE,
@@ -55,14 +55,11 @@ _NO_EXCUSE = contextlib.nullcontext()
 class _Call:
     """One thread's calls of a recorder, which follow each other."""
 
-    __slots__ = ("folders", "is_running", "meter", "outer", "recorder", "wait")
-
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.outer: _Call | None = None
         self.is_running = False
-        self.folders = recorder.backlog.folders
-        self.wait = recorder.backlog.paths.append
+        self.backlog = recorder.backlog
         self.meter = Meter(recorder.inodes, recorder.is_long)
 
 
@@ -80,13 +77,13 @@ class Recorder:
     def __init__(
         self,
         inodes: set[int] | None = None,
-        after_imports: Callable[[], object] = int,
+        prepare: Callable[[], object] = int,
         *,
         is_long: bool = False,
     ) -> None:
         """Functions that hand open files to each other share their `inodes`.
 
-        If it `is_long`, the reads of many calls are taken together, which allows for less work.
+        `prepare` runs before each call. If it `is_long`, the reads of many calls are taken together.
         """
         _install()
         self.inodes = set() if inodes is None else inodes
@@ -95,22 +92,18 @@ class Recorder:
         self.is_long = is_long
         self.is_closed = False  # a thread that a call has started may outlive all of them
         self._local = threading.local()
-        self._after_imports = after_imports
-        self._modules = 0
+        self._prepare = prepare
 
     def call(self, function: Callable[..., _T], *arguments: object) -> _T:
         call: _Call | None = getattr(self._local, "call", None)
         if call is None or call.is_running:
             call = self._local.call = _Call(self)
         meter, outer = call.meter, _current.get()
-        if len(sys.modules) != self._modules:
-            count = len(sys.modules)
-            self._after_imports()
-            self._modules = count
+        self._prepare()
         if meter.idle_calls and outer is None:
             meter.idle_calls -= 1
         else:
-            self._settle()
+            self.backlog.settle(self.reads)
             meter.begin()
         call.outer = outer
         call.is_running = True
@@ -125,13 +118,9 @@ class Recorder:
                 self.reads.unnamed = meter.end() or self.reads.unnamed
                 self.reads.unexplained += meter.unexplained
 
-    def _settle(self) -> None:
-        if self.backlog.paths:
-            self.backlog.settle(self.reads)
-
     def take(self) -> Reads:
         """Return what has been read since the last time. No call may be running."""
-        self._settle()
+        self.backlog.settle(self.reads)
         reads, self.reads = self.reads, Reads()
         return reads
 
@@ -164,17 +153,6 @@ def _excused() -> Iterator[None]:
         for meter in meters:
             meter.excuses -= 1
             meter.opens += 1
-
-
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    """Hide what is read inside from the recordings that are going on."""
-    with _excused():
-        token = _current.set(None)
-        try:
-            yield
-        finally:
-            _current.reset(token)
 
 
 def reading(path: object) -> contextlib.AbstractContextManager[None]:
@@ -275,7 +253,7 @@ def _on_database(location: str) -> None:
         _note(FILE, f"{path}-wal", is_opened=True)
 
 
-def _on_import(*_: object) -> None:
+def _excuse_this_step(*_: object) -> None:
     for call in _calls():
         call.meter.opens += 1
 
@@ -304,9 +282,7 @@ def _on_eval(code: object) -> None:
     scope = frame.f_globals
     named = [scope[read.name] for read in reads_in(code) if read.is_global and read.name in scope]
     modules = [vars(each) if isinstance(each, ModuleType) else scope for each in named]
-    with unrecorded():
-        is_own = any(Watch().library(Module.of(each)) is None for each in modules)
-    if is_own:
+    if not all(map(is_installed, modules)):
         _on_unnamed(EVAL)
 
 
@@ -318,8 +294,8 @@ _EVENTS: dict[str, Callable[..., None]] = {
     "os.rename": lambda old, new, *_: _note_written(new),
     "os.mkdir": _on_mkdir,
     "sqlite3.connect": _on_database,
-    "import": _on_import,
-    "ctypes.dlopen": _on_import,
+    "import": _excuse_this_step,
+    "ctypes.dlopen": _excuse_this_step,
     "exec": _on_eval,
     "socket.connect": functools.partial(_on_unnamed, NETWORK),
     "socket.sendto": functools.partial(_on_unnamed, NETWORK),
@@ -337,8 +313,8 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and not call.meter.is_measuring:
         path, _, flags = arguments
         is_usual = type(path) is str and not flags & _WRITES and path[-3:] != ".py"
-        if is_usual and path.rpartition("/")[0] in call.folders:
-            call.wait(path)
+        if is_usual and path.rpartition("/")[0] in call.backlog.folders:
+            call.backlog.paths.append(path)
             call.meter.opens += 1
             return
     _EVENTS[event](*arguments)
@@ -387,8 +363,12 @@ def _submitting(original: Callable[..., _T]) -> Callable[..., _T]:
         if (call := _current.get()) is None:
             return original(pool, task, *arguments, **options)
         bound = functools.partial(task, *arguments, **options)
-        with unrecorded():  # the pool's threads go on to other work
+        token = _current.set(None)  # the pool's threads go on to other work
+        try:
             return original(pool, call.recorder.call, bound)
+        finally:
+            _current.reset(token)
+            _excuse_this_step()
 
     return submit
 

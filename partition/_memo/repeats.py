@@ -8,24 +8,23 @@ import pickle
 import random
 import struct
 import sys
-import sysconfig
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 
 from partition._disk.bytecode import codes_in
+from partition._disk.modules import is_installed
 from partition._memo.sameness import OF_HALVES, PLAIN, SAME_CALL, Snapshot, difference, snapshot
 from partition._system.generators import GeneratorStates, generators_kept
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _MOST_OBJECTS = 20_000
 _SECONDS_OF_REPEATS, _MOST_REPEATS = 1.0, 64
-_STANDARD = sysconfig.get_path("stdlib")
 _NARROW_NAMES = frozenset({"half", "float16", "bfloat16", "autocast"})
 _ENGINES = ("onnxruntime", "jax", "tensorflow", "keras", "openvino", "tensorrt", "ctranslate2")
 _RIGGED_WORDS = 32
@@ -128,7 +127,7 @@ def _may_be_narrow(value: Any) -> bool:
         return bool(value.is_floating_point and value.itemsize < 4)
     if kind is FunctionType:
         names = (name for code in codes_in(value.__code__) for name in code.co_names)
-        return not (is_installed(value) or _NARROW_NAMES.isdisjoint(names))
+        return is_users(value) and not _NARROW_NAMES.isdisjoint(names)
     return str(value.__name__ if kind is ModuleType else kind.__module__).startswith(_ENGINES)
 
 
@@ -150,25 +149,28 @@ def reachable(roots: Iterable[object]) -> Iterator[object]:
             waiting.extend(_held_by(value))
 
 
-def is_installed(code: FunctionType | type) -> bool:
-    """Say whether a function or class is a library's, or ours, and not the user's."""
-    name = str(code.__module__ if isinstance(code, type) else code.__globals__.get("__name__"))
-    place = getattr(sys.modules.get(name), "__file__", None) or ""
-    is_standard = name in sys.builtin_module_names or place.startswith(_STANDARD)
-    return is_standard or name.startswith("partition.") or "-packages" in place
+def is_users(function: object) -> TypeGuard[FunctionType]:
+    return type(function) is FunctionType and not is_installed(function.__globals__)
+
+
+def users_memos(roots: Iterable[object]) -> list[Any]:
+    """Return the user's functions under `functools.cache`, whose reads may be long past."""
+    memos: list[Any] = [each for each in reachable(roots) if hasattr(type(each), "cache_info")]
+    return [memo for memo in memos if is_users(getattr(memo, "__wrapped__", None))]
 
 
 def _held_by(value: Any) -> Iterable[object]:
     kind = type(value)
     if kind is FunctionType:
         held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-        if is_installed(value):
+        if not is_users(value):
             return held
         names = [name for code in codes_in(value.__code__) for name in code.co_names]
         named = [value.__globals__.get(name) for name in names]
         modules = [vars(each) for each in named if type(each) is ModuleType]
         return [*held, *named, *(scope.get(name) for scope in modules for name in names)]
     if issubclass(kind, type):
-        return [] if is_installed(value) else [*vars(value).values(), *value.__bases__]
+        scope = getattr(sys.modules.get(value.__module__), "__dict__", {})
+        return [] if is_installed(scope) else [*vars(value).values(), *value.__bases__]
     is_data = issubclass(kind, list | tuple | dict | set | deque) and len(value) > 256
     return [] if is_data or issubclass(kind, ModuleType) else gc.get_referents(value)
