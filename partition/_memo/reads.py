@@ -83,7 +83,7 @@ class Recorder:
     ) -> None:
         """Functions that hand open files to each other share their `inodes`.
 
-        `prepare` runs before each call. If it `is_long`, the reads of many calls are taken together.
+        `prepare` runs before each call. If it `is_long`, many calls' reads are taken at once.
         """
         _install()
         self.inodes = set() if inodes is None else inodes
