@@ -33,6 +33,7 @@ from partition._store.store import Store
 _REQUEST_BYTES = 256 << 10
 LEAST_WINDOW = 4 << 20
 _MOST_WINDOW = 48 << 20
+_SMALL_ROW = 1024  # bytes. Models go through such rows so fast that this handling shows
 _SPARE = 1.125  # rows vary in size, and their numbers may be wider than in the store
 
 
@@ -84,7 +85,7 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
 
     @property
     def row_bytes(self) -> float:
-        return float(self._layout.row_bytes)
+        return self._layout.row_bytes
 
     @property
     def needs_decoding(self) -> bool:
@@ -94,7 +95,8 @@ class JobPlacement(Placement, stored_as="JobPlacement"):
     def window_bytes(self) -> int:
         """How much a loader should fetch at a time."""
         machines = len(np.unique(self._layout.holders))
-        return min(_MOST_WINDOW, max(LEAST_WINDOW, machines * _REQUEST_BYTES))
+        least = LEAST_WINDOW if self.row_bytes > _SMALL_ROW else LEAST_WINDOW * 3 // 2
+        return min(_MOST_WINDOW, max(least, machines * _REQUEST_BYTES))
 
     def _connected(self) -> RowClient:
         if self._client is None or self._client.pid != os.getpid():
