@@ -148,7 +148,7 @@ class _Server:
 
     def _attend(self, pipe: Connection, tag: int) -> None:
         """Act for one of this machine's ranks, until it leaves or dies."""
-        with contextlib.suppress(EOFError, ConnectionError):
+        with pipe, contextlib.suppress(EOFError, OSError):  # perhaps in the middle of a message
             inbox = Inbox(_segment(pipe))
             while True:
                 message = pickle.loads(pipe.recv_bytes())
