@@ -25,12 +25,14 @@ from partition._peers import bulletin
 from partition._peers.bulletin import Bulletin, Note
 
 SPLIT = "content that a sampler splits"  # the fact of a dataset that may be a fold in disguise
+_FEW = 16  # batches, which are only a look unless the loop asks for one more than there is
 _LONGEST_GAP = 1000  # batches between two comparisons
 _MOST_DATASETS = 256  # a program that makes more has been compared long enough
 _EVERY_RANK = (
     "Run it on every rank and gather() the results. To go through all rows on one rank, build that "
     "dataset with fold=partition(source, rank=0, world_size=1, shuffle=False), or over a whole "
-    "dataset pass sampler=range(len(dataset))."
+    f"dataset pass sampler=range(len(dataset)). To look at up to {_FEW} batches, use "
+    "islice(loader, min(n, len(loader)))."
 )
 
 
@@ -204,6 +206,7 @@ class Check:
         self._group = world and world.group
         self._collectives = calls_made(self._group) if comparison else 0
         self._batches = 0
+        self._may_be_a_look = False
         self._due = 2 if comparison else -1
 
     def poll(self) -> None:
@@ -215,8 +218,9 @@ class Check:
 
     def finish(self) -> None:
         """Call before the last batch is handed out, and again when asked for one more."""
-        if not self._batches:  # so far it may be a look at the only batch
-            self._batches = 1
+        if self._batches < _FEW and not self._may_be_a_look:
+            self._may_be_a_look = True
+            self.poll()
             return
         self._compare(is_whole=True)
         self._comparison = None

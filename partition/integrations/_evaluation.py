@@ -66,10 +66,10 @@ class Evaluation(GatheredLoader):
 
     def _steps(self) -> Iterator[tuple[Values, bool]]:
         check = agreement.begin_over(self._spec)
-        check.poll()
         for self._step, batch in enumerate(self.base_dataloader):  # noqa: B020
             if is_last := self._step == len(self) - 1:
                 check.finish()
+                check.finish()  # Trainer never stops short of the end
             yield batch, is_last
 
     def _batch(self) -> tuple[range, range]:

@@ -158,6 +158,8 @@ def peeks(rank):
         ) * (rank == 0):
             next(iter(each))
         list(islice(held_out, 5 * (rank == 1)))
+        for short in (loader(range(18)), DataLoader(Lists(range(18)), 2)) * (rank == 0):
+            list(islice(short, len(short)))
 
     peek()
     train(training, 3, peek)

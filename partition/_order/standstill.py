@@ -1,5 +1,0 @@
-"""Has moved."""
-
-from partition._peers.standstill import TICK, absence, watch
-
-__all__ = ["TICK", "absence", "watch"]
