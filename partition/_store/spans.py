@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Index = NDArray[np.integer[Any]]
 
+_LONG_RUN = 2048  # bytes, from which Python's cost for each is less than Arrow's second copy
+
 
 def edges_of(lengths: Index) -> NDArray[np.int64]:
     """Return where runs of these lengths start when laid end to end, and where the last ends."""
@@ -61,6 +63,11 @@ def joined(data: Array, starts: Index, counts: Index) -> Array:
     first, total = int(starts[0]) if len(starts) else 0, int(counts.sum())
     if not total or (starts[1:] == starts[:-1] + counts[:-1]).all():
         return data[first : first + total]
+    if total * data.itemsize > _LONG_RUN * len(starts):
+        begins = starts.astype(np.int64) * data.itemsize
+        runs = map(slice, begins.tolist(), (begins + counts * data.itemsize).tolist())
+        memory = data.view(np.uint8).data
+        return np.frombuffer(bytearray().join(map(memory.__getitem__, runs)), data.dtype)
     return np.frombuffer(
         _spans(data, starts, counts, pa.large_binary()).buffers()[2], data.dtype, total
     )
