@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,12 +20,13 @@ from partition._store.forms import Sample
 from partition._store.spans import Index
 
 RowError = tuple[int, str]
+Batch = pd.DataFrame | list[Sample]
 
 
 class Chunk(NamedTuple):
     first: int  # how many rows come before it
     rows: Index
-    items: Any  # a Block or a DataFrame, or None for rows that are yet to be fetched
+    items: Block | pd.DataFrame | None  # None for rows that are yet to be fetched
 
 
 class Loaded(NamedTuple):
@@ -57,7 +58,7 @@ class Apply:
             return
         load, fetch, add = self.load, self.fetch, encoder.add
         is_unread = chunk.items is None
-        items = repeat(None) if is_unread else chunk.items
+        items: Iterable[Sample] = repeat(None) if chunk.items is None else chunk.items
         errors: list[RowError] = []
         done = reported = 0
         for row, item in zip(chunk.rows.tolist(), items, strict=False):
@@ -119,8 +120,11 @@ class Apply:
         raise kind(f"Rank {self.rank} could not load row {row}{_hint(item)}: {cause}.") from error
 
     def _batch(self, chunk: Chunk) -> Loaded:
-        rows, items, errors = chunk.rows.tolist(), chunk.items, []
-        if items is None:
+        rows, errors = chunk.rows.tolist(), []
+        items: Batch
+        if chunk.items is not None:
+            items = chunk.items.samples() if isinstance(chunk.items, Block) else chunk.items
+        else:
             fetched = {}
             for place, row in enumerate(rows):
                 try:
@@ -147,7 +151,7 @@ class Apply:
         return Loaded(chunk.first, len(chunk.rows), block, errors)
 
     def _culprits(
-        self, items: Any, rows: list[int], places: range
+        self, items: Batch, rows: list[int], places: range
     ) -> Iterator[tuple[int, RowError]]:
         """Halve a batch that failed, down to the rows that fail alone."""
         middle = len(places) // 2
@@ -157,18 +161,17 @@ class Apply:
             except Exception as error:
                 if len(half) > 1:
                     yield from self._culprits(items, rows, half)
-                else:
-                    item = (
-                        items.iloc[half[0]].to_dict() if hasattr(items, "iloc") else items[half[0]]
-                    )
-                    yield half[0], self._failure(rows[half[0]], item, error)
+                    continue
+                place = half[0]
+                item = items[place] if isinstance(items, list) else items.iloc[place].to_dict()
+                yield place, self._failure(rows[place], item, error)
 
-    def _call(self, items: Any, places: Any) -> Block:
+    def _call(self, items: Batch, places: Sequence[int]) -> Block:
         if not len(places):
             return Encoder().flush()
         # `load` may change what it gets, and may be called again.
         if isinstance(items, pd.DataFrame):
-            items = items.copy() if len(places) == len(items) else items.take(places)
+            items = items.copy() if len(places) == len(items) else items.take(list(places))
         else:
             items = [items[place] for place in places]
         assert self.load is not None
@@ -196,7 +199,7 @@ def _samples(made: Sample) -> Iterable[Sample]:
     return () if made is None else made
 
 
-def _are_samples(members: tuple[Any, ...]) -> bool:
+def _are_samples(members: tuple[Sample, ...]) -> bool:
     """Whether a tuple is too long to be a pair or a triple, or is what `Tensor.split` gives."""
     if type(members) is not tuple:
         return False

@@ -22,7 +22,7 @@ from partition._load.threads import Result, Stopped, in_order
 from partition._memo.reads import Reads
 from partition._order.sharding import digest
 from partition._sources.frames import FrameSource
-from partition._sources.kinds import is_scanned, takes_any_order
+from partition._sources.kinds import is_scanned
 from partition._sources.source import Blocks, IndexedSource, ScannedSource, Source
 from partition._sources.tabular import TableSource
 from partition._store.block import Block
@@ -78,10 +78,7 @@ class Pipeline:
 
     def samples(self, rows: Index) -> Parcels:
         """Yield a sample for each of `rows`. Each row is loaded once, in the source's order."""
-        if takes_any_order(self.source):
-            yield from ((loaded.block, None) for loaded in self.run(rows))
-            return
-        order = reading.SourceOrder(rows)
+        order = reading.SourceOrder(self.source, rows)
         with closing(self.run(order.rows)) as results:
             yield from order.restore(loaded.block for loaded in results)
 
@@ -141,7 +138,7 @@ class Pipeline:
         return stack.enter_context(closing(self._execute(apply, chunks, rows, bar)))
 
     def _scan(self, source: ScannedSource, rows: Index) -> Blocks:
-        if takes_any_order(source) or reading.is_ascending(rows):
+        if reading.is_in_order(source, rows):
             return source.scan(rows)
         return self.in_order(self.unloaded().samples(rows), len(rows))
 
@@ -229,10 +226,9 @@ class Pipeline:
             return np.concatenate([block.sizes() for block, _ in parcels])
 
     def _bar(self, rows: int) -> Progress:
-        has_work = self.apply.load is not None or not getattr(self.source, "is_thread_safe", True)
-        is_alone = has_work and self.threads == 1 and not self.workers
-        wants_advice = is_alone and self.progress is not False
-        return Progress(rows, self.progress, share_of_cores(self.limits.ranks) * wants_advice)
+        is_alone = (self.load or self.users_fetch) and self.threads == 1 and not self.workers
+        cores = share_of_cores(self.limits.ranks) if is_alone and self.progress is not False else 0
+        return Progress(rows, self.progress, cores)
 
 
 def _run_whole(apply: Apply, chunk: Chunk, stopped: Stopped | None = None) -> list[Loaded]:

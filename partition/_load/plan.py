@@ -13,7 +13,7 @@ import numpy as np
 
 from partition._comm.moving import Destinations
 from partition._order.fold import Fold, spec_of
-from partition._order.shuffles import Index, chunks, index_type
+from partition._order.shuffles import Index, index_type
 
 
 def stretch(count: int, part: int, parts: int) -> Index:
@@ -33,8 +33,7 @@ def slots_of(fold: Fold, count: int, length: int) -> Index | None:
         before = np.zeros(fold.total + 1, index_type(fold.total))
         before[1:][rows] = 1
         if np.cumsum(before, out=before, dtype=before.dtype)[-1] == len(rows):  # none is repeated
-            for some, own in zip(chunks(slots[:count]), chunks(rows), strict=True):
-                some[:] = before[own]
+            slots[: len(rows)] = before[rows]
             return slots
     slots[np.argsort(rows)] = slots[: len(rows)].copy()
     return slots

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,7 @@ from partition._sources.kinds import is_scanned
 from partition._sources.returned import returned_block
 from partition._sources.source import IndexedSource
 from partition._sources.tabular import TableSource
+from partition._store.forms import Sample
 from partition._store.spans import Index
 
 _T = TypeVar("_T")
@@ -34,7 +35,7 @@ class Probe:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._rows: Index = np.empty(0, np.int64)
-        self._items: dict[int, Any] = {}
+        self._items: dict[int, Sample] = {}
         self._frame: pd.DataFrame | None = None
 
     def read(self, rows: Sequence[int]) -> None:
@@ -59,12 +60,12 @@ class Probe:
                 with contextlib.suppress(Exception):
                     self._items[row] = copied(source[row])
 
-    def item(self, row: int) -> Any:
+    def item(self, row: int) -> Sample:
         fetch = self._pipeline.users_fetch
         item = self._items[row] if fetch is None else fetch(row)
         return item if self._pipeline.load is None else copied(item)
 
-    def samples(self, rows: Sequence[int]) -> dict[int, Any]:
+    def samples(self, rows: Sequence[int]) -> dict[int, Sample]:
         """Call `load` once. With `flatten=True`, the first row gets a list of the first samples."""
         load, apply = self._pipeline.load, self._pipeline.apply
         if load is not None and apply.batched:
@@ -106,7 +107,7 @@ def _call(function: Callable[[], _T], chunk: Chunk) -> _T:
     return function()
 
 
-def copied(value: Any, depth: int = _DEEPEST) -> object:
+def copied(value: Sample, depth: int = _DEEPEST) -> object:
     """Return a copy that `load` may edit. Unlike `deepcopy`, it leaves out what is far or large."""
     if isinstance(value, np.ndarray | torch.Tensor):
         if getattr(value, "is_sparse", False) or value.nbytes > _MOST_BYTES:

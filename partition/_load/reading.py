@@ -13,7 +13,8 @@ import torch
 
 from partition._load.apply import Chunk, Loaded
 from partition._sources.frames import FrameSource
-from partition._sources.source import Frames
+from partition._sources.kinds import takes_any_order
+from partition._sources.source import Frames, Source
 from partition._sources.tabular import TableSource
 from partition._store.block import Block
 from partition._store.collate import map_leaves
@@ -31,19 +32,23 @@ _WATCHED = 8
 Chunks = Generator[Chunk, None, None]
 
 
-def is_ascending(rows: Index) -> bool:
+def _is_ascending(rows: Index) -> bool:
     return bool((rows[1:] > rows[:-1]).all())
+
+
+def is_in_order(source: Source, rows: Index) -> bool:
+    return takes_any_order(source) or _is_ascending(rows)
 
 
 class SourceOrder:
     """The distinct, ascending `rows` among some `wanted` ones, and the way back to those."""
 
-    def __init__(self, wanted: Index) -> None:
+    def __init__(self, source: Source, wanted: Index) -> None:
         self._wanted = wanted
         self._positions: Index | None = None
-        if is_ascending(wanted):
+        if is_in_order(source, wanted):
             self.rows = wanted
-        elif is_ascending(wanted[:-1]):  # a fold and its padding
+        elif _is_ascending(wanted[:-1]):  # a fold and its padding
             self._turn = int(np.searchsorted(wanted[:-1], wanted[-1]))
             self.rows = wanted[:-1]
             if wanted[self._turn] != wanted[-1]:
@@ -51,7 +56,7 @@ class SourceOrder:
         else:
             self._positions = np.argsort(wanted, kind="stable")
             self.rows = self._sorted = wanted[self._positions]
-            if not is_ascending(self.rows):
+            if not _is_ascending(self.rows):
                 self.rows = np.unique(self.rows)
 
     def restore(self, blocks: Iterable[Block]) -> Iterator[Parcel]:
@@ -161,7 +166,7 @@ def of_frames(source: TableSource | FrameSource, rows: Index, pace: Pace) -> Chu
 
 
 def _frames(source: TableSource | FrameSource, rows: Index, next_size: Callable[[], int]) -> Frames:
-    if isinstance(source, TableSource) and not is_ascending(rows):
+    if isinstance(source, TableSource) and not _is_ascending(rows):
         distinct, rows = np.unique(rows, return_inverse=True)
         whole = pd.concat(source.frames(distinct, lambda: len(distinct)))
         source = FrameSource(whole, None)

@@ -27,13 +27,14 @@ from partition._store.schema import concatenate
 from partition._store.spans import Array
 
 _TILE_BYTES = 512 << 10
+Vectors = Mapping[Hashable, np.dtype[np.generic]]
 
 
 def vectors_of(
     fields: Fields,
     schema: Mapping[Hashable, pa.Field],
     why_text: Callable[[Any], str] = lambda name: "",
-) -> dict[Any, Any]:
+) -> Vectors:
     """Return the dtype of each field that is a list of columns."""
     lists = {key: held for key, held in fields.items() if isinstance(held, list)}
     for key, held in lists.items():
@@ -53,9 +54,7 @@ def _vector_dtype(members: Sequence[pa.Field]) -> np.dtype[np.generic]:
     return np.result_type(*(kind.to_pandas_dtype() for kind in kinds), *[np.float64] * holed)
 
 
-def to_block(
-    columns: Mapping[Hashable, pa.Array], fields: Fields, vectors: Mapping[Any, Any]
-) -> Block:
+def to_block(columns: Mapping[Hashable, pa.Array], fields: Fields, vectors: Vectors) -> Block:
     """Return a dict of `fields` for each row. `vectors` has the dtype of those that are lists."""
     members = [
         _vector(held, columns, vectors[key]) if key in vectors else column_block(columns[held])
@@ -72,7 +71,7 @@ def _numbers(column: pa.Array) -> Array:
 
 
 def _vector(
-    names: list[Any], columns: Mapping[Hashable, pa.Array], dtype: np.dtype[np.generic]
+    names: list[Hashable], columns: Mapping[Hashable, pa.Array], dtype: np.dtype[np.generic]
 ) -> Block:
     members = [_numbers(columns[name]) for name in names]
     for name, values in zip(names, members, strict=True) if dtype.kind == "f" else ():

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from partition._sources.columns import column_block, to_block, vectors_of
+from partition._sources.columns import Vectors, column_block, to_block, vectors_of
 from partition._sources.source import Blocks, Fields, Frames, columns_of, renamed, select
 from partition._sources.tables.names import match
 from partition._store.block import Block
@@ -36,14 +36,14 @@ class FrameSource:
         places = {label: place for place, label in enumerate(frame.columns)}
         texts = {str(label): label for label in places}
 
-        def resolve(asked: list[Any]) -> list[Any]:
+        def resolve(asked: list[Hashable]) -> list[Hashable]:
             loose = [str(name) for name in asked if name not in places]
             found = dict(zip(loose, match(loose, list(texts), "The DataFrame"), strict=True))
             return [name if name in places else texts[found[str(name)]] for name in asked]
 
         self.data = frame
         self.has_all_columns = fields is None
-        self.fields: Any = {name: name for name in places}
+        self.fields: Fields = {name: name for name in places}
         if fields is not None:
             self.fields = renamed(fields, resolve)
         self._series = {name: frame.iloc[:, places[name]] for name in columns_of(self.fields)}
@@ -56,7 +56,7 @@ class FrameSource:
     def __getitem__(self, row: int) -> Sample:
         return select(self.cells(row), self.fields)
 
-    def cells(self, row: int) -> dict[Hashable, Any]:
+    def cells(self, row: int) -> dict[Hashable, Sample]:
         return {name: _plain(series.array[row]) for name, series in self._series.items()}
 
     def fetching(self, rows: Index) -> contextlib.AbstractContextManager[None]:
@@ -78,7 +78,7 @@ class FrameSource:
         return concatenate(list(encode(map(self.__getitem__, rows.tolist()))))
 
     @cached_property
-    def _vectors(self) -> dict[Hashable, object]:
+    def _vectors(self) -> Vectors:
         names = columns_of(
             {key: held for key, held in self.fields.items() if isinstance(held, list)}
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import is_dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +16,12 @@ from partition._store.spans import Array, Index
 
 def field(block: Block, key: Hashable, rows: Index | slice) -> Array:
     """Return one entry of these samples, or all for None: stacked if alike, else as objects."""
-    is_column = isinstance(block, Struct) and key in (block.form.detail or ())
-    if not is_column and key is not None:
+    if isinstance(block, Struct) and key in (block.form.detail or ()):
+        block = block.columns[block.form.detail.index(key)]
+    elif key is not None:
         rows = np.arange(len(block))[rows]
         return _stacked([_entry(block.sample(row), key) for row in map(int, rows)])
-    whole: Any = block
-    column = (whole.columns[block.form.detail.index(key)] if is_column else block).take(rows)
+    column = block.take(rows)
     if isinstance(column, Dense) and column.form.kind != "numbers" and column.form.type is None:
         return np.asarray(column.values, column.values.dtype.newbyteorder("="))
     return _stacked(column.samples())
@@ -53,7 +52,7 @@ def _entry(sample: Sample, key: Hashable) -> Sample:
     raise ValueError(f"There is no field {key!r}: a stored sample holds {held}.")
 
 
-def _stacked(values: list[Any]) -> Array:
+def _stacked(values: list[Sample]) -> Array:
     objects, kinds = np.fromiter(values, object, len(values)), set(map(type, values))
     if all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
         numbers = np.array(values)

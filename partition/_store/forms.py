@@ -82,7 +82,7 @@ def _dataclass(form: Form, members: Iterable[object]) -> object:
     return value
 
 
-def _mapping(form: Form, members: Sequence[Any]) -> object:
+def _mapping(form: Form, members: Sequence[Sample]) -> object:
     """The last member is the mapping without its items, which keeps its other attributes."""
     shell = members[-1]
     items = shell.data if isinstance(shell, UserDict) else shell
@@ -106,7 +106,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Sample) -> Any:
         if isinstance(value, torch.Tensor) and value.device.type not in ("cpu", "meta"):
             return value.detach().cpu().__reduce_ex__(4)
         # Pickling a view of a tensor would write the whole storage behind it.

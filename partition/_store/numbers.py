@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from partition._store.forms import Sample
 from partition._store.spans import Array
 
 _LADDER = [(np.dtype(code), np.iinfo(code)) for code in ("u1", "i1", "<u2", "<i2", "<i4")]
@@ -22,7 +22,7 @@ def narrowest(values: Array) -> np.dtype[np.generic]:
     return next((kind for kind, at in _LADDER if at.min <= low and high <= at.max), values.dtype)
 
 
-def rounded(values: Any, array: Array) -> int | None:
+def rounded(values: Sequence[Sample] | Array, array: Array) -> int | None:
     """Return the first integer among `values` that `array` does not hold exactly."""
     if array.dtype.kind not in "fc":
         return None

@@ -43,7 +43,7 @@ def schema_of(block: Block) -> Schema:
     return {part.form: _variant(part) for part in parts if len(part)}
 
 
-def _variant(part: Any) -> Variant:
+def _variant(part: Block) -> Variant:
     if isinstance(part, Dense):
         values, shape = part.values, part.values.shape[1:]
         dtype = narrowest(values) if _has_axes(part.form) else values.dtype
@@ -53,6 +53,7 @@ def _variant(part: Any) -> Variant:
     if isinstance(part, Lists):
         members = (schema_of(part.members),)
         return Variant(len(part), len(part.members), int(part.lengths.max()), columns=members)
+    assert isinstance(part, Struct)
     if odd := [len(column) for column in part.columns if len(column) != len(part)]:
         raise ValueError(f"A block of {len(part)} samples was given a column of {odd[0]}.")
     return Variant(len(part), columns=tuple(map(schema_of, part.columns)))

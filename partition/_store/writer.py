@@ -79,8 +79,7 @@ class BlockSpool:
             return
         if not self._width:
             breaks = np.flatnonzero(np.diff(positions) != 1) + 1
-            run_bytes = max(_RUN_BYTES, PAGE * width_of(self.schema))
-            if len(self._runs) + len(breaks) < _FEW_RUNS + self._end // run_bytes:
+            if len(self._runs) + len(breaks) < _FEW_RUNS + self._end // _RUN_BYTES:
                 for start, stop in pairwise([0, *breaks.tolist(), len(block)]):
                     run = block.take(slice(start, stop)).pack()
                     self._runs.append((positions.item(start), self._write(run, None)))

@@ -115,11 +115,14 @@ def test_exchanges_keep_every_value_and_free_the_old_rows(linux):
 def with_a_view_held(rank):
     use_small_sizes(FOR_GOOD)
     dataset, views = PreloadedDataset(range(COUNT), KINDS["ragged"]), []
+    tiny = PreloadedDataset(np.arange(COUNT + 1), fold=partition(COUNT + 1))
     for epoch in range(1, 7):
         dataset.exchange(epoch)
         if epoch in (2, 3):
             views.append((dataset.array(1), dataset.fold.indices.copy()))
         assert_same(list(dataset), list(map(KINDS["ragged"], dataset.fold.indices.tolist())))
+        tiny.exchange(epoch)
+        assert list(tiny) == list(partition(COUNT + 1, epoch=epoch))
     return all(np.array_equal(*pair) for pair in views)
 
 
@@ -217,6 +220,28 @@ def test_a_cached_fold_keeps_its_order(tmp_path, kind, rows, linux):
         dataset = PreloadedDataset(range(COUNT), KINDS[kind], fold=fold, cache=tmp_path)
         assert_same(list(dataset), list(map(KINDS[kind], fold)))
     assert len(os.listdir(tmp_path)) == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"world_size": 7}, {"world_size": 7, "drop_last": True}, {"rows": [9, 4, 4, 0]}]
+)
+def test_a_fold_of_tiny_rows_keeps_its_order(tmp_path, options):
+    values = np.arange(2 * COUNT, dtype=np.uint16).reshape(COUNT, 2)
+    fold = partition(COUNT, **{"rank": 0, "world_size": 1} | options)
+    for more in ({}, {"cache": tmp_path}, {"cache": tmp_path}):
+        dataset = PreloadedDataset(values, fold=fold, **more)
+        assert_same(list(dataset), list(values[fold.indices]))
+        assert_same(dataset.array(None), values[fold.indices])
+
+
+def test_a_long_row_group_of_a_wide_table_keeps_its_rows(tmp_path):
+    values = np.random.default_rng(0).normal(size=(70_000, 40)).astype(np.float32)
+    frame = pd.DataFrame(values, columns=FEATURES).assign(name=np.arange(70_000).astype(str))
+    frame.to_parquet(tmp_path / "a.parquet", use_dictionary=False)
+    fold = partition(len(frame), rank=2, world_size=3)
+    data = PreloadedDataset(tmp_path / "a.parquet", fold=fold, columns={"x": FEATURES, "n": "name"})
+    assert_same(data.array("x"), values[fold.indices])
+    assert list(map(int, data.array("n"))) == list(fold)
 
 
 def test_folds_of_the_same_rows_share_an_entry_though_one_ends_in_padding(tmp_path):

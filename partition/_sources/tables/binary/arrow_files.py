@@ -28,7 +28,8 @@ from partition._sources.tables.file_reader import (
 
 _MOST_RECORDS = 4096
 _MOST_ROWS = 1 << 16
-_NARROW, _OPEN_COLUMNS = 16, 5  # of a table with more columns than the first, so many are open
+_NARROW = 24  # columns, which are read side by side
+_OPEN_COLUMNS = 5  # at a time, of a wider table
 _WAITING_BYTES = 256 << 20
 # Earlier versions overrun this buffer, and give wrong values or crash (GH-43949 and GH-48311).
 _BUFFER_BYTES = 1 << 16 if pa.cpp_version_info >= (23, 0, 1) else 0
