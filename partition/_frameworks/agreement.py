@@ -11,21 +11,25 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache, partial
 
 import torch.distributed as dist
 
+from partition._frameworks.guards import callers
+from partition._frameworks.lightning import modules
 from partition._order.content import SAME_SOURCE
 from partition._order.fold import FoldSpec
 from partition._order.held import are_on
-from partition._order.world import World, calls_made
+from partition._order.world import World, calls_made, group_is_up
 from partition._peers import bulletin
 from partition._peers.bulletin import Bulletin, Note
 
 SPLIT = "content that a sampler splits"  # the fact of a dataset that may be a fold in disguise
 _FEW = 16  # batches, which are only a look unless the loop asks for one more than there is
+_STOPS_AT_LENGTH = (*modules("utilities.combined_loader"), "partition.integrations._evaluation")
 _LONGEST_GAP = 1000  # batches between two comparisons
 _MOST_DATASETS = 256  # a program that makes more has been compared long enough
 _EVERY_RANK = (
@@ -45,6 +49,14 @@ class Passes:
     whole: int = 0
     epoch: int | None = None  # the highest that was begun
     others_before: int = 0  # passes over other data that were begun when the first was whole
+    # How many collective calls had been made when the last pass began, and the last whole one.
+    begun_at: float = 0
+    whole_at: float = 0
+
+    def has_one_more(self, other: Passes) -> bool:
+        """Whether a whole pass has no counterpart, for which a look might be mistaken."""
+        is_later = self.whole_at > other.begun_at and self.begun > other.begun
+        return self.whole > other.begun or (is_later and self.whole > other.whole)
 
 
 @dataclass
@@ -132,7 +144,7 @@ def _alone(one: Tally, other: Tally, in_step: bool, size: int) -> str | None:
     for name, own in one.passes.items():
         begun = other.of(name).begun
         is_further = not begun and other.others(name, "whole") > own.others_before
-        is_missed = own.whole > begun and SPLIT not in own.facts
+        is_missed = own.has_one_more(other.of(name)) and SPLIT not in own.facts
         if is_missed and (in_step or other.has_exited or is_further):
             return (
                 f"Rank {one.rank} made a whole pass alone, which rank {other.rank} left out, so it "
@@ -205,6 +217,7 @@ class Check:
         self._name = name
         self._group = world and world.group
         self._collectives = calls_made(self._group) if comparison else 0
+        self._begun_at = comparison.tally.of(name).begun_at if comparison else 0
         self._batches = 0
         self._may_be_a_look = False
         self._due = 2 if comparison else -1
@@ -218,7 +231,7 @@ class Check:
 
     def finish(self) -> None:
         """Call before the last batch is handed out, and again when asked for one more."""
-        if self._batches < _FEW and not self._may_be_a_look:
+        if self._batches < _FEW and not (self._may_be_a_look or any(callers(*_STOPS_AT_LENGTH))):
             self._may_be_a_look = True
             self.poll()
             return
@@ -234,6 +247,7 @@ class Check:
         if is_whole:
             passes = tally.of(self._name)
             passes.whole += 1
+            passes.whole_at = self._begun_at
             if passes.whole == 1:
                 passes.others_before = tally.others(self._name, "begun")
         if is_whole or tally.step:
@@ -252,6 +266,7 @@ def begin(world: World, facts: Mapping[str, object], epoch: int | None) -> Check
         return Check(None, "")
     passes = comparison.tally.passes.setdefault(name, Passes(dict(facts)))
     passes.begun += 1
+    passes.begun_at = calls_made(world.group) if group_is_up() else math.inf
     if epoch is not None:
         passes.epoch = epoch if passes.epoch is None else max(epoch, passes.epoch)
     return Check(comparison, name, world)

@@ -69,7 +69,6 @@ class Evaluation(GatheredLoader):
         for self._step, batch in enumerate(self.base_dataloader):  # noqa: B020
             if is_last := self._step == len(self) - 1:
                 check.finish()
-                check.finish()  # Trainer never stops short of the end
             yield batch, is_last
 
     def _batch(self) -> tuple[range, range]:

@@ -202,6 +202,15 @@ def leaves_a_pass(rank):
         train(loader(range(20)), 1)
 
 
+def peeks_and_leaves_a_pass(rank):
+    training = loader()
+    for _ in range(3):
+        list(islice(training, 2 * (rank == 0)))
+        meet()
+        list(islice(training, 1 if rank else None))
+        train(loader(range(20)), 1)
+
+
 def without_a_row(rank):
     data = PreloadedDataset([0], fold=partition(1, pad=False))
     train(loader(), after=lambda: (list(FoldLoader(data)), list(DataLoader(data))))
@@ -233,7 +242,7 @@ RIGHTFUL = {
         for case in (
             *(peeks, one_after_the_other, slow, for_one_rank, for_every_rank_in_turn),
             *(alone_with_a_sampler, leaves_a_pass, without_a_row, nested),
-            *(whole_and_as_long_as_a_fold, computed_once),
+            *(whole_and_as_long_as_a_fold, computed_once, peeks_and_leaves_a_pass),
         )
     },
 }

@@ -30,6 +30,9 @@ def job(rank, name, port, store, ending, first, program):
     with mock.patch("socket.gethostname", lambda: str(rank * (store == "apart"))):
         dist.init_process_group("gloo", address, rank=rank, world_size=2)
     dist.all_gather_object(pids := [0, 0], os.getpid())
+    if store == "file":  # all take a look first, as in Lightning's sanity check
+        next(iter(FoldLoader(PreloadedDataset(range(100)), 10)))
+        dist.barrier()
     has_part = rank == 0 or program == "both"
     loader = has_part and FoldLoader(PreloadedDataset(range(100)), 10)
     if ending == "early":
