@@ -111,7 +111,7 @@ class File(Record, ABC):
         if now is None:
             raise FileNotFoundError(f"{self.label} was removed after it was opened.")
         if now != self.stamp:
-            raise self.changed()
+            raise changed(self.label)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -143,9 +143,6 @@ class File(Record, ABC):
             if isinstance(error.__context__, ConnectionError | PermissionError):
                 raise error.__context__ from None  # which zipfile takes for a damaged archive
             raise self.damaged(kind, error) from error
-
-    def changed(self) -> RuntimeError:
-        return changed(self.label)
 
     def empty(self) -> ValueError:
         return ValueError(f"{self.label} is empty. Write it again, or leave it out.")

@@ -21,7 +21,7 @@ from partition._sources.files.catalog import Catalog
 
 NO_CLASS = -1
 MOST_STRAYS = 16
-_COMPARED = 200  # names
+_COMPARED = 50  # names
 
 
 @dataclass(frozen=True)

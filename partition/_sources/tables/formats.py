@@ -11,7 +11,7 @@ from partition._sources.tables.binary.npz import Npz
 from partition._sources.tables.file_reader import FileReader
 from partition._sources.tables.infer.dialect import detect
 from partition._sources.tables.infer.json_layout import json_format, refuse_document
-from partition._sources.tables.infer.other_files import refuse_other_file, refuse_workbook
+from partition._sources.tables.infer.other_files import WORKBOOK, refuse, refuse_other_file
 from partition._sources.tables.keywords import Keywords
 from partition._sources.tables.listing import table_in
 from partition._sources.tables.selection import FORMAT_OF, LAST_RESORT, suffix
@@ -50,7 +50,7 @@ def open_reader(
     found = next((kind for magic, kind in _MAGIC.items() if first.startswith(magic)), None)
     kind = keywords.format or found or named
     if first.startswith(b"PK\3\4") and keywords.format != "pt" and named != "pt":
-        refuse_workbook(file.label, first)
+        refuse(file.label, first, WORKBOOK)
         if member := table_in(file, keywords.format, keywords.keep_last):
             return open_reader(member, keywords, columns, expected)
         kind = found = "npz"

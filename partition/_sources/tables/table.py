@@ -170,7 +170,7 @@ def _texts(keyword: str, values: object) -> tuple[str, ...] | None:
 
 
 def _row_numbers(rows: object, total: int, label: str) -> Indices:
-    if hasattr(rows, "indices") and hasattr(rows, "total"):
+    if isinstance(rows, Fold):
         if rows.total != total:
             raise ValueError(
                 f"The fold was made for {rows.total} rows, but {label} has {total}. "

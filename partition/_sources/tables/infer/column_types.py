@@ -41,9 +41,7 @@ class CellCounts:
 
     counts: Indices = dataclasses.field(default_factory=lambda: np.zeros(len(Kind), np.int64))
     firsts: dict[int, tuple[str, int, str]] = dataclasses.field(default_factory=dict)
-    words: set[str] = dataclasses.field(
-        default_factory=set
-    )  # all, unless there are more than a few
+    words: set[str] = dataclasses.field(default_factory=set)  # all, if they are few
 
     def __add__(self, later: "CellCounts") -> "CellCounts":
         return CellCounts(

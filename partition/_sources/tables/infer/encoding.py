@@ -53,19 +53,19 @@ def count_uses(data: bytes) -> tuple[Counter[str], int | None]:
     >>> count_uses("café à 5€".encode("cp1252")), count_uses("a я".encode("cp1251"))
     ((Counter({'sign': 1, 'phrase': 1, 'letter': 1}), None), (Counter({'alone': 1}), 2))
     """
-    view = np.frombuffer(data, np.uint8)
-    places = np.flatnonzero(view > 127)
-    values = view[places]
+    counts = np.bincount(np.frombuffer(data.translate(None, bytes(range(128))), np.uint8))
     uses = Counter[str]()
     foreign = []
-    for byte in np.flatnonzero(np.bincount(values)):
-        own = places[values == byte]
-        step = len(own) // _EACH + 1
-        for place in own[::step].tolist():
+    for byte in np.flatnonzero(counts).tolist():
+        stride = 1 if counts[byte] <= _EACH else len(data) // _EACH
+        places = [data.find(byte)]
+        while (place := data.find(byte, places[-1] + stride)) >= 0:
+            places.append(place)
+        for place in places:
             start = max(0, place - 2)
             text = data[start : place + _AROUND].decode(WESTERN, "replace")
             use = next(use for use, ways in _USE.items() if ways.match(text, place - start))
-            uses[use] += step
+            uses[use] += counts.item(byte) // len(places)
             if use in _FOREIGN:
                 foreign.append(place)
     return uses, min(foreign, default=None)

@@ -16,6 +16,7 @@ from partition._sources.tables.text.syntax import Bytes
 
 Bits = NDArray[np.uint64]
 _PIECE = 1 << 18  # of bytes, whose flags stay in the processor's cache
+_ONES = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 _WORD, _HALF = np.dtype("<u8"), np.uint64(32)
 
 
@@ -141,11 +142,8 @@ def _population(bits: Bits) -> Bits:
     """Return the number of ones in each word."""
     if hasattr(np, "bitwise_count"):  # from NumPy 2 on
         return np.asarray(np.bitwise_count(bits), np.uint64)
-    ones = 2**64 - 1
-    odd, pairs, nibbles, each = (np.uint64(ones // n) for n in (3, 5, 17, 255))
-    bits = bits - (bits >> np.uint64(1) & odd)
-    bits = (bits & pairs) + (bits >> np.uint64(2) & pairs)
-    return np.asarray((bits + (bits >> np.uint64(4)) & nibbles) * each >> np.uint64(56))
+    by_byte = _ONES.take(bits.view(np.uint8)).view(np.uint64)
+    return np.asarray(by_byte * np.uint64(0x0101010101010101) >> np.uint64(56))
 
 
 def _cells(some: Bits, words: Indices, ends: Bits, below: Bits) -> Indices:

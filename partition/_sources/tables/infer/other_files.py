@@ -26,13 +26,13 @@ _BINARY = (
     (rb'....\0{4}\{"', "a safetensors file", _CONVERT),
     (rb"\x80[\x02-\x05]", "a pickle", _CONVERT),
 )
-_WORKBOOK = (
+WORKBOOK = (
     rb"PK\x03\x04.{26}(xl/|docProps/|_rels/|\[Content_Types\]|mimetype.*opendocument)",
     "an Excel (.xlsx) or other Office file",
     _SHEET,
 )
 _ANY = (
-    _WORKBOOK,
+    WORKBOOK,
     (rb"PK\x03\x04", "a zip archive inside a compressed file", _UNPACK),
     (rb"%PDF-\d", "a PDF document", _SAMPLE),
     (rb"version https://git-lfs\S+\r?\noid ", "a Git LFS pointer", "Run `git lfs pull`."),
@@ -42,16 +42,10 @@ _PAGE = (rb"(?i:\s*<(!doctype html|html[ >]))", "a web page", "Download the raw 
 
 def refuse_other_file(label: str, head: bytes, may_be_prose: bool = True) -> None:
     """Raise if these first bytes are those of a known kind of file that is no table."""
-    known = [*(_BINARY if 0 in head else ()), *_ANY, *(() if may_be_prose else [_PAGE])]
-    _refuse(label, head, known)
+    refuse(label, head, *(_BINARY if 0 in head else ()), *_ANY, *(() if may_be_prose else [_PAGE]))
 
 
-def refuse_workbook(label: str, head: bytes) -> None:
-    """Raise if these are the first bytes of a zip that is an Office file."""
-    _refuse(label, head, [_WORKBOOK])
-
-
-def _refuse(label: str, head: bytes, known: list[tuple[bytes, str, str]]) -> None:
+def refuse(label: str, head: bytes, *known: tuple[bytes, str, str]) -> None:
     for signature, kind, advice in known:
         if re.match(signature, head, re.DOTALL):
             raise ValueError(f"{label} is {kind}, which Table does not read. {advice}")

@@ -39,11 +39,9 @@ def choose_quoting(
         escaped = recount(escaping)
         if not escaped.fault and not escaped.seen["needless"]:
             return escaping, escaped
-    if keywords.quoting is not None or keywords.quotechar is not None:
-        return syntax, index
     # Stray quotes do not wrap a value in nearly every row. A writer does.
     is_habit = seen["quoted"] >= max(2, 0.9 * index.rows)
-    if is_habit:
+    if is_habit or keywords.quoting is not None or keywords.quotechar is not None:
         return syntax, index
     literal = replace(syntax, quote="")
     plain = recount(literal)
