@@ -200,7 +200,7 @@ def _checked(batch: Any, length: int) -> Run:
         )
         return Run(_NONE, _one_cut(0), keys=batch, error=IndexError(problem))
     indices = indices % length if low < 0 else indices.view(np.int64)
-    return Run(indices, _one_cut(len(indices)))
+    return Run(indices, _one_cut(len(indices)), is_even=True)
 
 
 @lru_cache(maxsize=64)

@@ -56,7 +56,7 @@ class SchedulePass(Pass):
             step = self.unit * max(1, rows // self.unit)
             for at in range(0, len(indices), step):
                 part = indices[at : at + step]
-                yield Run(part, _cuts(len(part), self.unit))
+                yield Run(part, _cuts(len(part), self.unit), is_even=not len(part) % self.unit)
             return
         step = max(1, rows * self.steps // max(1, len(indices)))
         for at in range(0, self.steps, step):

@@ -30,7 +30,7 @@ class Gatherer(NamedTuple):
     """Makes batches of a block's rows. Its columns were looked at once, and not for each call."""
 
     one: Callable[[Index], object]
-    several: Callable[[Index, Sequence[slice]], Iterator[object]]  # a batch for each cut
+    several: Callable[[Index], Iterator[object]]  # a batch for each line of a matrix of rows
 
 
 def gatherer_of(block: Block, slots: Index | None = None) -> Gatherer | None:
@@ -42,14 +42,13 @@ def gatherer_of(block: Block, slots: Index | None = None) -> Gatherer | None:
     if slots is not None and (direct := gatherer_of(block)):
         return Gatherer(
             lambda rows: direct.one(slots.take(rows)),
-            lambda rows, cuts: direct.several(slots.take(rows), cuts),
+            lambda rows: direct.several(slots.take(rows)),
         )
     form = block.form
     if isinstance(block, Dense) and _is_stackable(block.values.dtype) and form.kind != "numbers":
         take, convert = block.values.take, to_tensor(form)
         return Gatherer(
-            lambda rows: convert(take(rows, 0)),
-            lambda rows, cuts: map(convert, map(take(rows, 0).__getitem__, cuts)),
+            lambda rows: convert(take(rows, 0)), lambda rows: map(convert, take(rows, 0))
         )
     if not (isinstance(block, Struct) and form.kind in ("tuple", "dict") and block.columns):
         return None
@@ -57,8 +56,8 @@ def gatherer_of(block: Block, slots: Index | None = None) -> Gatherer | None:
     if len(members) < len(block.columns):
         return None
 
-    def several(rows: Index, cuts: Sequence[slice]) -> Iterator[object]:
-        parts = zip(*[member.several(rows, cuts) for member in members], strict=True)
+    def several(rows: Index) -> Iterator[object]:
+        parts = zip(*[member.several(rows) for member in members], strict=True)
         return map(list, parts) if form.kind == "tuple" else rebuild(form, parts)
 
     ones = [member.one for member in members]

@@ -88,7 +88,7 @@ def collates_as_usual() -> bool:
     table = stock.default_collate_fn_map
     if table != _USUAL:
         changed = [key for key in table.keys() | _USUAL.keys() if table.get(key) != _USUAL.get(key)]
-        if any(issubclass(kind, key) for key in changed for kind in _IN_COLUMNS):
+        if any(issubclass(kind, tuple(changed)) for kind in _IN_COLUMNS):
             return False
     return torch.empty(0).device.type == "cpu"
 
