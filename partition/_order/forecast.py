@@ -24,7 +24,8 @@ from torch.utils.data import RandomSampler
 
 _Sequence: TypeAlias = Any  # one of these:
 _SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
-_WALKERS = tuple(type(iter(each)) for each in ([], (), range(0), np.empty(0)))
+_Place: TypeAlias = tuple[_Sequence, int]
+_WALKERS: list[type] = [type(iter(each)) for each in list[Any](([], (), range(0), np.empty(0)))]
 _MOST_OBJECTS = 256
 _MOST_TURNS = 1024
 
@@ -41,9 +42,9 @@ def upcoming(iterator: object, batch: list[int], count: int) -> Iterator[list[in
         return (list(islice(draws, size)) for size in repeat(len(batch)))
     sequences = [each for each in held if _is_sequence(each)]
     walked = [_place_of(each) for each in held if type(each) in _WALKERS]
-    sliced = product(sequences, (count, count * len(batch)))
-    # The last are as in `for place in order: yield table[place]`.
-    ways = [*product([*walked, *sliced], [None]), *product(walked, sequences)]
+    sliced = [(each, position) for each in sequences for position in (count, count * len(batch))]
+    ways: list[tuple[_Place, _Sequence | None]] = [(place, None) for place in walked + sliced]
+    ways += product(walked, sequences)  # as in `for place in order: yield table[place]`
     for (sequence, position), table in ways:
         items = sequence if table is None else table
         holds_batches = len(items) > 0 and _is_sequence(items[0])
@@ -80,7 +81,7 @@ def _is_sequence(value: Any) -> bool:
     return type(value) in (list, tuple) or (type(value) is range and value.stop <= sys.maxsize)
 
 
-def _place_of(walker: Any) -> tuple[_Sequence, int]:
+def _place_of(walker: Any) -> _Place:
     """Return the sequence that a built-in iterator walks through, and how far it has come."""
     _, (sequence,), *rest = walker.__reduce__()
     position = rest[0] if rest and rest[0] else 0

@@ -19,8 +19,8 @@ from partition._system.generators import GeneratorStates, generators_kept
 _DIGESTED = 16  # batches, in a record that does not say
 _UNREPEATED = (
     "The sampler does not repeat the batches that it gave before the state was saved. Build and "
-    "seed it as before. If its order follows from more than its own attributes, give it a "
-    "state_dict and a load_state_dict."
+    "seed it as before. If its order follows from anything else, such as losses that change or a "
+    "generator kept elsewhere, give it a state_dict and a load_state_dict for that."
 )
 
 

@@ -21,6 +21,8 @@ from partition._order.tokens import TokenBudget, TokenSchedule
 from partition._order.world import World
 from partition._system.pages import trim_heap
 
+_TAKEN = 1 << 14  # `take` is the fastest way to index, but first copies its indices as int64
+
 
 @lru_cache(maxsize=8)
 def _cuts(count: int, size: int) -> list[slice]:
@@ -191,8 +193,12 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
             )
             if spec_of(fold).ascending and fold.total > 1 << 16:
                 trim_heap()  # the order of all ranks was needed for a moment
-        # Not `take`, which first copies the places as int64.
-        return places if self._positions[1] is None else self._positions[1][places]
+        if (positions := self._positions[1]) is None:
+            return places
+        found = np.empty(len(places), positions.dtype)
+        for first in range(0, len(places), _TAKEN):
+            found[first : first + _TAKEN] = positions.take(places[first : first + _TAKEN])
+        return found
 
     def identity(self) -> Json:
         rows = {"seed": self.rows.seed, "source": self.rows.source}

@@ -12,7 +12,7 @@ import numpy as np
 from torch._utils import ExceptionWrapper
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
-from partition._load.job_placement import JobPlacement
+from partition._load.job_placement import LEAST_WINDOW, JobPlacement
 from partition._order.cursors import Run
 from partition._serve.dataset import transform_of
 from partition._serve.parts import Part, Parts
@@ -89,6 +89,8 @@ class Batcher(Dataset[Any]):
         if self.is_padded and self._local and (store := self._local.store).array_bytes:
             copied = 1 - store.array_bytes / store.nbytes  # the arrays go a batch at a time
             return self.rows_in(int(_AT_ONCE_BYTES / copied))
+        if self.is_padded and self.remote:  # a window has been gathered by then
+            return self.rows_in(LEAST_WINDOW)
         return self.rows_in(_AT_ONCE_BYTES)
 
     def __getitem__(self, run: Run) -> list[object]:
