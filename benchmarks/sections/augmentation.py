@@ -26,7 +26,7 @@ from benchmarks.setting import Setting
 from partition._cli.demo import fit
 
 _EPOCHS = 5
-_PHOTOS = 1280  # whole batches on every rank, or litdata deals unevenly and DDP hangs
+_PHOTOS = 1024  # whole batches on every rank, or litdata deals unevenly and DDP hangs
 _HEADINGS = {
     "seconds": "Seconds",
     "start": "Seconds to the first batch",
