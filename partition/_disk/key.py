@@ -236,8 +236,8 @@ def identity_of(source: Source) -> object:
 
 
 def columns_in(source: FrameSource) -> dict[Hashable, pd.Series[Any]]:
-    places = {label: place for place, label in enumerate(source.data.columns)}
-    return {name: source.data.iloc[:, places[name]] for name in columns_of(source.fields)}
+    columns = dict(source.data.items())
+    return {name: columns[name] for name in columns_of(source.fields)}
 
 
 def named_files(source: Source) -> list[tuple[int, int]]:
