@@ -124,7 +124,7 @@ def convert(call: Call) -> Any:
 
 def crop(call: Call) -> Any:
     image, *options = call.args
-    box = options[0] if len(options) == 1 and not call.kwargs else None
+    box: Any = options[0] if len(options) == 1 and not call.kwargs else None
     is_plain = type(box) is tuple and len(box) == 4 and set(map(type, box)) <= {int, float}
     is_part = is_plain and box[0] < box[2] and box[1] < box[3] and box != (0, 0, *image.size)
     if not is_part or (packed := _packed_pixels(image)) is None:
