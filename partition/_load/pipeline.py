@@ -19,7 +19,7 @@ from partition._load.processes import in_processes
 from partition._load.progress import Progress
 from partition._load.recording import Recording
 from partition._load.threads import Result, Stopped, in_order
-from partition._memo.reads import Reads
+from partition._memo.observations import Reads
 from partition._order.sharding import digest
 from partition._sources.frames import FrameSource
 from partition._sources.kinds import is_scanned

@@ -36,14 +36,14 @@ class FrameSource:
         places = {label: place for place, label in enumerate(frame.columns)}
         texts = {str(label): label for label in places}
 
-        def resolve(asked: list[Hashable]) -> list[Hashable]:
+        def resolve(asked: list[Any]) -> list[Any]:
             loose = [str(name) for name in asked if name not in places]
             found = dict(zip(loose, match(loose, list(texts), "The DataFrame"), strict=True))
             return [name if name in places else texts[found[str(name)]] for name in asked]
 
         self.data = frame
         self.has_all_columns = fields is None
-        self.fields: Fields = {name: name for name in places}
+        self.fields: Any = {name: name for name in places}
         if fields is not None:
             self.fields = renamed(fields, resolve)
         self._series = {name: frame.iloc[:, places[name]] for name in columns_of(self.fields)}

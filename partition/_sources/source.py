@@ -87,14 +87,14 @@ def _vector(key: Hashable, values: list[object]) -> Array:
     return vector
 
 
-def columns_of(fields: Fields) -> list[Hashable]:
+def columns_of(fields: Fields) -> list[Any]:
     names = (
         name for held in fields.values() for name in (held if isinstance(held, list) else [held])
     )
     return list(dict.fromkeys(names))
 
 
-def renamed(fields: Fields, resolve: Callable[[list[Hashable]], list[Hashable]]) -> Fields:
+def renamed(fields: Fields, resolve: Callable[[list[Any]], list[Any]]) -> Fields:
     """Return the fields with the real names of their columns."""
     asked = columns_of(fields)
     real = dict(zip(asked, resolve(asked), strict=True))
