@@ -42,7 +42,7 @@ def _checks(rank: Rank, workload: Workload, folder: str | None) -> Figures:
     """
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     if rank.number:
-        Recording.of = lambda _, function, yields=False: function  # type: ignore[method-assign, assignment, misc]
+        Recording.of = lambda _, function, yields=False: function  # type: ignore[method-assign, assignment]
     options = {
         "fold": partition(workload.rows, rank=0, world_size=1, shuffle=False),
         "cache": folder and os.path.join(folder, str(rank.number)),
