@@ -134,7 +134,8 @@ def _each_row_once(
         with _over_fold(purpose, order) as ranks:
             own = _checked(purpose, len(order), "the fold", values)
             _refuse(purpose, None if by_position else usage.other_padding(order, values))
-            yield ranks, getattr(own, "iloc", own)[: spec_of(order).real]
+            by_place: Values = getattr(own, "iloc", own)
+            yield ranks, by_place[: spec_of(order).real]
         return
     with _over_pass(purpose, order, [values]) as (ranks, rows):
         own = _checked(purpose, len(rows), _PASS, values)
