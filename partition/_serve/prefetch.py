@@ -12,7 +12,9 @@ from partition._load.job_placement import JobPlacement
 from partition._order.cursors import Run
 from partition._serve.batcher import Batcher
 
-_WINDOW_ROWS, _WINDOW_BATCHES = 1 << 16, 512
+_WINDOW_ROWS = 1 << 16
+_WINDOW_BATCHES = 512
+_GROWTH = 6  # a window may be this many times all before it
 
 
 def with_rows(runs: Iterator[Run], batcher: Batcher, is_sent: bool) -> Iterator[Run]:
@@ -30,14 +32,15 @@ def with_rows(runs: Iterator[Run], batcher: Batcher, is_sent: bool) -> Iterator[
 
 
 def _windows(runs: Iterator[Run], most: int) -> Iterator[list[Run]]:
-    """Each is twice all before it, up to `most` rows, so that the first batches come soon."""
+    """They start small and grow to `most` rows, so that the first batches come soon."""
     window: list[Run] = []
     rows = batches = earlier = 0
     for run in runs:
         window.append(run)
         rows += len(run.indices)
         batches += len(run.cuts)
-        if rows >= min(2 * earlier, most - len(run.indices) // 2) or batches >= _WINDOW_BATCHES:
+        enough = min(_GROWTH * earlier, most - len(run.indices) // 2)
+        if rows >= enough or batches >= _WINDOW_BATCHES:
             yield window
             earlier += rows
             window, rows, batches = [], 0, 0
