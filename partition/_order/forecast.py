@@ -107,10 +107,8 @@ def _as_list(sequence: _Sequence) -> list[Any]:
 
 def _draws_with_replacement(held: list[Any]) -> Iterator[int] | None:
     """Go on as torch's RandomSampler will, which then draws only a few indices at a time."""
-    kinds = RandomSampler, torch.Generator, _WALKERS[0]
-    sampler, generator, walker = (
-        next((each for each in held if type(each) is kind), None) for kind in kinds
-    )
+    nearest = {type(each): each for each in reversed(held)}
+    sampler, generator, walker = map(nearest.get, (RandomSampler, torch.Generator, _WALKERS[0]))
     if sampler is None or generator is None or walker is None or not sampler.replacement:
         return None
     twin = torch.Generator(generator.device).set_state(generator.get_state())

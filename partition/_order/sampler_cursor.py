@@ -160,7 +160,8 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
             draws_late = GeneratorStates.now() != started
             if saved["is_over"]:
                 again.keep_up(again.received + 1)  # what a sampler does as it ends
-        digested = saved.get("digested", min(saved["batches"], _DIGESTED))
+        by_default: int = min(saved["batches"], _DIGESTED)
+        digested = saved.get("digested", by_default)
         return again, again.digests[: digested + 1][-1] == saved["digest"], draws_late
 
     def _catch_up(self, saved: Json, batches: int | None) -> None:
@@ -254,7 +255,7 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
             self.set_epoch(state["epoch"])
         self.resume = state
         self._put_off = ()
-        self._at_load = self.last and sampler_state.own_state(self.sampler)
+        self._at_load = sampler_state.own_state(self.sampler) if self.last else None
 
     def _upgrade(self, state: Any) -> None:
         vars(self).update(state)  # for its loader to read

@@ -156,8 +156,9 @@ def _draw_seed(loader: DataLoader[object], cursor: Cursor) -> torch.Generator:
     is_the_samplers = False
     if isinstance(cursor, SamplerCursor):
         is_the_samplers = source in own_generators(cursor.sampler).values()
-        in_vain = [partial(iter, cursor.sampler)] if loader.num_workers else []  # as stock does
-        actions = [*in_vain, draw] if is_the_samplers else in_vain
+        actions: list[Callable[[], object]] = [draw] if is_the_samplers else []
+        if loader.num_workers:  # to no purpose, as a stock loader does
+            actions.insert(0, partial(iter, cursor.sampler))
         cursor.before_pass(actions, is_usual=not loader.persistent_workers)
     if not (is_the_samplers or cursor.resumes_inside):  # where the saved run drew nothing
         draw()
