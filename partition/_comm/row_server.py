@@ -220,7 +220,7 @@ class _Server:
 
     def _reply(self, peer: int, first: Bytes) -> None:
         _, tag, room = _HEAD.unpack_from(first.data)
-        request, works = self._receive_rest(peer, first, partial(np.empty, dtype=np.uint8))
+        request, works = self._receive_rest(peer, first, lambda size: np.empty(size, np.uint8))
         for work in works:
             work.wait(self._timeout)
         self._last_request = time.monotonic()
