@@ -215,7 +215,7 @@ class Check:
     def __init__(self, comparison: _Comparison | None, name: str, world: World | None = None):
         self._comparison = comparison
         self._name = name
-        self._group = world and world.group
+        self._group = world.group if world else None
         self._collectives = calls_made(self._group) if comparison else 0
         self._begun_at = comparison.tally.of(name).begun_at if comparison else 0
         self._batches = 0

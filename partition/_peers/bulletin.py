@@ -56,7 +56,7 @@ class Bulletin:
         start = store.add(f"partition/starts/{self.rank}", 1)  # torchrun's outlives a restart
         self._name = store.compare_set(f"partition/job/{start}", "", secrets.token_hex(8)).decode()
         store = _innermost(store)
-        if isinstance(store, dist.TCPStore):
+        if isinstance(store, dist.TCPStore):  # type: ignore[attr-defined]
             self._address = store.host, store.port
             # Any other store would stay open in the way of the next init_process_group.
             if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
@@ -128,7 +128,8 @@ class Bulletin:
             return _innermost(dist.distributed_c10d._get_default_store())
         if self._address is None:
             return None
-        return dist.TCPStore(*self._address, timeout=timedelta(seconds=_CONNECTING))
+        patience = timedelta(seconds=_CONNECTING)
+        return dist.TCPStore(*self._address, timeout=patience)  # type: ignore[attr-defined]
 
     def _write(self, topic: str, note: Note) -> None:
         if self._board is not None:
@@ -175,7 +176,7 @@ def _innermost(store: Store) -> Store:
 
 def _exit(check: Callable[[], None]) -> None:
     leaving = sys.exc_info()[1]
-    if hasattr(sys, "last_value") or (leaving is not None and getattr(leaving, "code", 1)):
+    if hasattr(sys, "last_value") or (leaving is not None and getattr(leaving, "code", True)):
         return  # its own error says more
     try:
         check()
