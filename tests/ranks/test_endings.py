@@ -14,15 +14,16 @@ from support.programs import free_port, run
 from support.ranks import failure, in_process, on_ranks
 
 JOB = """
-import json, os, sys, time
+import contextlib, json, os, sys, time
 from pathlib import Path
 from unittest import mock
 import psutil, torch, torch.distributed as dist
 from partition import FoldLoader, PreloadedDataset
 
 def await_exit(pid):
-    while psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-        time.sleep(0.01)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
 
 def job(rank, name, port, store, ending, first, program):
     os.dup2(os.open(f"{name}.err", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
