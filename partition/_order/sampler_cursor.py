@@ -25,7 +25,7 @@ _UNREPEATED = (
 
 
 class SamplerCursor(Cursor, stored_as="SamplerCursor"):
-    _packed = (*Cursor._packed, "_earlier", "_at_load", "_put_off")
+    _packed = (*Cursor._packed, "_earlier", "_at_load", "_put_off", "_opening")
     current: SamplerPass | None = None
     last: SamplerPass | None = None
     resume: Mapping[str, Any] | None = None
@@ -33,6 +33,7 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
     _earlier: Json | None = None  # the record of the newest pass before `last` that gave a batch
     _at_load: Json | None = None  # the sampler's state then, if passes had changed it
     _put_off: Sequence[Callable[[], object]] = ()
+    _opening: Sequence[int] = ()  # the digests of the first pass that gave a batch
 
     def __init__(self, sampler: Any, is_batched: bool, dataset: Sized, rows: RowMap) -> None:
         self.sampler = sampler
@@ -103,7 +104,10 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
 
     def _new_pass(self, drawn: list[Json] | None = None) -> SamplerPass:
         length = len(self.dataset)
-        return SamplerPass(self.sampler, self.is_batched, length, self.epoch, drawn or ())
+        made = SamplerPass(self.sampler, self.is_batched, length, self.epoch, drawn or ())
+        if len(self._opening) < 2:
+            self._opening = made.digests
+        return made
 
     def _move_to(self, epoch: int) -> None:
         if epoch != self.epoch:
@@ -165,12 +169,18 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
         return again, again.digests[: digested + 1][-1] == saved["digest"], draws_late
 
     def _catch_up(self, saved: Json, batches: int | None) -> None:
-        """Leave the sampler as that many batches of an earlier pass did, or all."""
+        """Leave the sampler as that many batches of an earlier pass did, or all.
+
+        No row hangs on its repeating that pass, and one that is unseeded or follows the losses
+        will not. But one that gives its very first pass again has lost what it kept.
+        """
         self._restore(saved, needs_seeds=bool(saved["own"]))
         self.last, repeats, draws_late = self._replay(saved, batches)
         is_comparable = self._is_ours(saved) and saved.get("batch_size") == self._batch_size
         if saved.get("is_opaque") and is_comparable and not (repeats or draws_late):
-            raise ValueError(_UNREPEATED)
+            count, digest = saved["opening"]
+            if self.last.digests[: count + 1][-1] == digest:
+                raise ValueError(_UNREPEATED)
 
     def _go_on(self, saved: Json) -> SamplerPass:
         self._restore(saved, needs_seeds=True)
@@ -234,7 +244,9 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
         used = {*own, *(name for states in record["drawn"] for name in states)}
         seeds = sampler_state.seeds(self.sampler, self.first)
         if sampler_state.is_opaque(self.sampler):
+            opening = self._opening or [0]
             record = record | {"is_opaque": True, "batch_size": self._batch_size}
+            record["opening"] = [len(opening) - 1, opening[-1]]
         return record | {
             "own": own,
             "seeds": {name: seed for name, seed in seeds.items() if name in used},

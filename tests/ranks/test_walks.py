@@ -303,6 +303,34 @@ def test_a_sampler_with_hidden_state_resumes_right_or_is_refused(steps):
     assert_same(*resumed(Telling, 2, steps))
 
 
+class Hardest:
+    def __init__(self):
+        self.losses = np.ones(COUNT)
+
+    def __iter__(self):
+        return iter(np.argsort(-self.losses, kind="stable")[:6].tolist())
+
+
+def test_a_sampler_that_follows_the_losses_or_is_unseeded_resumes_between_epochs():
+    def epoch(loader):
+        rows = ids(loader)
+        loader.sampler.losses[rows] /= 2
+        return rows
+
+    dataset = PreloadedDataset(range(COUNT), shared=True)
+    first, later = (FoldLoader(dataset, 2, sampler=Hardest()) for _ in range(2))
+    epoch(first), epoch(first)
+    later.load_state_dict(first.state_dict())
+    later.sampler.losses = first.sampler.losses.copy()
+    assert [epoch(later), epoch(later)] == [list(range(12, 18)), list(range(18, 24))]
+
+    unseeded = Odd(lambda: iter(np.random.default_rng().permutation(COUNT)))
+    first, later = (FoldLoader(dataset, 2, sampler=unseeded) for _ in range(2))
+    ids(first), ids(first)
+    later.load_state_dict(first.state_dict())
+    assert sorted(ids(later)) == list(range(COUNT))
+
+
 class Curriculum:
     share = 0.1
 
