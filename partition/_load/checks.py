@@ -3,6 +3,7 @@
     before the load    the first rows, twice: is it random?
     after it           those again: has it changed with what it has seen?
                        rows from all over, twice: is it random for some?
+                       if it has filled a table: would another order have given other numbers?
     among the ranks    those same rows: do all get the same numbers?
 
 Only the first rows go before, and in their order, since a load that numbers labels as it meets them
@@ -20,6 +21,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import takewhile
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch.distributed as dist
@@ -72,6 +74,7 @@ _BATCHED = (
     "beside other rows of a batch",
     "Work out means and the like beforehand, from all rows, and leave padding to the loader.",
 )
+_Table: TypeAlias = dict[Any, Any] | list[Any]
 _built = Counter[str]()  # datasets, by what they are and where they were built
 
 
@@ -149,7 +152,9 @@ class _Trials:
         data = pipeline.source.data if pipeline.users_fetch else None
         self._subject = "load" if pipeline.load else f"The {type(data).__name__}"
         self._repeater = Repeater(pipeline.apply.load, data)
-        held = self._repeater.reached if sharding.world_size > 1 else ()
+        # Labels may be numbered as they are met where this process meets all, at every start.
+        is_alone = len(rows) >= sharding.count and pipeline.folder is None
+        held = () if is_alone else self._repeater.reached
         self._tables = [(each, len(each)) for each in held if isinstance(each, dict | list)]
         if pipeline.apply.batched:
             among = _NEAR if isinstance(pipeline.source, TableSource) else sharding.count
@@ -165,7 +170,11 @@ class _Trials:
         self._start = time.monotonic()
 
     def before(self) -> None:
-        self._samples = [self._check(call) for call in self._in_time(self._first)][:_AGAIN]
+        calls = self._in_time(self._first)
+        first = self._check(next(calls))
+        # A table that the first call has filled for good, such as a vocabulary, numbers nothing.
+        self._filled = [(each, len(each)) for each, _ in self._tables]
+        self._samples = [first, *map(self._check, calls)][:_AGAIN]
         # Where the generators stand, unless `load` seeds them, which moves them in any case.
         self._states = None if self._repeater.moved else self._repeater.states()
         self._item = self._dataset_item()
@@ -194,11 +203,17 @@ class _Trials:
             self._require_alike(first, self._once(call), SAME_CALL, _STATEFUL)
         common = list(map(self._check, self._in_time(self._common)))
         outline = outline_of(common) if self._sharding.world_size > 1 else {}
-        if is_by_row and any(len(each) > was and _is_numbering(each) for each, was in self._tables):
-            # Ranks may differ in only a few labels.
-            calls = self._suspects(np.array(self._spread(_SUSPECTS, self._sharding.count)))
-            return outline_of(map(self._once, calls), only_short=True) | outline
-        return outline
+        if not any(len(each) > was and _is_numbering(each) for each, was in self._filled):
+            return outline
+        calls = [*self._first[: len(self._samples)], *self._common]
+        with _as_if_met_first([(each, was) for each, was in self._tables if len(each) > was]):
+            for call, first in zip(calls, self._samples + common, strict=False):
+                self._require_alike(first, self._once(call), SAME_CALL, _STATEFUL)
+        if not is_by_row or self._sharding.world_size == 1:
+            return outline
+        # Ranks may differ in only a few labels.
+        suspects = self._suspects(np.array(self._spread(_SUSPECTS, self._sharding.count)))
+        return outline_of(map(self._once, suspects), only_short=True) | outline
 
     def _look_for_draws(self) -> None:
         """Try rows from all over, and then those among which the first number was drawn."""
@@ -312,7 +327,23 @@ def _refuse(subject: str, field: str | None, cause: tuple[str, str]) -> None:
         )
 
 
-def _is_numbering(table: dict[object, object] | list[object]) -> bool:
+@contextlib.contextmanager
+def _as_if_met_first(grown: list[tuple[_Table, int]]) -> Iterator[None]:
+    """Leave each table only the last of its new entries. A memo gives the same without the rest."""
+    whole = [table.copy() for table, _ in grown]
+    for table, was in grown:
+        for key in list(table)[was:-1] if isinstance(table, dict) else [slice(was, -1)]:
+            del table[key]
+    try:
+        yield
+    finally:
+        for (table, _), entries in zip(grown, whole, strict=True):
+            table.clear()
+            refill = table.update if isinstance(table, dict) else table.extend
+            refill(entries)
+
+
+def _is_numbering(table: _Table) -> bool:
     """Say whether it looks like labels and their numbers, or a list of labels."""
     members, kind = (table, str) if isinstance(table, list) else (list(table.values()), int)
     return set(map(type, members)) == {kind} and len(set(members)) == len(members)

@@ -196,6 +196,53 @@ def test_a_pure_load_passes_after_at_most_16_more_calls(case):
     assert 200 < len(calls) <= 216
 
 
+def by_dict(name, numbers):
+    return numbers.setdefault(name, len(numbers))
+
+
+def by_list(name, names):
+    names += [name] * (name not in names)
+    return names.index(name)
+
+
+@pytest.mark.parametrize(("number", "kind"), [(by_dict, dict), (by_list, list)])
+@pytest.mark.parametrize("names", [NAMES, ["cat"] * 30 + ["dog"] + ["cat"] * 69])
+def test_numbering_is_refused_over_a_fold_or_a_cache_with_no_other_rank_to_ask(
+    number, kind, names, tmp_path
+):
+    fold = partition(names, rank=0, world_size=2, shuffle=False)
+    for options in ({"fold": fold}, {"cache": tmp_path}):
+        table = kind()
+        with pytest.raises(ValueError, match=f"numbered as they are met{ADVICE}"):
+            PreloadedDataset(names, lambda name, table=table: number(name, table), **options)
+        assert sorted(table) == sorted(set(names))
+
+
+def test_memos_that_look_like_a_numbering_pass_and_are_left_whole(tmp_path):
+    codes, met, shouted = {}, [], []
+
+    def load(name):
+        if name not in met:
+            met.append(name)
+            shouted.append(name.upper())
+        return codes.setdefault(name, ord(name[0])), shouted[met.index(name)]
+
+    data = PreloadedDataset(NAMES, load, cache=tmp_path)
+    assert list(data) == [(ord(name[0]), name.upper()) for name in NAMES]
+    assert list(codes) == met == [name.lower() for name in shouted] == NAMES[:5]
+
+
+def test_a_vocabulary_that_is_read_at_the_first_call_passes(tmp_path):
+    vocabulary = {}
+
+    def load(name):
+        if not vocabulary:
+            vocabulary.update(zip(NAMES, range(4), strict=False))
+        return vocabulary.get(name, -1)
+
+    assert list(PreloadedDataset(NAMES, load, cache=tmp_path)) == [0, 1, 2, 3, -1] * 20
+
+
 def test_labels_are_numbered_as_in_a_plain_loop():
     numbers = {}
     PreloadedDataset(NAMES[::-1], lambda name: numbers.setdefault(name, len(numbers)))
@@ -349,8 +396,8 @@ def on_one_of_two_ranks(rank, cache):
 
 def test_labels_that_ranks_number_differently_are_refused(tmp_path):
     (refused, passed), (others, passed_too) = on_ranks(2, on_one_of_two_ranks, tmp_path)
-    for outcomes in zip(refused, others, strict=True):
-        assert re.search(
-            rf"row \d+ on rank . than on rank .: sample\[1\] differs{ADVICE}", str(outcomes)
-        )
+    for outcome_of_a_rank in refused[:5] + others[:5]:
+        assert re.search(rf"row \d+ .*: sample\[1\] differs{ADVICE}", outcome_of_a_rank)
+    differing = rf"row \d+ on rank . than on rank .: sample\[1\] differs{ADVICE}"
+    assert re.search(differing, f"{refused[5]} {others[5]}")
     assert passed == passed_too == [50] * 4
