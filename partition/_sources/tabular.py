@@ -16,13 +16,11 @@ from partition._sources.frames import with_fields
 from partition._sources.source import Blocks, Fields, Frames, columns_of, renamed, select
 from partition._sources.tables import Table, reader_of
 from partition._sources.tables.arrow_types import has_no_nan, is_plain
-from partition._sources.tables.frames import frames
+from partition._sources.tables.frames import columns_of_lists, frames, may_have_lists
 from partition._store.block import Block
 from partition._store.encoding import encode
 from partition._store.list_array import ListPath
 from partition._store.spans import Index
-
-_WITH_LISTS = ("json", "jsonl", "parquet", "arrow")
 
 
 class TableSource:
@@ -68,11 +66,10 @@ class TableSource:
 
     def list_paths(self) -> list[ListPath]:
         """Return the fields in which the file has lists, and its rows have arrays for them."""
-        if self._reader.raw or self._reader.decisions()["format"] not in _WITH_LISTS:
+        if not may_have_lists(self._reader):
             return []
         fields = {k: held for k, held in self._real_fields().items() if not isinstance(held, list)}
-        schema = self._reader.schema(columns_of(fields)) if fields else []
-        nested = {field.name for field in schema if pa.types.is_nested(field.type)}
+        nested = columns_of_lists(self._reader, columns_of(fields))
         return [(key,) for key, name in fields.items() if name in nested]
 
     def columns_of_numbers(self) -> Fields:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import is_dataclass
+from functools import partial
 from itertools import islice
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, SupportsIndex
@@ -107,6 +108,18 @@ def note_paths(paths: list[ListPath], more: Iterable[ListPath]) -> None:
     paths[:] = sorted({*paths, *more}, key=repr)
 
 
+def note_lists(paths: list[ListPath], sample: Sample, path: ListPath = ()) -> Sample:
+    """Return the sample. `paths` gains those at which it has a file's lists."""
+    if type(sample) is ListArray:
+        if path not in paths:
+            note_paths(paths, [path])
+    elif type(sample) not in _LEAVES:
+        for key, member in _members(sample):
+            if type(member) not in _LEAVES:
+                note_lists(paths, member, (*path, key))
+    return sample
+
+
 def passing_lists(
     load: Callable[[Sample], Sample],
     given: list[ListPath],
@@ -117,14 +130,7 @@ def passing_lists(
 ) -> Callable[[Sample], Sample]:
     """Return `load`, for rows with lists at `given`. `passed` gains the paths that they go to."""
 
-    def noted(sample: Sample, path: ListPath = ()) -> Sample:
-        if type(sample) is not ListArray:
-            for key, member in _members(sample):
-                if type(member) not in _LEAVES:
-                    noted(member, (*path, key))
-        elif path not in passed:
-            note_paths(passed, [path])
-        return sample
+    noted = partial(note_lists, passed)
 
     def guarded_load(row: Sample) -> Sample:
         made = load(with_lists(given, row))

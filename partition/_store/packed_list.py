@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
 from partition._store.encoding import BLOCK_BYTES, encode
+from partition._store.list_array import ListPath, note_lists, with_lists
 from partition._store.writer import store_of
 from partition._system.pickles import Stored
 
@@ -33,10 +35,13 @@ class PackedList(Stored, Sequence[T], stored_as="PackedList"):
     (4, ('clip 3', array([0, 1, 2])))
     """
 
-    _packed = ("_store",)
+    _packed = ("_store", "_lists")
+    _lists: Sequence[ListPath] = ()  # where an item has arrays for the lists of a file
 
     def __init__(self, items: Iterable[T]) -> None:
-        self._store = store_of(encode(items))
+        lists: list[ListPath] = []
+        self._store = store_of(encode(map(partial(note_lists, lists), items)))
+        self._lists = lists
 
     @property
     def nbytes(self) -> int:
@@ -53,20 +58,23 @@ class PackedList(Stored, Sequence[T], stored_as="PackedList"):
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
         rows = self._store.rows
         if isinstance(index, slice):
-            return rows.take(np.arange(*index.indices(len(rows)))).samples()
-        return rows.sample(position_in(len(rows), index))
+            items = rows.take(np.arange(*index.indices(len(rows)))).samples()
+            return [with_lists(self._lists, item) for item in items]
+        return with_lists(self._lists, rows.sample(position_in(len(rows), index)))
 
     def __iter__(self) -> Iterator[T]:
-        return (item for block in self._store.scan(BLOCK_BYTES) for item in block.samples())
+        blocks = self._store.scan(BLOCK_BYTES)
+        return (with_lists(self._lists, item) for block in blocks for item in block.samples())
 
     def __repr__(self) -> str:
         return f"PackedList({len(self._store)} items, {self.nbytes} bytes)"
 
     def _pack(self) -> dict[str, object]:
-        return {"store": self._store}
+        return {"store": self._store, "lists": self._lists}
 
     def _unpack(self, values: dict[str, Any]) -> None:
         self._store = values["store"]
+        self._lists = values["lists"]
 
     def _upgrade(self, state: dict[str, Any]) -> None:
         from partition._legacy.folds import packed_list_attributes

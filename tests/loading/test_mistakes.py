@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset, default_collate, default_convert
 
-from partition import Files, FoldLoader, PreloadedDataset, Table
+from partition import Files, FoldLoader, PackedList, PreloadedDataset, Table
 from support.data import assert_same
 from support.internals import pretend_memory
 
@@ -180,6 +180,19 @@ def test_lists_stay_guarded_in_a_column_and_from_a_worker(lists):
     for ids in (rows[0]["ids"], dataset.column("ids")[0], dataset.array("ids")[0]):
         with pytest.raises(TypeError, match="raw=True"):
             operator.add([101], ids)
+
+
+def test_lists_are_guarded_in_a_taken_frame_and_in_a_packed_list(lists, tmp_path):
+    frame = Table(lists).take([0, 1])
+    packed = PackedList((ids, np.array(ids)) for ids in frame["ids"])
+    restored = pickle.loads(pickle.dumps(packed))
+    for ids in (frame["ids"][0], packed[0][0], packed[:1][0][0], next(iter(restored))[0]):
+        assert (ids + 1).tolist() == [6, 7]
+        with pytest.raises(TypeError, match="raw=True"):
+            operator.add([101], ids)
+    assert operator.add(packed[0][1], [1, 2]).tolist() == [6, 8]
+    frame[["ids"]].to_parquet(tmp_path / "again.parquet")
+    assert list(map(list, pd.read_parquet(tmp_path / "again.parquet")["ids"])) == [[5, 6], [7]]
 
 
 def test_torch_takes_a_guarded_list_for_the_array_that_it_is(lists):

@@ -159,3 +159,13 @@ def _as_asked(
             f"categories given for column {name!r}. Add it, or pass 'category'."
         )
     return series.astype(dtype)
+
+
+def may_have_lists(reader: TableReader) -> bool:
+    """Say whether the file can hold lists, which its rows then have as arrays."""
+    return not reader.raw and reader.decisions()["format"] in ("json", "jsonl", "parquet", "arrow")
+
+
+def columns_of_lists(reader: TableReader, names: Sequence[str]) -> list[str]:
+    schema = reader.schema(names) if names else []
+    return [field.name for field in schema if pa.types.is_nested(field.type)]

@@ -12,10 +12,11 @@ from partition._io import Location, brief, label_of
 from partition._order.fold import Fold
 from partition._order.held import mark_taken
 from partition._sources.tables.file_reader import Indices
-from partition._sources.tables.frames import take
+from partition._sources.tables.frames import columns_of_lists, may_have_lists, take
 from partition._sources.tables.keywords import Keywords, TableOptions
 from partition._sources.tables.listing import find
 from partition._sources.tables.table_reader import TableReader
+from partition._store.list_array import with_lists
 from partition._system.pickles import Stored
 
 
@@ -116,6 +117,8 @@ class Table(Stored, stored_as="Table"):
     def take(self, rows: Any) -> pd.DataFrame:
         """Return a Fold's rows, or these row numbers, in their order and with their repeats."""
         taken = take(self._reader, _row_numbers(rows, len(self), self._reader.label))
+        if may_have_lists(self._reader):
+            with_lists([(name,) for name in columns_of_lists(self._reader, list(taken))], taken)
         if isinstance(rows, Fold):
             mark_taken(taken, rows)
         return taken
