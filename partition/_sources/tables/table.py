@@ -118,7 +118,8 @@ class Table(Stored, stored_as="Table"):
         """Return a Fold's rows, or these row numbers, in their order and with their repeats."""
         taken = take(self._reader, _row_numbers(rows, len(self), self._reader.label))
         if may_have_lists(self._reader):
-            with_lists([(name,) for name in columns_of_lists(self._reader, list(taken))], taken)
+            names = columns_of_lists(self._reader, list(taken.columns))
+            with_lists([(name,) for name in names], taken)
         if isinstance(rows, Fold):
             mark_taken(taken, rows)
         return taken
