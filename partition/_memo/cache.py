@@ -33,6 +33,7 @@ _ROWS = range(_ROW, 4096 * _ROW, _ROW)
 _SIGHTINGS = 1 << 19
 _SIZE = _ROWS.stop + 4 * _SIGHTINGS
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PATIENCE, _RARELY = 64, 16  # misses in a row, after which the neighbours are asked only rarely
 _STRIDE = 64 << 20  # the most that a process adds before it looks at the machine again
 
 
@@ -134,6 +135,7 @@ class Cache:
         self._arena = Arena(self._file.fileno(), self._place.is_on_disk) if self._file else None
         self._neighbours: list[Neighbour] = []
         self._next_search = 0.0
+        self._misses = 0  # since a neighbour last had an entry
         self._allowance = 0
         self._next_look = 0.0
         # Once it has freed a block this large, glibc keeps as much heap. Otherwise it returns the
@@ -158,6 +160,9 @@ class Cache:
             return None
 
     def _get_from_neighbours(self, key: bytes) -> Bytes | None:
+        self._misses += 1
+        if self._misses > _PATIENCE and self._misses % _RARELY:  # they hold other files
+            return None
         if self._file and (now := time.monotonic()) >= self._next_search:
             own = os.fstat(self._file.fileno()).st_ino
             with contextlib.suppress(OSError):
@@ -166,6 +171,7 @@ class Cache:
         for neighbour in self._neighbours:
             with contextlib.suppress(OSError):
                 if (payload := neighbour.get(key)) is not None:
+                    self._misses = 0
                     return payload
         return None
 

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch.distributed as dist
+from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset
 
 from partition import CachedDataset, FoldLoader
@@ -63,6 +64,15 @@ def test_ranks_and_their_workers_hold_one_private_copy_that_ends_with_them(folde
 
 def one_job(_, folder, **options):
     return same_as_unwrapped(Photos(folder), epochs=1, **options)
+
+
+def test_another_datasets_entries_are_still_found_after_many_files_that_it_lacks(tmp_path):
+    paths = sorted(photos(tmp_path / "photos", 300).iterdir())
+    first = CachedDataset(Reading(lambda path: Image.open(path).tobytes(), paths[100:]))
+    expected = list(first)
+    second = CachedDataset(Reading(first.read, paths))
+    assert list(second)[100:] == expected
+    assert 100 <= second.stats()["misses"] < 120
 
 
 def test_a_second_job_decodes_nothing_and_the_copy_outlives_the_first(folder):
