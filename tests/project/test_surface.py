@@ -12,9 +12,10 @@ SIGNATURES = {
     "Table": "(path, *, columns=None, dtype=None, format=None, sep=None, header='infer', "
     "names=None, skiprows=None, skipfooter=None, skip_blank_lines=None, skipinitialspace=None, "
     "quoting=None, quotechar=None, escapechar=None, decimal=None, thousands=None, na_values=None, "
-    "encoding=None, orient=None, record_path=None, storage_options=None, raw=False)",
+    "encoding=None, orient=None, record_path=None, storage_options=None, raw=False, "
+    "keep_last=False)",
     "Table.take": "(self, rows)",
-    "Files": "(path, *, classes=None, storage_options=None)",
+    "Files": "(path, *, classes=None, keep_last=False, storage_options=None)",
     "PackedList": "(items)",
     "PreloadedDataset": "(source, load=None, *, fold=None, columns=None, transform=None, "
     "threads=None, progress=None, cooperative=False, shared=False, cache=None, cache_key=None, "
@@ -34,8 +35,7 @@ SIGNATURES = {
     "CachedDataset": "(dataset, *, max_memory=None, directory=None)",
     "CachedDataset.stats": "(self)",
     "cached": "(function)",
-    "gather": "(values, fold, *, by_position=False)",
-    **dict.fromkeys(["describe", "value_counts"], "(values, fold)"),
+    **dict.fromkeys(["gather", "describe", "value_counts"], "(values, fold, *, by_position=False)"),
 }
 PROPERTIES = {
     "Fold": {"indices", "is_padding", "total", "rank", "world_size", "seed", "epoch"},
