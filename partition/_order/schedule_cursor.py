@@ -301,8 +301,6 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
         else:
             order = schedule.at(start)
             order = order._replace(indices=self.indices(order.indices))
-        if self._places > 1 << 18:
-            trim_heap()  # the order of all ranks was needed for a moment
         return SchedulePass(start, order, batching, self.rows.fold)
 
     def open(self, batching: Batching) -> SchedulePass | None:
@@ -340,6 +338,8 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
         ):
             opened = self._pass(start, batching)
         self.current = self.last = opened
+        if self._places > 1 << 18:
+            trim_heap()  # of the last pass's order, and of all ranks', needed for a moment
         return opened
 
     def _start(self) -> LoaderState:
