@@ -34,7 +34,8 @@ class Target:
 
     @property
     def verdict(self) -> str:
-        if min(self.values) < 0:  # shared memory is counted for the whole machine
+        # Shared memory is counted for the whole machine.
+        if self.topic in (Topic.RAM, Topic.PEAKS) and min(self.values) < 0:
             return "disturbed by another program"
         sign = 1 if self.bound == AT_MOST else -1
         held = [sign * value <= sign * self.limit for value in self.values]

@@ -24,6 +24,7 @@ from benchmarks.runs import interleaved, medians, ratios
 from benchmarks.sections.end_to_end import small_network
 from benchmarks.setting import Setting
 from partition._cli.demo import fit
+from partition._system.pages import trim_heap
 
 _EPOCHS = 5
 _PHOTOS = 1024  # whole batches on every rank, or litdata deals unevenly and DDP hangs
@@ -69,6 +70,7 @@ def _train(rank: Rank, script: Script, meta: Path, disk: Path) -> Figures:
     for labels in served:
         if sorted(label for each in rank.pool(labels) for label in each) != expected:
             raise RuntimeError(f"{script.name} served the wrong rows.")
+    trim_heap()  # of the batches' tensors, which would add or take some 20 MiB a rank by chance
     return {
         "seconds": converting["seconds"] + spent["seconds"],
         "start": converting["seconds"] + max(rank.pool(moments[1] - moments[0])),

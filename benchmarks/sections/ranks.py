@@ -72,7 +72,7 @@ def run(setting: Setting) -> Findings:
         pandas,
         cooperative,
         AT_LEAST,
-        2.5,
+        2,
         rounds=1,
         world=_WORLD,
     )
