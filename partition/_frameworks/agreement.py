@@ -13,7 +13,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import torch.distributed as dist
@@ -176,7 +176,7 @@ class _Comparison:
     def _compare(self, swap: Callable[[str, Note, tuple[int, ...]], list[Note]]) -> None:
         if self._has_ended or len(self.tally.passes) > _MOST_DATASETS:
             return
-        for theirs in swap(self._topic, asdict(self.tally), self._members):
+        for theirs in swap(self._topic, _posted(self.tally), self._members):
             if message := conflict(self.tally, _parsed(theirs), len(self._members)):
                 self._has_ended = True
                 raise RuntimeError(message)
@@ -279,6 +279,10 @@ def begin_over(spec: FoldSpec) -> Check:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _posted(tally: Tally) -> Note:
+    return vars(tally) | {"passes": {name: vars(each) for name, each in tally.passes.items()}}
 
 
 def _parsed(fields: Note) -> Tally:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
-from partition._order.fold import Fold, spec_of
+from partition._order.fold import Fold, rows_of, spec_of
 from partition._order.held import are_on, folds_in, split_among
 from partition._order.world import NO_LAUNCHER, World, job_world
 
@@ -148,7 +148,7 @@ def wrong_choice(dataset: object, what: str) -> str | None:
 
 
 def _is_ascending(fold: Fold) -> bool:
-    return spec_of(fold).ascending or bool(np.all(fold.indices[:-1] <= fold.indices[1:]))
+    return spec_of(fold).ascending or bool(np.all(rows_of(fold)[:-1] <= rows_of(fold)[1:]))
 
 
 def check_exchange(fold: Fold) -> None:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from partition._frameworks import agreement
-from partition._order.fold import Fold, is_exchanged, spec_of
+from partition._order.fold import Fold, is_exchanged, rows_of, spec_of
 from partition._order.held import folds_in
 
 _Dataset: TypeAlias = Any  # the user's
@@ -41,7 +41,7 @@ def note_pass(dataset: _Dataset, indices: ArrayLike | None) -> None:
     """Record that a pass over these indices, or over unknown ones, has come to its end."""
     first = None if indices is None else np.asarray(indices)[:FIRST].astype(np.int64)
     if first is not None and (fold := _index_fold(dataset)) is not None:
-        first = fold.indices[first]
+        first = rows_of(fold)[first]
     elif first is not None and (fold := _fold_of(dataset)) is not None:
         first = spec_of(fold).sharding.row_numbers(first)
     _note(dataset, True, first)
@@ -63,7 +63,7 @@ def note_column(
     values: NDArray[np.generic], fold: Fold, dataset: _Dataset = None, name: Hashable = None
 ) -> None:
     """Record that `dataset.column(name)` is, or would be, these values."""
-    _COLUMNS[id(values)] = fold.indices[:FIRST].copy()
+    _COLUMNS[id(values)] = rows_of(fold)[:FIRST].copy()
     weakref.finalize(values, _COLUMNS.pop, id(values), None)
     if dataset is None:
         return
@@ -75,7 +75,7 @@ def note_column(
 
 def other_order(fold: Fold, arrays: list[object]) -> str | None:
     """Return why these values for a fold may well be in another order than its own."""
-    if any(is_other_column(each, fold.indices) for each in arrays):
+    if any(is_other_column(each, rows_of(fold)) for each in arrays):
         return "column() returned them for another fold, such as the one before an exchange"
     doubt = _EXCHANGED if is_exchanged(fold) else _other_use(fold, only_passes=False)
     return None if doubt is None or all(_is_column(each, fold) for each in arrays) else doubt
@@ -95,7 +95,7 @@ def other_padding(fold: Fold, values: object) -> str | None:
 def may_be_stale(values: object, fold: Fold) -> bool:
     """Whether values by position may be those of another fold than this one."""
     is_doubted = is_exchanged(fold) and not _is_column(values, fold)
-    return is_doubted or is_other_column(values, fold.indices)
+    return is_doubted or is_other_column(values, rows_of(fold))
 
 
 def is_other_column(values: object, rows: NDArray[np.integer]) -> bool:
@@ -106,7 +106,7 @@ def is_other_column(values: object, rows: NDArray[np.integer]) -> bool:
 def _is_column(values: Any, fold: Fold) -> bool:
     """Whether they are what `column()` has given for this fold, or equal to that."""
     if id(values) in _COLUMNS:
-        return not is_other_column(values, fold.indices)
+        return not is_other_column(values, rows_of(fold))
     return any(
         _are_equal(values, dataset.column(name))
         for held, names in list(_NAMES.values())
@@ -143,10 +143,10 @@ def _latest_use(fold: Fold, only_passes: bool) -> str | None:
             if not is_meant(data):  # type: ignore[no-untyped-call]
                 continue
             if use.has_passed:
-                is_same = use.first is not None and np.array_equal(use.first, fold.indices[:FIRST])
+                is_same = use.first is not None and np.array_equal(use.first, rows_of(fold)[:FIRST])
                 return None if is_same else "the last pass over these rows had another order"
             if (held := _index_fold(data)) is not None:
-                is_same = only_passes or np.array_equal(held.indices, fold.indices)
+                is_same = only_passes or np.array_equal(rows_of(held), rows_of(fold))
                 return None if is_same else "a dataset holds these rows in another order"
     return None
 

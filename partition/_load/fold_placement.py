@@ -19,7 +19,7 @@ from partition._frameworks.guards import check_exchange
 from partition._load.digests import DatasetName
 from partition._load.pipeline import Pipeline
 from partition._load.placement import Placement
-from partition._order.fold import Fold, FoldSpec, spec_of
+from partition._order.fold import Fold, FoldSpec, rows_of, spec_of
 from partition._order.sharding import Assignment, digest
 from partition._order.shuffles import Index, index_type
 from partition._store.block import Block
@@ -120,7 +120,7 @@ class FoldPlacement(Placement, stored_as="FoldPlacement"):
         store, sharding = self.store, spec.sharding
         held: Index
         if sharding.rows is None and not sharding.drop_last:
-            held = self.fold.indices[: spec.real]  # which spares a permutation of all rows
+            held = rows_of(self.fold)[: spec.real]  # which spares a permutation of all rows
         else:
             held = sharding.held(self._assignment(spec), self.world.rank)
         stored = min(len(store), len(held))

@@ -39,7 +39,7 @@ class Placement(Stored, stored_as="Placement"):
     def __init__(self, fold: Fold, store: Store, source: str | None) -> None:
         spec = spec_of(fold)
         self.world = spec.world
-        self.length = spec.sharding.count if self.is_whole else len(fold.indices)
+        self.length = spec.sharding.count if self.is_whole else len(fold)
         self.seed = fold.seed  # its first, whatever an exchange makes of it
         self.source = source  # a digest of the data, for loader states
         self._fold = fold

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from partition._comm.moving import Destinations
-from partition._order.fold import Fold, spec_of
+from partition._order.fold import Fold, rows_of, spec_of
 from partition._order.shuffles import Index, index_type
 
 
@@ -25,7 +25,7 @@ def slots_of(fold: Fold, count: int, length: int) -> Index | None:
 
     The first `count` lie in the source's order. Padding, or the row that `drop_last` cut, is last.
     """
-    rows = fold.indices[:count]
+    rows = rows_of(fold)[:count]
     if (rows[1:] >= rows[:-1]).all():
         return None
     slots: Index = np.arange(length, dtype=index_type(length))
@@ -48,12 +48,12 @@ class FoldPlan:
     def __init__(self, fold: Fold, in_order: int, keeps_cut: bool) -> None:
         self._spec = spec = spec_of(fold)
         self._keeps_cut = keeps_cut and spec.sharding.drop_last
-        self.length = spec.sharding.real(fold.rank) if self._keeps_cut else len(fold.indices)
+        self.length = spec.sharding.real(fold.rank) if self._keeps_cut else len(fold)
         self.fold_slots = slots_of(fold, in_order, self.length)
-        self.rows: Index = fold.indices
+        self.rows: Index = rows_of(fold)
         if self.fold_slots is not None:
-            self.rows = np.empty_like(fold.indices, index_type(fold.total))
-            self.rows[self.fold_slots[: len(self.rows)]] = fold.indices
+            self.rows = np.empty_like(self.rows)
+            self.rows[self.fold_slots[: len(self.rows)]] = rows_of(fold)
 
     def destinations(self) -> Destinations:
         sharding = self._spec.sharding

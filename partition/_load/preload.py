@@ -34,7 +34,7 @@ from partition._load.placement import Placement
 from partition._load.plan import FoldPlan, Plan, StretchPlan, slots_of
 from partition._load.recording import Recording
 from partition._load.uneven import Unrouted
-from partition._order.fold import Fold, note_content, spec_of
+from partition._order.fold import Fold, note_content, rows_of, spec_of
 from partition._order.held import are_on, check_source
 from partition._order.sharding import digest
 from partition._order.world import ARGUMENTS, World, find_world, local_size
@@ -203,7 +203,7 @@ class _Preload:
         elif fold is None:
             held = ["default", self.world.rank, self.world.size]
         else:
-            held = ["fold", fold.total, digest(fold.indices)]
+            held = ["fold", fold.total, digest(rows_of(fold))]
         if self.is_uneven or arguments.batched:
             held += [bool(arguments.batched), bool(arguments.flatten), arguments.max_errors > 0]
         if arguments.flatten:  # a list of shards, which are the data more than their names are
@@ -242,7 +242,7 @@ class _Preload:
         if not isinstance(note["fold"], str):
             name, count = note["fold"]
             held = store.with_slots(slots_of(fold, count, len(store)))
-            return (fold, held, note) if name == digest(fold.indices) else None
+            return (fold, held, note) if name == digest(rows_of(fold)) else None
         from partition._legacy.datasets import in_sampler_order
 
         released = in_sampler_order(store, fold, note["fold"])
@@ -276,7 +276,7 @@ class _Preload:
         note["lists"] = pipeline.lists  # which a load fills as it goes
         if cache is not None:
             # Two folds may have the same rows, of which only one ends in padding.
-            layout = digest(fold.indices), self._in_order(fold)
+            layout = digest(rows_of(fold)), self._in_order(fold)
             note["fold"] = None if arguments.shared else layout
         return fold, self._fill(pipeline, fold, unrouted, cache, note), note
 

@@ -77,13 +77,15 @@ class Fold(Stored, stored_as="Fold"):
             items = spec.sharding.items(assignment, spec.world.rank)
         if spec.ascending and spec.world.size > 1:
             items[: spec.real].sort()
-        self._indices = spec.sharding.row_numbers(items)
+        self._indices: Index = spec.sharding.row_numbers(items).astype(index_type(self.total))
         self._indices.flags.writeable = False
 
     @property
     def indices(self) -> NDArray[np.int64]:
         """The row numbers."""
-        return self._indices.view()  # a view of a read-only array cannot be made writable
+        self._indices = wide = self._indices.astype(np.int64, copy=False)
+        wide.flags.writeable = False
+        return wide.view()  # a view of a read-only array cannot be made writable
 
     @property
     def is_padding(self) -> NDArray[np.bool_]:
@@ -127,7 +129,7 @@ class Fold(Stored, stored_as="Fold"):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Fold):
             return NotImplemented
-        return repr(self) == repr(other) and np.array_equal(self.indices, other.indices)
+        return repr(self) == repr(other) and np.array_equal(self._indices, other._indices)
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -148,7 +150,7 @@ class Fold(Stored, stored_as="Fold"):
             "world": (world.rank, world.size, world.source),
             "history": [tuple(step) for step in self._spec.history],
             "ascending": self._spec.ascending,
-            "indices": self._indices,
+            "indices": self._indices.astype(np.int64, copy=False),
         }
 
     def _unpack(self, values: dict[str, Any]) -> None:
@@ -169,6 +171,11 @@ class Fold(Stored, stored_as="Fold"):
 
 def spec_of(fold: Fold) -> FoldSpec:
     return fold._spec
+
+
+def rows_of(fold: Fold) -> Index:
+    """Return its `indices`, in half the memory for as long as no user has asked for those."""
+    return fold._indices
 
 
 def exchanged(old: Fold, spec: FoldSpec, assignment: Assignment) -> Fold:

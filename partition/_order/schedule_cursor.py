@@ -12,10 +12,10 @@ import numpy as np
 
 from partition._order.checks import whole_number
 from partition._order.cursors import CUT_SHORT, Batching, Cursor, Pass, RowMap, Run, SeedSource
-from partition._order.fold import Fold, spec_of
+from partition._order.fold import Fold, rows_of, spec_of
 from partition._order.schedule import Floats, Order, Schedule, WeightedSchedule
 from partition._order.sharding import Exchange, History, Sharding
-from partition._order.shuffles import Index
+from partition._order.shuffles import Index, index_type
 from partition._order.state import Json, LoaderState
 from partition._order.tokens import TokenBudget, TokenSchedule
 from partition._order.world import World
@@ -178,10 +178,10 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
     @property
     def _places(self) -> int:
         fold = self.rows.fold
-        return spec_of(fold).sharding.count if self.rows.is_whole else len(fold.indices)
+        return spec_of(fold).sharding.count if self.rows.is_whole else len(fold)
 
     def indices(self, places: Index | None = None) -> Index:
-        """Return the dataset's indices for a schedule's places, by default for all of them."""
+        """Turn a schedule's places, by default all of them, into the dataset's indices in place."""
         fold = self.rows.fold
         places = np.arange(self._places) if places is None else places
         if self.rows.is_whole:
@@ -189,13 +189,13 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
         if self._positions[0] is not fold:
             self._positions = (
                 fold,
-                fold.indices if self.by_row else spec_of(fold).sampler_positions(),
+                rows_of(fold) if self.by_row else spec_of(fold).sampler_positions(),
             )
             if spec_of(fold).ascending and fold.total > 1 << 16:
                 trim_heap()  # the order of all ranks was needed for a moment
         if (positions := self._positions[1]) is None:
             return places
-        found = np.empty(len(places), positions.dtype)
+        found = places.astype(index_type(fold.total), copy=False)
         for first in range(0, len(places), _TAKEN):
             found[first : first + _TAKEN] = positions.take(places[first : first + _TAKEN])
         return found

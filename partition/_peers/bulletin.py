@@ -139,7 +139,8 @@ class Bulletin:
         if self._board is None:
             return {}
         *lines, _ = os.pread(self._board, os.fstat(self._board).st_size, 0).split(b"\n")
-        return {rank: note for about, rank, note in map(json.loads, lines) if about == topic}
+        start = f"[{json.dumps(topic)},".encode()
+        return dict(json.loads(line)[1:] for line in lines if line.startswith(start))
 
     def at_exit(self, check: Callable[[], None]) -> None:
         """Have this called as the process ends well. If it raises, the process has failed."""

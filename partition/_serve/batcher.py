@@ -21,7 +21,7 @@ from partition._store.block import Block
 from partition._store.collate import Place, collate, collates_as_usual
 from partition._store.schema import interleave
 
-_MOST_AT_ONCE = 4096
+_MOST_AT_ONCE = 2048
 _AT_ONCE_BYTES = 1152 << 10  # what stays in the processor's cache
 Caught = tuple[type[BaseException], ...]
 

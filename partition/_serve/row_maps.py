@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 from partition._load.placement import Placement
 from partition._memo.dataset import CachedDataset
 from partition._order.cursors import RowMap
-from partition._order.fold import Fold, FoldSpec, spec_of
+from partition._order.fold import Fold, FoldSpec, rows_of, spec_of
 from partition._order.sharding import History, Sharding
 from partition._order.shuffles import Index
 from partition._order.world import World, find_world
@@ -93,7 +93,7 @@ def row_map_of(dataset: Any, shuffle: bool) -> RowMap:
     if is_cached(dataset):  # each rank keeps to a fold, so a machine caches only its ranks' share
         return FixedRows(dataset, find_world(), 0, shuffle)
     if (fold := fold_of(dataset)) is not None:
-        _require_length(dataset, len(fold.indices))
+        _require_length(dataset, len(fold))
         return FixedRows(dataset, spec_of(fold).world, fold.seed, None)
     fix = "Wrap it in PreloadedDataset or CachedDataset, or set self.fold = partition(...) in it."
     if isinstance(dataset, Subset | ConcatDataset):
@@ -138,6 +138,6 @@ def source_rows(dataset: object, indices: Index, held: Fold | None = None) -> In
     for number, which, own in parts.locate(indices):
         if (fold := folds[number]) is not None:
             is_item = is_whole(parts.datasets[number])
-            own = spec_of(fold).sharding.row_numbers(own) if is_item else fold.indices[own]
+            own = spec_of(fold).sharding.row_numbers(own) if is_item else rows_of(fold)[own]
         rows[which] = own + starts[number]
     return rows

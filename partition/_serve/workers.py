@@ -16,6 +16,7 @@ from partition._serve.batcher import Batcher
 from partition._serve.pinning import pinned
 from partition._store.collate import map_leaves
 from partition._system.orphans import end_with_parent
+from partition._system.pages import trim_heap
 
 _WORTH_A_WORKER = 1 << 20  # gathering less takes less time than receiving it from a worker would
 # Below this a tensor crosses faster through the pipe than as a shared-memory file.
@@ -74,6 +75,8 @@ class Workers(Iterator[object]):
         self._runs = iter(())
         self._ready.clear()
         self._inner.generator.set_state(self._seeds)
+        if self._inner._iterator is None:
+            trim_heap()  # or each fork would keep a copy of what is already free
         self._runs = iter(self._inner)
         return self
 

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ from partition._sources.tables.text.stream import Text
 from partition._sources.tables.text.syntax import Syntax
 
 _MOST_ROWS = 4096
+_RAW_BYTES = 64 << 10  # of text at a time, since Python keeps much of what its objects took
 _DECODER = json.JSONDecoder()
 
 
@@ -53,12 +54,12 @@ class JsonRows(ChunkReader):
         return _loads
 
     def _parse(
-        self, chunk: TextChunk, data: bytes, rows: Indices | slice
+        self, chunk: TextChunk, data: bytes, rows: Indices | slice, most: int = _MOST_ROWS
     ) -> Iterator[list[object]]:
-        """Yield these rows of a chunk, a few thousand at a time."""
+        """Yield these rows of a chunk, `most` at a time."""
         starts, stops = (edges[rows] for edges in self._spans(data))
-        for at in range(0, len(starts), _MOST_ROWS):
-            spans = (edges[at : at + _MOST_ROWS].tolist() for edges in (starts, stops))
+        for at in range(0, len(starts), most):
+            spans = (edges[at : at + most].tolist() for edges in (starts, stops))
             yield self._parse_spans(chunk, data, zip(*spans, strict=True))
 
     def _parse_spans(
@@ -85,7 +86,7 @@ class JsonRows(ChunkReader):
 
     def records(self, rows: Indices, names: Sequence[str] | None) -> RawRows:
         for chunk, data, local in self.read_rows(rows):
-            for found in self._parse(chunk, data, local):
+            for found in self._parse(chunk, data, local, 1 + chunk.rows * _RAW_BYTES // chunk.size):
                 if names is not None:
                     found = [{n: r[n] for n in names if n in r} for r in map(as_record, found)]
                 yield found
@@ -153,7 +154,8 @@ class JsonRows(ChunkReader):
         step = max(1, limits.BATCH_BYTES // (8 * len(schema)))  # absent values take room too
         # A batch costs time for each column, and a chunk holds few rows where there are many.
         gather = min(1 + len(schema) // 1000, 8)
-        with closing(self.records(rows, None)) as parts:
+        with closing(self.read_rows(rows)) as chunks:
+            parts = chain.from_iterable(starmap(self._parse, chunks))
             while found := _drained(islice(parts, gather)):
                 while found:
                     batch = self._batch(list(map(as_record, found[:step])), schema)
