@@ -24,9 +24,9 @@ from partition._load.pipeline import Pipeline
 from partition._memo.observations import FILE, Observed, file_of, observe
 from partition._memo.repeats import users_memos
 from partition._sources.source import Fields
+from partition._system.pickles import MARSHAL
 
 _READS = "what load reads"
-_MARSHAL = 2  # later versions also write down which objects are shared
 
 
 def require_support() -> None:
@@ -199,7 +199,7 @@ def _packed(observed: Observed, contents: dict[str, str | None]) -> str:
         names = sorted(found)
         joined = zlib.compress("\0".join(names).encode(errors="surrogatepass"), 1)
         kinds[kind] = joined, list(map(found.__getitem__, names))
-    return base64.b64encode(marshal.dumps((kinds, sorted(contents.items())), _MARSHAL)).decode()
+    return base64.b64encode(marshal.dumps((kinds, sorted(contents.items())), MARSHAL)).decode()
 
 
 def _unpacked(part: str) -> tuple[Observed, dict[str, str | None]]:

@@ -42,7 +42,9 @@ def state_digest(source: Source) -> str | None:
 
 def rows_digest(source: Source) -> str | None:
     """Return what ranks compare to know that they have the same rows in the same order."""
-    if isinstance(source, TableSource | FilesSource | Deferred):
+    if isinstance(source, TableSource):
+        return reader_of(source.data).content_digest()
+    if isinstance(source, FilesSource | Deferred):
         return state_digest(source)
     if isinstance(source, FrameSource) and not source.has_all_columns:
         return content_digest(source.data[columns_of(source.fields)])

@@ -1,6 +1,6 @@
 """What ranks compare to know that they hold the same rows in the same order.
 
-It is a digest of every row of a frame, array or list, and of a sample of other sources. No
+It is a digest of every row, or of a sample where reading all would take long. No
 Dataset's `__getitem__` is called. Machines may keep their files in different folders, so what the
 paths of a field begin with does not count.
 """
@@ -28,7 +28,7 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset
 
 from partition._system.checksum import checksum
-from partition._system.pickles import Stored
+from partition._system.pickles import MARSHAL, Stored
 
 SAME_SOURCE = (
     "Give every rank the same, whole source: sort what os.listdir, glob or a set gives, seed any "
@@ -42,8 +42,8 @@ _DEEPEST = 4
 _AT_ONCE = 1 << 20  # bytes, letters or members
 # Of arrays, which may be a file's mapping on some ranks, and must then have the same digest.
 _MOST_BYTES = 1 << 30
+MOST_READ = 64 << 20  # bytes of files, which would otherwise be read only to be compared
 _PLAIN = {int, float, bool, type(None)}
-_MARSHAL = 2  # a version that ignores which values are one object
 _SEQUENCES = (list, tuple, range, pd.DataFrame, pd.Series, pd.Index, np.ndarray, torch.Tensor)
 
 
@@ -69,8 +69,8 @@ def _parts(data: Any, depth: int) -> Iterator[object]:
             for length, part in zip(data.cumulative_sizes, data.datasets, strict=True)
         ]
     elif hasattr(data, "_fingerprint") and hasattr(data, "with_format"):  # Hugging Face's
-        arrow = data.with_format("arrow")
-        yield len(data), _of_rows([arrow[row].to_pylist() for row in _spread(len(data), _FIELDS)])
+        rows = slice(None) if data.data.nbytes <= MOST_READ else _spread(len(data), _FIELDS)
+        yield len(data), _of_sequence(data.with_format("arrow")[rows].to_pandas())
     elif depth < 2 and hasattr(data, "__len__") and hasattr(data, "__dict__"):
         # A Dataset's list of paths, its frame or its tensors. Holes mark a cache being filled.
         for name, held in sorted(vars(data).items()):
@@ -162,7 +162,7 @@ def _of_rows(rows: Sequence[Any], room: int = _MOST_BYTES, depth: int = 0) -> by
     """Go field by field, which keeps the loops out of Python. Arrays may fill `room` bytes."""
     kinds = set(map(type, rows))
     if kinds <= _PLAIN:
-        return _hash([marshal.dumps(list(rows), _MARSHAL)])
+        return _hash([marshal.dumps(list(rows), MARSHAL)])
     if len(kinds) > 1:
         groups = defaultdict(list)
         for row in rows:
@@ -193,7 +193,7 @@ def _of_runs(rows: Sequence[list[object]]) -> bytes | None:
     longest = max(rows, key=len)
     if len(longest) > _FIELDS and set(map(type, longest)) <= _PLAIN:
         with contextlib.suppress(ValueError):
-            return _hash(marshal.dumps(row, _MARSHAL) for row in rows)
+            return _hash(marshal.dumps(row, MARSHAL) for row in rows)
     return None
 
 

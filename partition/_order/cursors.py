@@ -69,7 +69,7 @@ class Run(NamedTuple):
     fetched: Mapping[int, Any] = {}  # by dataset, the Block that came from other machines
     keys: Sequence[object] | None = None  # a sampler's batch as it came, if it is no good indices
     error: Exception | None = None  # why it is not
-    is_even: bool = False  # whether the batches are known to have one size
+    is_even: bool = False  # whether several batches are known to have one size
 
 
 Fetch = Callable[[Iterator[Run]], Iterator[Run]]  # adds other machines' rows, well ahead

@@ -192,7 +192,8 @@ def _checked(batch: Any, length: int) -> Run:
         problem = f"A sampler must yield integers, and a batch at least one, not {batch!r:.80}."
         return Run(indices, _one_cut(0), keys=batch, error=TypeError(problem))
     # These take a fraction of the time of `min` and `max`.
-    low, high = indices.item(indices.argmin()), indices.item(indices.argmax())
+    high = indices.item(indices.argmax())
+    low = 0 if indices.dtype.kind == "u" else indices.item(indices.argmin())
     if low < -length or high >= length:
         problem = (
             f"The sampler gave index {high if high >= length else low}, which is out of range for "
@@ -200,7 +201,7 @@ def _checked(batch: Any, length: int) -> Run:
         )
         return Run(_NONE, _one_cut(0), keys=batch, error=IndexError(problem))
     indices = indices % length if low < 0 else indices.view(np.int64)
-    return Run(indices, _one_cut(len(indices)), is_even=True)
+    return Run(indices, _one_cut(len(indices)))
 
 
 @lru_cache(maxsize=64)

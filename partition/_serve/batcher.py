@@ -127,7 +127,7 @@ class Batcher(Dataset[Any]):
                 is_inside = (cut.start <= places) & (places < cut.stop)
                 fetched[number] = run.fetched[number].take(np.flatnonzero(is_inside))
         indices = run.indices[cut]
-        return Run(indices, [slice(0, len(indices))], fetched, is_even=True)
+        return Run(indices, [slice(0, len(indices))], fetched)
 
     def _one_batch(self, run: Run) -> object:
         gatherer = self._local and self._local.store.gatherer
@@ -141,7 +141,8 @@ class Batcher(Dataset[Any]):
         if run.error is not None and is_sure:
             raise run.error
         made: Iterator[object]
-        if run.is_even and (gatherer := self._local and self._local.store.gatherer):
+        is_even = run.is_even or len(run.cuts) == 1
+        if is_even and (gatherer := self._local and self._local.store.gatherer):
             made = gatherer.several(self.parts.lookup(run.indices).reshape(len(run.cuts), -1))
         elif self.is_gathered:
             made = gathered(self._gather(run), run.cuts, Place(self._pad))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, SupportsIndex, TypeVar
 
+MARSHAL = 2  # its last version whose bytes do not depend on which values are one object
 _KINDS: dict[str, type[Stored]] = {}
 _S = TypeVar("_S", bound="Stored")
 

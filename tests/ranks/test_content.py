@@ -1,4 +1,4 @@
-"""Ranks notice a difference in any one row of a source in memory, and none where there is none."""
+"""Ranks notice a difference in any one row of a source, and none where there is none."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from partition import PackedList, gather, partition
+from partition import PackedList, PreloadedDataset, Table, gather, partition
 from support.ranks import failure, on_ranks
 
 COUNT, ODD = 9000, 4321
@@ -86,3 +86,40 @@ def compared(rank):
 
 def test_one_other_row_is_noticed_and_another_folder_is_not():
     assert on_ranks(2, compared) == [({}, [])] * 2
+
+
+def stored_sources(numbers, folder):
+    import datasets
+
+    folder.mkdir()
+    frame = pd.DataFrame({"n": numbers, "text": [f"{n:0100}" for n in numbers]})
+    frame.to_csv(folder / "table.csv", index=False)
+    np.save(folder / "table.npy", np.repeat(numbers, 100).reshape(-1, 100))
+    grids = datasets.Features(grid=datasets.Array2D((2, 2), "int64"))
+    return {
+        "csv": Table(folder / "table.csv"),
+        "npy": Table(folder / "table.npy"),
+        "columns": datasets.Dataset.from_pandas(frame).shuffle(0, keep_in_memory=True),
+        "lists": datasets.Dataset.from_dict({"ids": [[n] * (1 + n % 2) for n in numbers]}),
+        "grids": datasets.Dataset.from_dict({"grid": [[[n, 0]] * 2 for n in numbers]}, grids),
+        "structs": datasets.Dataset.from_dict(
+            {"image": [{"path": f"{folder}/{n}.png", "bytes": None} for n in numbers]}
+        ),
+    }
+
+
+def compared_stored(rank, folder):
+    def refusals(source):
+        fold = partition(source, pad=False)
+        yield failure(gather, fold.indices, fold, by_position=True)
+        if isinstance(source, Table):
+            yield failure(PreloadedDataset, source, shared=True)
+
+    same = stored_sources(list(range(COUNT)), folder / f"same{rank}")
+    other = stored_sources([n + 2 * rank * (n == ODD) for n in range(COUNT)], folder / str(rank))
+    alarms = [name for name, source in same.items() if any(list(refusals(source)))]
+    return alarms, [name for name, source in other.items() if not all(list(refusals(source)))]
+
+
+def test_one_other_row_in_a_small_file_or_hugging_face_dataset_is_noticed(tmp_path):
+    assert on_ranks(2, compared_stored, tmp_path) == [([], [])] * 2

@@ -5,7 +5,9 @@ import os
 from collections.abc import Sequence
 
 from partition._io import File, verify_all
+from partition._order.content import MOST_READ
 from partition._sources.tables.keywords import AskedType, TableOptions
+from partition._system.checksum import RUN, checksum
 
 _KEYWORD_ORDER = (
     *("format", "sep", "header", "names", "skiprows", "skipfooter", "skip_blank_lines"),
@@ -54,4 +56,15 @@ def signature(files: Sequence[File]) -> str:
             for offset in sorted({last * step // steps for step in range(steps + 1)}):
                 stream.seek(offset)
                 digest.update(stream.read(4096))
+    return digest.hexdigest()[:16]
+
+
+def content_digest(files: Sequence[File]) -> str:
+    """Return the signature, and a checksum too if the files are local and soon read."""
+    digest = hashlib.sha256(signature(files).encode())
+    is_small = sum(file.size for file in files) <= MOST_READ
+    for file in files if is_small and all(file.is_local for file in files) else ():
+        with file.unchanged(), file.open() as stream:
+            while part := stream.read(RUN // 32):
+                digest.update(checksum(memoryview(part)))
     return digest.hexdigest()[:16]

@@ -125,7 +125,7 @@ class Table(Stored, stored_as="Table"):
         return taken
 
     def _content_digest(self) -> str:
-        return self._reader.signature()
+        return self._reader.content_digest()
 
     def _pack(self) -> dict[str, object]:
         if get_spawning_popen() is not None:  # a worker should not count the rows again

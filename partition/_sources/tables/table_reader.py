@@ -22,7 +22,7 @@ from partition._sources.tables.file_reader import (
     by_group,
 )
 from partition._sources.tables.formats import open_reader
-from partition._sources.tables.identity import identity, signature
+from partition._sources.tables.identity import content_digest, identity, signature
 from partition._sources.tables.infer.column_types import hive_type
 from partition._sources.tables.keywords import AskedType, Layout, TableOptions
 from partition._sources.tables.names import match
@@ -348,6 +348,10 @@ class TableReader:
     def signature(self) -> str:
         """Return a short digest that is the same for a copy of the files elsewhere."""
         return signature(self._files)
+
+    def content_digest(self) -> str:
+        """Return the same for ranks to compare, with every byte of a small table in it."""
+        return content_digest(self._files)
 
     def request(self) -> object:
         """Return what the user asked of the files, which decides the values as much as they do."""
