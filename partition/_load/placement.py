@@ -18,7 +18,7 @@ from partition._store.fields import field
 from partition._store.forms import Sample
 from partition._store.lengths import Lengths, lengths_of
 from partition._store.list_array import ListPath
-from partition._store.mapped import MappedSamples, has_large_arrays
+from partition._store.mapped import MappedSamples, has_large_samples
 from partition._store.spans import Array
 from partition._store.store import Store
 from partition._system.pickles import Stored
@@ -45,7 +45,7 @@ class Placement(Stored, stored_as="Placement"):
         self._fold = fold
         self._store = store
         self._mapped = MappedSamples()
-        self.maps_samples = has_large_arrays(store) and not self.is_remote
+        self.maps_samples = has_large_samples(store) and not self.is_remote
 
     @property
     def fold(self) -> Fold:
@@ -78,7 +78,7 @@ class Placement(Stored, stored_as="Placement"):
         return self.store.sample(index)
 
     def transformed(self, index: int, transform: Callable[[Sample], Sample]) -> Sample:
-        """Return what becomes of a sample with large arrays, of which only that is copied."""
+        """Return what becomes of a large sample, of which only that is copied."""
         return self._mapped.transformed(self.store, index, transform)
 
     def array(self, name: Hashable) -> Array:

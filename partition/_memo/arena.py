@@ -68,6 +68,7 @@ class Arena:
         self._prepared = 2 * pages.HUGE  # a small arena stays small
         self._mapping = memoryview(b"")
         self._loans = 0
+        self._last_end = _START  # after this process's last entry
 
     def lay_out(self) -> None:
         os.ftruncate(self._descriptor, _START)
@@ -111,9 +112,8 @@ class Arena:
         """Add an entry, or return False if the entries would then take more than `limit` bytes."""
         size = sum(part.size for part in parts)
         checksum = _checksum(key, np.concatenate(parts)) if self._is_on_disk else 0
-        if self._refusals_left:  # ahead of need, so that no writer waits for the kernel
-            needed = self.nbytes() + size
-            self._prefer_huge(_START + min(needed + min(needed // 64, 32 << 20), limit))
+        needed = self._last_end + size  # ahead of need, so that no writer waits for the kernel
+        self._prefer_huge(min(needed + min(needed // 64, 32 << 20), _START + limit))
         with self._locked():
             place = self._find(key)
             if not replace and self._payload(key, place) is not None:
@@ -133,6 +133,7 @@ class Arena:
             os.pwrite(self._descriptor, new_end.to_bytes(8, "little"), _END)
             os.pwrite(self._descriptor, offset.to_bytes(8, "little"), place.pointer)
             self._add_to_total(reader, new_end - end)
+        self._last_end = new_end
         return True
 
     def _find(self, key: bytes) -> _Place:

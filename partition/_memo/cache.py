@@ -177,8 +177,9 @@ class Cache:
 
     def has_room(self, size: int) -> bool:
         try:
-            fits = self._arena is not None and self._arena.nbytes() + size <= self._limit
-            fits = fits and self._can_spare(size)
+            fits = self._arena is not None and self._can_spare(size)
+            if self._arena is not None and self._limit < math.inf:
+                fits = fits and self._arena.nbytes() + size <= self._limit
         except OSError:
             fits = False
         if not fits:

@@ -1,7 +1,7 @@
 """Pillow's decoding. Only the pixels are remembered, as its decoders leave them.
 
-A hit runs Pillow's own `load` with decoders that do nothing. So the format, the palette, EXIF,
-later pages and the closing of the file stay Pillow's work.
+Except for a plain JPEG, a hit runs Pillow's own `load` with decoders that do nothing. So the
+format, the palette, EXIF, later pages and the closing of the file stay Pillow's work.
 """
 
 from __future__ import annotations
@@ -15,9 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from partition._memo import packed
+from partition._memo import jpeg
 from partition._memo.access import ACCESS, Call, Lookup, Request, remember
 from partition._memo.arena import Bytes
+from partition._store import packed_images
+from partition._store.packed_images import Image
 
 # Their decoders leave nothing behind but pixels and a position in the file.
 _FORMATS = frozenset({"JPEG", "MPO", "PNG", "TIFF", "JPEG2000", "BMP", "GIF", "PPM", "TGA", "QOI"})
@@ -26,7 +28,7 @@ _TAIL = struct.Struct("<qq")  # those two, which follow the pixels
 _thread = threading.local()  # while it `is_replaying`, its decoders do nothing
 
 
-def load(call: Call) -> Any:
+def load(call: Call) -> object:
     image = call.args[0]
     if not image.tile or image.format in ("WEBP", "AVIF"):
         return call.run()
@@ -42,25 +44,26 @@ def load(call: Call) -> Any:
         is_plain = not getattr(image, "map", None) and not (_is_png(image) and image.png.queue)
         with contextlib.suppress(Exception):
             if is_plain and lookup.is_unchanged():  # before Pillow closes the file
-                pixels = _pixels_of(image.im)
+                pixels = np.frombuffer(packed_images.pack(image.im), np.uint8)
                 tail = _TAIL.pack(image.fp.tell(), vars(image)[_UNREAD] if _is_png(image) else 0)
                 entries.append([pixels, np.frombuffer(tail, np.uint8)])
 
     result = _run(call, image, take)
     if entries:
         lookup.keep(entries[0])
+        jpeg.note_decoded(image, entries[0][0])
     return result
 
 
-def _replay(call: Call, image: Any, payload: Bytes) -> Any:
+def _replay(call: Call, image: Image, payload: Bytes) -> object:
     position, unread = _TAIL.unpack_from(payload.data, -_TAIL.size)
-    if packed.is_plain_jpeg(image):
-        return packed.load(call, payload, position)
+    if jpeg.is_plain(image):
+        return jpeg.load(call, payload, position)
 
     def fill() -> None:
         _thread.is_replaying = False
         if not getattr(image, "map", None):
-            packed.fill(image.im, payload.data)
+            packed_images.fill(image.im, payload.data)
             image.fp.seek(position)
             if _is_png(image):
                 setattr(image, _UNREAD, unread)
@@ -72,7 +75,7 @@ def _replay(call: Call, image: Any, payload: Bytes) -> Any:
         _thread.is_replaying = False
 
 
-def _run(call: Call, image: Any, after_decoding: Callable[[], None]) -> Any:
+def _run(call: Call, image: Image, after_decoding: Callable[[], None]) -> object:
     def load_end() -> None:
         del image.load_end
         after_decoding()
@@ -85,22 +88,11 @@ def _run(call: Call, image: Any, after_decoding: Callable[[], None]) -> Any:
         vars(image).pop("load_end", None)
 
 
-def _pixels_of(memory: Any) -> Bytes:
-    """Do as `tobytes` does, in one piece, and without loading the image again."""
-    width, height = memory.size
-    encoder = packed.core().raw_encoder(memory.mode, memory.mode)
-    encoder.setimage(memory, (0, 0, width, height))
-    _, status, pixels = encoder.encode(4 * width * height)
-    if status != 1:
-        raise OSError(f"encoder status {status}")
-    return np.frombuffer(pixels, np.uint8)
-
-
-def _is_png(image: Any) -> bool:
+def _is_png(image: Image) -> bool:
     return bool(image.format == "PNG")
 
 
-def _request(image: Any) -> Request | None:
+def _request(image: Image) -> Request | None:
     if image.format not in _FORMATS or not type(image).__module__.startswith("PIL."):
         return None
     if _is_png(image) and image.is_animated:
@@ -114,7 +106,7 @@ def _request(image: Any) -> Request | None:
             return None
     if image.format == "JPEG2000":
         tiles = [(*tile[:3], tile[3][:3]) for tile in tiles]  # without the file's descriptor
-    codecs = getattr(packed.core(), "jpeglib_version", None)
+    codecs = getattr(packed_images.core(), "jpeglib_version", None)
     width, height = image.size
     arguments = f"{image.mode} {width} {height} {tiles} {image.decoderconfig} {is_lenient} {codecs}"
     return Request(image.fp, arguments, most=8 * width * height + 2**23)
@@ -132,7 +124,7 @@ class _IdleDecoder:
     setfd = cleanup = setimage
 
 
-def get_decoder(call: Call) -> Any:
+def get_decoder(call: Call) -> object:
     return _IdleDecoder() if getattr(_thread, "is_replaying", False) else call.run()
 
 

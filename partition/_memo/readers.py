@@ -19,8 +19,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from partition._memo import packed, pillow
+from partition._memo import jpeg, pillow
 from partition._memo.access import Call, Request, remember
+from partition._store.packed_images import PILLOW
 
 Handler = Callable[[Call], object]
 
@@ -162,14 +163,13 @@ def _encoding(length: Callable[[Call, Any], int]) -> Handler:
 
 
 _saving = _encoding(lambda call, _: len([*call.args, *call.kwargs.values()][1].getvalue()))
-_PILLOW = range(10, 14)
 _VISION = "torchvision.io.image"
 _NPZ = "numpy.lib.npyio:NpzFile.__getitem__"
 _PROXY = "nibabel.arrayproxy:ArrayProxy._get_unscaled"
 
 
 def _pillow(target: str, handle: Handler) -> Hooked:
-    return Hooked("Pillow", "PIL.Image", f"PIL.{target}", handle, _PILLOW)
+    return Hooked("Pillow", "PIL.Image", f"PIL.{target}", handle, PILLOW)
 
 
 def _vision(name: str, handle: Handler, takes_path: bool = False) -> Hooked:
@@ -182,8 +182,8 @@ READERS = [
     _pillow("TiffImagePlugin:TiffImageFile._load_libtiff", pillow.load),
     _pillow("WebPImagePlugin:WebPImageFile._open", pillow.open_whole),
     _pillow("AvifImagePlugin:AvifImageFile._open", pillow.open_whole),
-    _pillow("Image:Image.convert", packed.convert),
-    _pillow("Image:Image.crop", packed.crop),
+    _pillow("Image:Image.convert", jpeg.convert),
+    _pillow("Image:Image.crop", jpeg.crop),
     _pillow("Image:Image.save", _saving),
     Hooked("cv2.imread", "cv2", "cv2:imread", _by(_imread), opens_natively=True),
     Hooked("cv2.imdecode", "cv2", "cv2:imdecode", _by(_imdecode)),

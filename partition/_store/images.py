@@ -9,6 +9,8 @@ import sys
 from functools import cache
 from typing import IO, TYPE_CHECKING, Any, SupportsIndex
 
+from partition._store.packed_images import Packed, can_be_packed, leave_packed, pack
+
 if TYPE_CHECKING:
     from PIL.Image import Image as PillowImage
 
@@ -21,19 +23,26 @@ def is_image(value: object) -> bool:
 
 
 def encode_frame(image: PillowImage) -> bytes:
-    pixels, palette = image.tobytes(), None
+    image.load()
+    pixels = pack(image.im) if can_be_packed(image.mode, image.size) else image.tobytes()
+    palette = None
     if image.mode in ("P", "PA") and image.palette is not None:
         palette = image.getpalette(image.palette.mode), image.palette.mode
     about = pickle.dumps((image.mode, image.size, palette, image.info), 4)
     return b"".join([struct.pack("<q", len(about)), about, pixels])
 
 
-def decode_frame(payload: memoryview) -> PillowImage:
+def decode_frame(payload: memoryview, may_stay_packed: bool = False) -> PillowImage:
     from PIL import Image
 
     end = 8 + struct.unpack_from("<q", payload)[0]
     mode, size, palette, info = pickle.loads(payload[8:end])
-    image = Image.frombytes(mode, size, payload[end:])
+    if may_stay_packed and can_be_packed(mode, size):
+        packed = Packed(mode, size, payload[end:])
+        image = Image.Image()._new(packed)  # type: ignore[arg-type]
+        leave_packed(image, packed)
+    else:
+        image = Image.frombytes(mode, size, payload[end:])
     if palette is not None:
         image.putpalette(*palette)
     image.info = info

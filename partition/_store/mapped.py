@@ -1,7 +1,8 @@
-"""Run a transform on a sample whose large arrays are mapped, so that a crop copies only the crop.
+"""Run a transform on a sample that is not copied first, so that a crop copies only the crop.
 
-The mapping is private, so the transform may change what it gets. It is still the store's memory
-until then, and an exchange writes over that. So nothing that outlives the call may depend on it.
+A large array is mapped privately, and an image stays packed, so the transform may change what it
+gets. It is still the store's memory until then, and an exchange writes over that. So nothing that
+outlives the call may depend on it.
 """
 
 from __future__ import annotations
@@ -10,25 +11,31 @@ import math
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from partition._store import packed_images
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
 from partition._store.collate import map_leaves
 from partition._store.forms import Sample, is_dense, rebuild, to_tensor
+from partition._store.images import decode_frame
+from partition._store.schema import kinds_in
 from partition._store.spans import Array
 from partition._store.store import Store
 from partition._system.pages import map_private, page_faults
 from partition._system.segment import PAGE
 
 LARGE_BYTES = 2 << 20
+_LARGE_IMAGE = 64 << 10
 _PAUSE = 32  # samples that are copied after a transform has changed much of one
 
 
-def has_large_arrays(store: Store) -> bool:
-    return sys.platform != "win32" and store.nbytes >= LARGE_BYTES * max(1, len(store))
+def has_large_samples(store: Store) -> bool:
+    least = _LARGE_IMAGE if "image" in kinds_in(store.schema) else LARGE_BYTES
+    return sys.platform != "win32" and store.nbytes >= least * max(1, len(store))
 
 
 class MappedSamples:
@@ -45,7 +52,8 @@ class MappedSamples:
         slot = position if store.slots is None else store.slots.item(position)
         faults = page_faults()
         try:
-            result = map_leaves(loan.without_view, transform(loan.sample(store.rows, slot)))
+            result = transform(loan.sample(store.rows, slot))
+            result = map_leaves(loan.without_view, result) if loan.nbytes else result
         finally:
             loan.end()
         # Copying page by page takes several times as long as copying at once.
@@ -55,12 +63,13 @@ class MappedSamples:
 
 
 class _Loan:
-    """The mappings that one sample is made of."""
+    """The mappings and packed images that one sample is made of."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._mappings: list[weakref.ref[NDArray[np.uint8]]] = []
         self._addresses: list[range] = []
+        self._images: list[packed_images.Image] = []
         self.nbytes = 0
 
     def sample(self, block: Block, row: int) -> Sample:
@@ -71,6 +80,8 @@ class _Loan:
         if isinstance(block, Lists) and block.lengths.item(row) <= 64:
             rows = block.starts.item(row) + np.arange(block.lengths.item(row))
             return (block.form.type or list)(self.sample(block.members, n) for n in rows.tolist())
+        if isinstance(block, Ragged) and block.form.kind == "image":
+            return self._image(block.data[block.starts.item(row) :][: block.shapes.item(row)].data)
         view = _view(block, row)
         if view is None or view.nbytes < LARGE_BYTES or view.dtype != block.form.detail:
             return block.sample(row)
@@ -86,6 +97,13 @@ class _Loan:
         array = np.ndarray(view.shape, view.dtype, mapping)
         return array if block.form.kind == "array" else to_tensor(block.form)(array)
 
+    def _image(self, payload: memoryview) -> Sample:
+        image = decode_frame(payload, may_stay_packed=True)
+        if packed_images.packed_pixels(image):
+            vars(image)["crop"] = partial(packed_images.crop, image)
+            self._images.append(image)
+        return image
+
     def without_view(self, value: Sample) -> Sample:
         if type(value) is np.ndarray and self._holds(value):
             return value.copy(order="K")
@@ -98,7 +116,10 @@ class _Loan:
         return any(address in addresses for addresses in self._addresses)
 
     def end(self) -> None:
-        """Give whatever still refers to a mapping pages of its own."""
+        """Give whatever is still referred to memory of its own."""
+        while self._images:
+            del self._images[-1].crop
+            packed_images.unpack(weakref.ref(self._images.pop())())
         for mapping in (each() for each in self._mappings):
             if mapping is not None:
                 mapping[::PAGE] |= 0

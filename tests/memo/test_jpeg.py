@@ -1,16 +1,13 @@
 """A remembered JPEG is unpacked only as far as it is used, which no caller can tell."""
 
 import asyncio
-import copy
-import pickle
 import random
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image
 
 from partition import CachedDataset
+from support.images import STEPS, attempt, inside
 from support.readers import Reading, counts, facts, noise, photos, same_as_unwrapped
 
 pytestmark = [pytest.mark.usefixtures("linux"), pytest.mark.filterwarnings("ignore:CachedDataset")]
@@ -25,49 +22,6 @@ def paths(tmp_path):
     return sorted(tmp_path.iterdir())
 
 
-def anywhere(image, choose):
-    edges = [0, 1, image.width - 1, image.width, image.height, -3, 400, 2.5, 7.5]
-    return tuple(choose.choice([*edges, *choose.sample(range(300), 6)]) for _ in range(4))
-
-
-def inside(image, choose):
-    left, right = sorted(choose.sample(range(image.width + 1), 2))
-    top, bottom = sorted(choose.sample(range(image.height + 1), 2))
-    return left, top, right, bottom
-
-
-STEPS = [
-    lambda image, _: image.convert(image.mode),
-    lambda image, _: image.convert("RGB"),
-    lambda image, _: image.convert(mode="L"),
-    lambda image, choose: image.crop(inside(image, choose)),
-    lambda image, choose: image.crop(anywhere(image, choose)),
-    lambda image, choose: image.crop(np.array(inside(image, choose)).tolist()),
-    lambda image, _: image.crop((0, 0, *image.size)),
-    lambda image, _: image.crop((0.2, 0.2, 0.3, 0.3)),
-    lambda image, _: image.paste(9, (0, 0, 50, 50)),
-    lambda image, _: ImageDraw.Draw(image).line((0, 0, 99, 99), 7),
-    lambda image, _: image.load().__setitem__((1, 1), 5),
-    lambda image, _: image.putalpha(9),
-    lambda image, _: image.thumbnail((40, 40)),
-    lambda image, _: image.draft("L", (70, 50)),
-    lambda image, _: image.info.update(seen=True),
-    lambda image, _: image.close(),
-    lambda image, _: image.tobytes("raw", "RGBX"),
-    lambda image, _: ImageOps.exif_transpose(image),
-    lambda image, _: copy.copy(image),
-    lambda image, _: facts(pickle.loads(pickle.dumps(image.convert(image.mode)))),
-    lambda image, _: list(ThreadPoolExecutor(2).map(facts, [image.convert(image.mode)] * 2)),
-]
-
-
-def attempt(work, *arguments):
-    try:
-        return work(*arguments)
-    except Exception as error:
-        return type(error), str(error)
-
-
 def test_any_run_of_calls_gives_what_it_gives_unwrapped(paths):
     def read(seed):
         choose = random.Random(seed)
@@ -79,6 +33,21 @@ def test_any_run_of_calls_gives_what_it_gives_unwrapped(paths):
             return others, file.tell(), [attempt(facts, image) for image in images]
 
     assert same_as_unwrapped(Reading(read, range(300)), epochs=1)["hits"] > 250
+
+
+def test_a_file_that_is_read_for_the_first_time_gives_what_it_gives_unwrapped(tmp_path):
+    def read(seed):
+        choose = random.Random(seed)
+        original = Image.open(tmp_path / f"{seed}.jpg")
+        images, others = [original, original.convert("RGB")], []
+        for step in choose.choices(STEPS, k=3):
+            result = attempt(step, choose.choice(images), choose)
+            (images if isinstance(result, Image.Image) else others).append(result)
+        return others, [attempt(facts, image) for image in images]
+
+    for seed in range(100):
+        Image.fromarray(noise(seed, 60, 80, 3)).save(tmp_path / f"{seed}.jpg")
+    assert same_as_unwrapped(Reading(read, range(100)), epochs=1)["misses"] == 100
 
 
 def test_an_image_that_outlives_the_access_is_like_any_other(paths):

@@ -1,15 +1,19 @@
-"""A transform gets large arrays without a copy, and they are its own all the same."""
+"""A transform gets large arrays and images without a copy, and they are its own all the same."""
 
+import random
 import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from partition import FoldLoader, PreloadedDataset, partition
 from support.data import assert_same, segments
+from support.images import STEPS, attempt
 from support.ranks import on_ranks
+from support.readers import facts, noise
 
 
 def volume(n, depth=40):
@@ -79,6 +83,44 @@ def kept_over_exchanges(rank):
 
 def test_what_a_transform_returns_or_keeps_outlives_an_exchange():
     assert all(on_ranks(2, kept_over_exchanges))
+
+
+def photo(n):
+    return Image.fromarray(noise(n, 223, 301 + n, 3)).convert(["RGB", "L", "RGBA", "P"][n % 4])
+
+
+def test_any_run_of_calls_on_an_image_gives_what_it_gives_on_the_original():
+    def transform(sample):
+        choose = random.Random(random.random())
+        images, others = [sample.pop("image")], []
+        for step in [choose.choice(STEPS[2:8]), *choose.choices(STEPS, k=3)]:
+            result = attempt(step, choose.choice(images), choose)
+            (images if isinstance(result, Image.Image) else others).append(result)
+        return others, [attempt(facts, image) for image in images]
+
+    photos = list(map(photo, range(4)))
+    dataset = PreloadedDataset(photos, lambda image: {"image": image}, transform=transform)
+    for seed in range(300):
+        random.seed(seed)
+        expected = transform({"image": photos[seed % 4].copy()})
+        random.seed(seed)
+        assert dataset[seed % 4] == expected
+
+
+def images_over_exchanges(rank):
+    kept = []
+    dataset = PreloadedDataset(range(8), lambda n: photo(4 * n), transform=kept.append)
+    returned = dataset.with_transform(lambda image: image)[1]
+    dataset[0]
+    expected = [photo(4 * row) for row in dataset.fold.indices[:2]]
+    for epoch in (1, 2):
+        dataset.exchange(epoch)
+    assert vars(returned).keys() == vars(expected[1]).keys()
+    return facts([*kept, returned]) == facts(expected)
+
+
+def test_an_image_that_a_transform_returns_or_keeps_outlives_an_exchange():
+    assert all(on_ranks(2, images_over_exchanges))
 
 
 def test_a_large_store_holds_its_bytes_and_no_more(linux):
