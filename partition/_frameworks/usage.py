@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from partition._frameworks import agreement
 from partition._order.fold import Fold, is_exchanged, rows_of, spec_of
 from partition._order.held import folds_in
+from partition._order.shuffles import pick
 
 _Dataset: TypeAlias = Any  # the user's
 FIRST = 1024  # rows of a pass, which are enough to tell two orders apart
@@ -41,7 +42,7 @@ def note_pass(dataset: _Dataset, indices: ArrayLike | None) -> None:
     """Record that a pass over these indices, or over unknown ones, has come to its end."""
     first = None if indices is None else np.asarray(indices)[:FIRST].astype(np.int64)
     if first is not None and (fold := _index_fold(dataset)) is not None:
-        first = rows_of(fold)[first]
+        first = pick(rows_of(fold), first)
     elif first is not None and (fold := _fold_of(dataset)) is not None:
         first = spec_of(fold).sharding.row_numbers(first)
     _note(dataset, True, first)
@@ -63,7 +64,7 @@ def note_column(
     values: NDArray[np.generic], fold: Fold, dataset: _Dataset = None, name: Hashable = None
 ) -> None:
     """Record that `dataset.column(name)` is, or would be, these values."""
-    _COLUMNS[id(values)] = rows_of(fold)[:FIRST].copy()
+    _COLUMNS[id(values)] = rows_of(fold)[:FIRST].astype(np.int64)
     weakref.finalize(values, _COLUMNS.pop, id(values), None)
     if dataset is None:
         return

@@ -7,6 +7,7 @@ An entry in format 2 is then used where it lies, and one in format 1 is converte
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -142,8 +143,10 @@ def _holds_in_place(
     suffix = "frozen" * bool(cache.arguments.freeze)
     today = digest_of([cache.key.name, cache.key.evidence.settings])
     mark = path.with_name(f"{path.stem}.{today[:16]}{suffix}.trusted")
-    with contextlib.suppress(OSError, ValueError, EOFError):
-        if cache.change_in(mark.read_text()) is None:
+    with contextlib.suppress(OSError, ValueError, EOFError, SyntaxError):
+        reads, lists = ast.literal_eval(mark.read_text())
+        if cache.change_in(reads) is None:
+            found.note["lists"] = lists
             return True
     if isinstance(cache.pipeline.source, Deferred) and cache.pipeline.ranks.rank:
         return True  # rank 0 answers for all
@@ -152,7 +155,7 @@ def _holds_in_place(
     with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
         if os.access(entry.folder, os.W_OK):
             segment, draft = entry.draft(cleanup)
-            segment.write(0, cache.own_reads().encode())
+            segment.write(0, ascii((cache.own_reads(), found.note["lists"])).encode())
             os.replace(draft, mark)
     return True
 
@@ -201,7 +204,10 @@ def _converted(cache: RankCache, name: _Name, mates: Mates) -> Found | None:
 def _holds(
     cache: RankCache, name: _Name, note: Note, stored: Callable[[Index], list[Any]], mates: Mates
 ) -> bool:
-    """Say whether a fresh load gives the samples that are `stored`, and reads no file for them."""
+    """Say whether a fresh load gives the samples that are `stored`, and reads no file for them.
+
+    The note gains the places of the file's lists, which that load has shown.
+    """
     if not all(reads_alike(*pair) for pair in name.tables):
         return False
     source, recording = cache.pipeline.source, cache.recording
@@ -211,6 +217,7 @@ def _holds(
         is_same = VARIABLE not in cache.observed()
     else:
         is_same = len(source) == note["total"] and _is_same(cache, note, stored, mates)
+    note["lists"] = cache.pipeline.list_paths()
     observed = cache.observed()
     has_files = any(file_of(*each) for each in observed.get(FILE, {}).items())
     has_folders = any(observed.get(FOLDER, {}).values())

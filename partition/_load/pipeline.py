@@ -73,6 +73,12 @@ class Pipeline:
         fetch = cast(IndexedSource, self.source).__getitem__
         return fetch if self.recording is None else self.recording.of(fetch)
 
+    def list_paths(self) -> list[ListPath]:
+        """Return where samples have their file's lists. A load fills this list as it goes."""
+        if self.apply.load is None and isinstance(self.source, TableSource):
+            self.lists[:] = self.source.list_paths()
+        return self.lists
+
     def scratch(self) -> Segment:
         return Segment.create(self.folder, self.limits.tag)
 

@@ -271,9 +271,7 @@ class _Preload:
             uneven.require_samples(fold, unrouted, arguments.flatten)
             note |= {"samples": unrouted.total, "errors": unrouted.errors}
             fold = self._final_fold(fold, note)
-        if arguments.load is None and isinstance(self.source, TableSource):
-            pipeline.lists[:] = self.source.list_paths()
-        note["lists"] = pipeline.lists  # which a load fills as it goes
+        note["lists"] = pipeline.list_paths()
         if cache is not None:
             # Two folds may have the same rows, of which only one ends in padding.
             layout = digest(rows_of(fold)), self._in_order(fold)

@@ -45,12 +45,12 @@ def load(call: Call, pixels: Bytes, position: int) -> object:
 
 def note_decoded(image: Image, pixels: Bytes) -> None:
     if _CAN_WAIT in vars(image):
-        vars(image)[_CAN_WAIT] = Packed(image.mode, image.size, pixels.data)
+        image.__dict__[_CAN_WAIT] = Packed(image.mode, image.size, pixels.data)
 
 
 def _load_unseen(image: Image) -> Packed | None:
     """Load a plain JPEG. Return its pixels if they have just been decoded, and packed too."""
-    state = vars(image)
+    state = image.__dict__
     if not (state.get("tile") and is_plain(image)):
         return None
     state[_CAN_WAIT] = None

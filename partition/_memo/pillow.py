@@ -85,7 +85,7 @@ def _run(call: Call, image: Image, after_decoding: Callable[[], None]) -> object
     try:
         return call.run()
     finally:
-        vars(image).pop("load_end", None)
+        image.__dict__.pop("load_end", None)
 
 
 def _is_png(image: Image) -> bool:

@@ -2,51 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
-import pickle
-import random
-import struct
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
-import numpy as np
 import torch
 
 from partition._disk.bytecode import codes_in
 from partition._disk.modules import is_installed
+from partition._memo.rigging import EXTREMES, GENERATORS, Extreme, count_unseeded, rigged, state_of
 from partition._memo.sameness import OF_HALVES, PLAIN, SAME_CALL, Snapshot, difference, snapshot
 from partition._system.generators import GeneratorStates, generators_kept
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _MOST_OBJECTS = 20_000
 _SECONDS_OF_REPEATS, _MOST_REPEATS = 1.0, 64
 _NARROW_NAMES = frozenset({"half", "float16", "bfloat16", "autocast"})
 _ENGINES = ("onnxruntime", "jax", "tensorflow", "keras", "openvino", "tensorrt", "ctranslate2")
-_RIGGED_WORDS = 32
-_TORCH_PLACE = struct.Struct("<iiQ")  # after the seed: words left, whether seeded, the next word
-
-
-class _Extreme(NamedTuple):
-    """Words of a Mersenne Twister's state that give floats within 1e-5 of 0, or of 1.
-
-    Python and NumPy make a float of a word's high bits, and torch of its low ones.
-    """
-
-    by_high_bits: int
-    by_low_bits: int
-
-
-_LOWEST, _HIGHEST = _Extreme(0x40088110, 0x10624CC9), _Extreme(0x52D51AA3, 0x02BFD77A)
 
 
 class Repeater:
     """Repeats calls of some functions, under other seeds, and puts the global generators back.
 
+    >>> import random
     >>> Repeater().difference(lambda: {"x": 1, "flipped": random.random() < 0.0001})
     "sample['flipped']"
     """
@@ -55,17 +38,17 @@ class Repeater:
         self.reached = list(reachable(functions))
         self.moved: dict[int, object] = {}  # where the last call left the generators that it used
         self._functions = functions
-        self._own = [each for each in self.reached if isinstance(each, _GENERATORS)]
+        self._own = [each for each in self.reached if isinstance(each, GENERATORS)]
         self._seeds = itertools.count()
 
     def states(self) -> list[object]:
-        """Return the states of the global generators, and of those that the functions hold."""
-        return [*GeneratorStates.now(), *map(_state_of, self._own)]
+        """Return the states of the generators that the functions hold, and of the others."""
+        return [*map(state_of, self._own), *GeneratorStates.now(), count_unseeded()]
 
-    def run(self, call: Callable[[], object], extreme: _Extreme | None = None) -> Snapshot:
-        with generators_kept(next(self._seeds)):
-            if extreme is not None:
-                _rig(extreme)
+    def run(self, call: Callable[[], object], extreme: Extreme | None = None) -> Snapshot:
+        used = [each for number, each in enumerate(self._own) if number in self.moved]
+        rigging = contextlib.nullcontext() if extreme is None else rigged(extreme, used)
+        with generators_kept(next(self._seeds)), rigging:
             before = self.states()
             result = snapshot(call())
             pairs = enumerate(zip(before, self.states(), strict=True))
@@ -80,10 +63,10 @@ class Repeater:
         """
         first = self.run(call) if first is None else first
         deadline = time.monotonic() + _SECONDS_OF_REPEATS
-        for extreme in [None, _LOWEST, _HIGHEST, *[None] * _MOST_REPEATS]:
+        for extreme in [None, *EXTREMES, *[None] * _MOST_REPEATS]:
             earlier = self.moved
             again = self.run(call, extreme)
-            draws = bool(self.moved) and self.moved != earlier
+            draws = bool(self.moved) and (self.moved != earlier or extreme is not None)
             if path := difference(first, again, 0.0 if draws else SAME_CALL):
                 return path
             if not draws or time.monotonic() > deadline:
@@ -94,18 +77,6 @@ class Repeater:
         """Return `usual`, unless the functions may work in fewer bits than their results have."""
         reached = reachable(self._functions)  # anew, since they may have loaded a model
         return OF_HALVES if _is_torch_narrow() or any(map(_may_be_narrow, reached)) else usual
-
-
-def _rig(extreme: _Extreme) -> None:
-    """Make the first draws of the global generators extreme, so that a rare branch is taken."""
-    words = [extreme.by_high_bits] * _RIGGED_WORDS + list(random.getstate()[1][_RIGGED_WORDS:-1])
-    random.setstate((3, (*words, 0), None))
-    np.random.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
-    state = bytearray(torch.get_rng_state().numpy().tobytes())
-    _TORCH_PLACE.pack_into(state, 8, len(words), 1, 0)
-    rigged = [extreme.by_low_bits] * _RIGGED_WORDS + words[_RIGGED_WORDS:]
-    struct.pack_into(f"<{len(words)}Q", state, 8 + _TORCH_PLACE.size, *rigged)
-    torch.set_rng_state(torch.frombuffer(state, dtype=torch.uint8))
 
 
 def _is_torch_narrow() -> bool:
@@ -129,12 +100,6 @@ def _may_be_narrow(value: Any) -> bool:
         names = (name for code in codes_in(value.__code__) for name in code.co_names)
         return is_users(value) and not _NARROW_NAMES.isdisjoint(names)
     return str(value.__name__ if kind is ModuleType else kind.__module__).startswith(_ENGINES)
-
-
-def _state_of(generator: Any) -> object:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    return None if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
 
 
 def reachable(roots: Iterable[object]) -> Iterator[object]:

@@ -195,7 +195,7 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
                 trim_heap()  # the order of all ranks was needed for a moment
         if (positions := self._positions[1]) is None:
             return places
-        found = places.astype(index_type(fold.total), copy=False)
+        found: Index = places.astype(index_type(fold.total), copy=False)
         for first in range(0, len(places), _TAKEN):
             found[first : first + _TAKEN] = positions.take(places[first : first + _TAKEN])
         return found

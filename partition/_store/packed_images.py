@@ -31,11 +31,10 @@ def pack(memory: Memory) -> bytes:
     width, height = memory.size
     encoder = core().raw_encoder(memory.mode, memory.mode)
     encoder.setimage(memory, (0, 0, width, height))
-    pixels: bytes
     _, status, pixels = encoder.encode(4 * width * height)
     if status != 1:
         raise OSError(f"encoder status {status}")
-    return pixels
+    return bytes(pixels)
 
 
 def fill(memory: Memory, pixels: memoryview, stride: int = 0) -> None:
@@ -90,7 +89,7 @@ def _memory_name() -> str:
 
 def leave_packed(image: Image, packed: Packed) -> None:
     """Give an image these pixels in place of its memory. They must last until `unpack`."""
-    state = vars(image)
+    state = image.__dict__
     state[_PACKED] = packed
     del state[_memory_name()]
 

@@ -88,6 +88,14 @@ REFUSED = {
     "a slight drift": drifting,
     "very rarely": lambda: Flip(random.random, 1e-4),
     "very rarely, numpy": lambda: Flip(np.random.rand, 1e-4),
+    "very rarely, its own": lambda: Flip(random.Random(0).random, 1e-4),
+    "very rarely, its own of numpy": lambda: Flip(np.random.default_rng(0).random, 1e-4),
+    "very rarely, its own RandomState": lambda: Flip(np.random.RandomState(0).rand, 1e-4),
+    "very rarely, its own of torch": lambda: Flip(drawing_by(torch.Generator()), 1e-4),
+    "very rarely, a new one": lambda: Flip(lambda: random.Random().random(), 1e-4),
+    "very rarely, a new one's third": lambda: Flip(
+        lambda: 1 - np.random.default_rng().random(3)[2], 1e-4
+    ),
     "very rarely, torch": lambda: Flip(drawing_by(None), 1e-4),
     "nearly always": lambda: Flip(random.random, 1 - 1e-4),
     "nearly always, torch": lambda: Flip(drawing_by(None), 1 - 1e-4),
@@ -174,7 +182,8 @@ def odd_values(row):
 
 def summed_in_any_order(row):
     values = np.linspace(0.1, 9, 999, dtype=np.float32) * row
-    return np.random.default_rng().permutation(values).cumsum()[-1]
+    schedule = np.random.default_rng(list(os.urandom(8)))  # as unseen as that of threads
+    return schedule.permutation(values).cumsum()[-1]
 
 
 PURE = {
@@ -194,6 +203,18 @@ def test_a_pure_load_passes_after_at_most_16_more_calls(case):
     data = PreloadedDataset(range(200), lambda row: (calls.append(row), PURE[case](row))[1])
     assert len(data) == 200
     assert 200 < len(calls) <= 216
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_load_that_draws_for_nothing_passes_and_leaves_its_generator_random(make):
+    held = make(0)
+
+    def load(row):
+        return row * (held.random() < 1) * (make().random() < 1)
+
+    assert list(PreloadedDataset(range(50), load)) == list(range(50))
+    assert len({round(each.random(), 4) for each in [held] * 9}) > 5
+    assert len({make().random() for _ in range(9)}) == 9
 
 
 def by_dict(name, numbers):

@@ -12,10 +12,10 @@ from partition import PreloadedDataset, partition
 from support.entries import ODD, ROWS, as_text, entries, from_text, here  # noqa: F401
 
 
-def released(load, **options):
+def released(load, source=range(ROWS), **options):
     """Store an entry as format 2, which differs only in the evidence that nothing then reads."""
     fold = partition(ROWS, shuffle=False)
-    build = functools.partial(PreloadedDataset, range(ROWS), load, fold=fold, cache="cache")
+    build = functools.partial(PreloadedDataset, source, load, fold=fold, cache="cache")
     first = list(build(**options))
     (path,) = Path("cache").iterdir()
     with open(path, "r+b") as file:
@@ -68,3 +68,16 @@ def test_a_released_entry_of_a_random_load_needs_freeze():
     with pytest.raises(ValueError, match="freeze=True"):
         build()
     assert (list(build(freeze=True)), entries()) == (first, 1)
+
+
+@pytest.mark.parametrize("load", [None, lambda row: {"ids": row["ids"]}])
+def test_a_list_in_a_released_entry_is_not_added_to(load, monkeypatch):
+    Path("ids.jsonl").write_text('{"ids": [1, 2]}\n' * ROWS)
+    with monkeypatch.context() as patch:
+        patch.setattr("partition._load.pipeline.Pipeline.list_paths", lambda _: [])
+        patch.setattr("partition._sources.tables.TableReader.defaults", 1)
+        _, build = released(load, "ids.jsonl")
+    for _ in range(2):
+        with pytest.raises(TypeError, match="raw=True"):
+            [101] + build()[0]["ids"]
+    assert entries() == 1

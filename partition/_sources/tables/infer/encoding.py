@@ -26,10 +26,11 @@ _USES = {
     "alone": [  # a word without an ASCII letter, as in Cyrillic and Greek
         rf"(?<![a-zA-Z0-9])(?<![a-zA-Z0-9]{_LETTER}){_LETTER}+(?![a-zA-Z0-9À-ÿ])",
     ],
+    "nordic": [r"(?i:(?<=\w)ð|[ýþ])"],  # or else Turkish, Romanian, Croatian or Baltic
     "eastern": [  # where no Western language has it, but cp1250 or cp1254 has a letter
         r"(?<=[a-z])[¹¿]|(?<=[a-z]{2})(?<![cdkm]m|ft|in|yd)³|[³¹¾ºª][a-z]{2}|³[aeouyóê¹]",
         r"¿(?!.*\?)|£[aeouóê][a-z]",
-        rf"(?i:[ðýþ]|[ìù][a-z]|õ[a-df-z]|ã[b-df-hj-lprt-v]|ñ(?!{_VOWEL})|œ(?![uidstn])",
+        rf"(?i:ð|[ìù][a-z]|õ[a-df-z]|ã[b-df-hj-lprt-v]|ñ(?!{_VOWEL})|œ(?![uidstn])",
         rf"(?<={_VOWEL})æ(?![a-z])|ê[dgkz]|(?<=[ijkw])ê(?!n)|(?<=[csr]z)ê",
         rf"è{_VOWEL}|èk|(?<=[aeáéí])[èò]|(?<!\w)è(?![mrsv])[a-z]|ò[aeouák]",
         r"ø([áíìou]|ej)|(?<=[pt])øi|(?<=[aeiouáéí])ø)",
@@ -44,7 +45,12 @@ _USES = {
     "sign": ["."],
 }
 _USE = {use: re.compile("|".join(ways)) for use, ways in _USES.items()}
-_FOREIGN = ("undefined", "alone", "eastern", "rare")
+_FOREIGN = ("undefined", "alone", "nordic", "eastern", "rare")
+# No word of those other languages has such a vowel beside the bytes of ð or þ.
+_ACUTE = "[íóúéÍÓÚÉ](?![aeiouâçîû])"
+_ICELANDIC = re.compile(
+    f"{_ACUTE}[a-z]{{0,8}}[ðþ]|(?:[a-zA-Z]ð|[þÞ])[a-z]{{0,8}}{_ACUTE}".encode(WESTERN)
+)
 
 
 def count_uses(data: bytes) -> tuple[Counter[str], int | None]:
@@ -68,6 +74,8 @@ def count_uses(data: bytes) -> tuple[Counter[str], int | None]:
             uses[use] += counts.item(byte) // len(places)
             if use in _FOREIGN:
                 foreign.append(place)
+    if uses["nordic"] and _ICELANDIC.search(data):
+        uses["icelandic"] = 1
     return uses, min(foreign, default=None)
 
 
@@ -76,7 +84,7 @@ def is_western(uses: Counter[str]) -> bool:
     return (
         not uses["undefined"]
         and uses["alone"] <= uses["western"] + uses["letter"]
-        and uses["eastern"] <= uses["western"] / 10
+        and uses["eastern"] + (0 if uses["icelandic"] else uses["nordic"]) <= uses["western"] / 10
         and uses["rare"] <= sum(uses[use] for use in _USES) / 10
     )
 
@@ -91,7 +99,7 @@ def unknown_encoding(where: str, sample: bytes) -> ValueError:
     """Return the error for text that is neither UTF-8 nor Western, given its first odd bytes."""
     uses, _ = count_uses(sample)
     name = "cp1254" if re.search(b"[\xdd\xde\xf0\xfe]", sample) else "cp1250"
-    if uses["alone"] > uses["eastern"] or re.search(rb"[\xc0-\xff]{4}", sample):
+    if uses["alone"] > uses["eastern"] + uses["nordic"] or re.search(rb"[\xc0-\xff]{4}", sample):
         name = "cp1251"
     other = from_bytes(sample, cp_exclusion=[WESTERN]).best()
     if other and uses.total() > 100:  # it cannot judge a few words

@@ -22,7 +22,15 @@ _USUAL_NAME = re.compile(
     r"|question|answer|input|output|response|transcript(ion)?|description|speaker|date|value"
     r"|review|sentiment|comment|content|summary|document|query|premise|hypothesis|instruction"
     r"|context|completion|translation|word|token|language|country|city|author|user|product|item"
-    r"|type|tag|x|y)s?[ _]?\d?"
+    r"|type|tag|x|y|capital|continent|region|province|currency|nationality|address|email|gender"
+    r"|hobby|occupation|profession|department|company|brand|genre|artist|species|breed|colou?r"
+    r"|status|topic|subject|intent|entity|relation|lemma|synonym|antonym|singular|plural|term"
+    r"|definition|meaning|surname|username|headline|abstract|message|tweet|emotion)s?[ _]?\d?"
+)
+_LANGUAGE = re.compile(
+    r"(?i)en|eng|english|ar|cs|da|de|el|es|fa|fi|fr|he|hi|hu|it|ja|ko|nl|pl|pt|ro|ru|sv|th|tr"
+    r"|uk|vi|zh|deu|fra|spa|arabic|chinese|dutch|french|german|hindi|italian|japanese|korean"
+    r"|portuguese|russian|spanish"
 )
 # Over a lone column of words, these say what the words are.
 _NAME_OF_WORDS = re.compile(r"(?i).*(name|word|token|tag|language|country|city|author|user)s?")
@@ -73,11 +81,19 @@ def header_score(row: Sequence[str], body: Sequence[Sequence[str]]) -> int:
             score += 2 * SURE if is_numeric(column) else _text_score(cell, column)
     if len(cells) == 1 and score == 1 and _NAME_OF_WORDS.fullmatch(cells[0]):
         return SURE
+    if _are_languages(cells) and all(_share(_LANGUAGE.fullmatch, each) < 0.3 for each in columns):
+        score += 2 * SURE
     if not cells[0] and columns[0][:2] in (["0"], ["0", "1"]):  # pandas' index
         score += 2 * SURE
     if not body and not numbers:
         score += SURE
     return score + _numbers_score(numbers)
+
+
+def _are_languages(row: Sequence[str]) -> bool:
+    """Whether it names English and other languages, as above translations."""
+    has_english = any(text.lower().startswith("en") for text in row)
+    return has_english and len(set(row)) > 1 and all(map(_LANGUAGE.fullmatch, row))
 
 
 def _numbers_score(numbers: list[tuple[str, list[str]]]) -> int:

@@ -1,7 +1,7 @@
 """What the text readers share: a list of chunks, of which only the needed ones are read."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import chain, islice, takewhile
@@ -151,7 +151,7 @@ class ChunkReader(FileReader):
             for chunk in chunks[low:high]:
                 yield chunk, self._read(stream, chunk)
 
-    def read_rows(self, rows: Indices) -> Iterator[tuple[TextChunk, bytes, Indices]]:
+    def read_rows(self, rows: Indices) -> Generator[tuple[TextChunk, bytes, Indices], None, None]:
         """Yield the chunks that hold these sorted rows, and the rows' numbers in each."""
         self.count()
         groups = by_group(rows, [chunk.rows for chunk in self._chunks])
