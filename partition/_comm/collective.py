@@ -37,7 +37,7 @@ _ALL_ROOM = 64 << 20
 _KINDS = (MemoryError, FileNotFoundError, PermissionError, ValueError, TypeError, RuntimeError)
 
 
-class _Head(NamedTuple):
+class _Announcement(NamedTuple):
     """What each rank's part of a request begins with."""
 
     status: int
@@ -46,9 +46,9 @@ class _Head(NamedTuple):
     longest: int  # of the sender's parts
 
 
-class _Request(NamedTuple):
+class _Outgoing(NamedTuple):
     data: Bytes
-    heads: list[_Head]
+    heads: list[_Announcement]
 
 
 class Collective:
@@ -57,7 +57,7 @@ class Collective:
         self.size = channel.size if channel else 1
         self.channel = channel
         self._purpose = purpose
-        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[_Outgoing] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[list[Bytes]] = queue.SimpleQueue()
         self._failure: Exception | None = None
 
@@ -118,18 +118,18 @@ class Collective:
                 raise
             raise self._failure from error
 
-    def _to_all(self, status: int, value: object) -> _Request:
+    def _to_all(self, status: int, value: object) -> _Outgoing:
         return self._request(status, [[dumps(value)]] * self.size)
 
-    def _request(self, status: int, parts: list[list[wire.Piece]]) -> _Request:
+    def _request(self, status: int, parts: list[list[wire.Piece]]) -> _Outgoing:
         task = zlib.crc32(self._purpose.encode())
         sizes = [_HEAD.size + sum(map(len, part)) for part in parts]
         longest = max(sizes)
-        heads = [_Head(status, task, size, longest) for size in sizes]
+        heads = [_Announcement(status, task, size, longest) for size in sizes]
         lines = ((_HEAD.pack(*head), *part) for head, part in zip(heads, parts, strict=True))
-        return _Request(wire.join(chain.from_iterable(lines)), heads)
+        return _Outgoing(wire.join(chain.from_iterable(lines)), heads)
 
-    def _ask(self, request: _Request) -> list[Bytes]:
+    def _ask(self, request: _Outgoing) -> list[Bytes]:
         self.check()
         self._requests.put(request)
         reply = self._reply()
@@ -199,7 +199,9 @@ class Collective:
         self._requests.put(self._to_all(_FAILED, (kind, message)))
 
 
-def _announce(channel: Channel, request: _Request, room: int) -> tuple[list[_Head], list[Bytes]]:
+def _announce(
+    channel: Channel, request: _Outgoing, room: int
+) -> tuple[list[_Announcement], list[Bytes]]:
     """Swap heads, and return them with the parts. Those are whole if all ranks' fit the room."""
     data = request.data
     sent = [head.size for head in request.heads]
@@ -212,17 +214,17 @@ def _announce(channel: Channel, request: _Request, room: int) -> tuple[list[_Hea
     expected = [room] * channel.size
     expected[channel.rank] = sent[channel.rank]
     lines = wire.split(channel.all_to_all(data, sent, expected), expected)
-    heads = [_Head(*_HEAD.unpack_from(line.data)) for line in lines]
+    heads = [_Announcement(*_HEAD.unpack_from(line.data)) for line in lines]
     return heads, [line[: head.size] for head, line in zip(heads, lines, strict=True)]
 
 
-def _deliver(channel: Channel, heads: list[_Head], request: _Request) -> list[Bytes]:
+def _deliver(channel: Channel, heads: list[_Announcement], request: _Outgoing) -> list[Bytes]:
     sent = [head.size for head in request.heads]
     expected = [head.size for head in heads]
     return wire.split(channel.all_to_all(request.data, sent, expected), expected)
 
 
-def _first_failure(channel: Channel, heads: list[_Head], request: _Request) -> Exception:
+def _first_failure(channel: Channel, heads: list[_Announcement], request: _Outgoing) -> Exception:
     """Return this rank's own error, or else that of the first rank which has one."""
     statuses = [head.status for head in heads]
     rank = channel.rank if statuses[channel.rank] == _FAILED else statuses.index(_FAILED)

@@ -47,7 +47,7 @@ _LOANS = 64  # from one mapping, which bounds a process's resident size and page
 _REFUSALS = 4  # of huge pages in a row, after which asking only makes the kernel search in vain
 
 
-class _Place(NamedTuple):
+class _Node(NamedTuple):
     """The pointer at which a key belongs, and the node that it leads to, if there is one."""
 
     pointer: int
@@ -136,7 +136,7 @@ class Arena:
         self._last_end = new_end
         return True
 
-    def _find(self, key: bytes) -> _Place:
+    def _find(self, key: bytes) -> _Node:
         pointer = _HEADER + 8 * (int.from_bytes(key[:2], "little") % _ROOTS)
         offset = int.from_bytes(os.pread(self._descriptor, 8, pointer), "little")
         turns = int.from_bytes(key[2:], "little")
@@ -148,13 +148,13 @@ class Arena:
             if mark != offset & _LOW:  # a damaged pointer led here
                 break
             if found == key:
-                return _Place(pointer, offset, checksum, size, children)
+                return _Node(pointer, offset, checksum, size, children)
             turns, turn = divmod(turns, 4)
             pointer = offset + _CHILDREN + 8 * turn
             offset = children[turn]
-        return _Place(pointer)
+        return _Node(pointer)
 
-    def _payload(self, key: bytes, place: _Place) -> Bytes | None:
+    def _payload(self, key: bytes, place: _Node) -> Bytes | None:
         if not place.offset:
             return None
         start = place.offset + _NODE.size

@@ -44,7 +44,7 @@ def encode(value: object, takes_records: bool = False) -> list[Bytes]:
     {'rate': 8000, 'sound': array([2, 1, 0])}
     """
     rest = io.BytesIO()
-    encoder = _Encoder(rest, takes_records)
+    encoder = _PayloadPickler(rest, takes_records)
     try:
         encoder.dump(value)
     except Unstorable:
@@ -63,7 +63,7 @@ def decode(payload: Bytes) -> Any:
     return _Decoder(payload, io.BytesIO(payload.data[-8 - length : -8])).load()
 
 
-class _Encoder(pickle.Pickler):
+class _PayloadPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, takes_records: bool) -> None:
         super().__init__(file, protocol=4)
         self.parts: list[Bytes] = []

@@ -52,18 +52,18 @@ _NAMES = (str, bytes, os.PathLike)
 _NO_EXCUSE = contextlib.nullcontext()
 
 
-class _Call:
+class _ThreadCalls:
     """One thread's calls of a recorder, which follow each other."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.outer: _Call | None = None
+        self.outer: _ThreadCalls | None = None
         self.is_running = False
         self.backlog = recorder.backlog
         self.meter = Meter(recorder.inodes, recorder.is_long)
 
 
-_current: ContextVar[_Call | None] = ContextVar("partition.reads", default=None)
+_current: ContextVar[_ThreadCalls | None] = ContextVar("partition.reads", default=None)
 
 
 class Recorder:
@@ -95,9 +95,9 @@ class Recorder:
         self._prepare = prepare
 
     def call(self, function: Callable[..., _T], *arguments: object) -> _T:
-        call: _Call | None = getattr(self._local, "call", None)
+        call: _ThreadCalls | None = getattr(self._local, "call", None)
         if call is None or call.is_running:
-            call = self._local.call = _Call(self)
+            call = self._local.call = _ThreadCalls(self)
         meter, outer = call.meter, _current.get()
         self._prepare()
         if meter.idle_calls and outer is None:
@@ -129,7 +129,7 @@ class Recorder:
         self.backlog.folders.clear()
 
 
-def _calls() -> list[_Call]:
+def _calls() -> list[_ThreadCalls]:
     """Return the recordings that are going on."""
     calls, call = [], _current.get()
     while call is not None and call not in calls:
