@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import nn
 from torch.multiprocessing.spawn import start_processes
 from torch.utils.data import DataLoader, DistributedSampler
@@ -67,7 +68,7 @@ def _memory() -> float:
     return float(getattr(info, "pss", info.rss)) / 1e6
 
 
-def _train(mode: str, table: Table, rows: Any, held_out: PreloadedDataset) -> Result:
+def _train(mode: str, table: Table, rows: NDArray[np.int64], held_out: PreloadedDataset) -> Result:
     dist.barrier()
     before, start = _memory(), time.perf_counter()
     loader: Any

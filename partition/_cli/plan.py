@@ -14,6 +14,7 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from partition._order.fold import partition
 from partition._serve.dataset import PreloadedDataset
@@ -29,7 +30,7 @@ _MODES = {
 }
 
 
-def estimate(options: argparse.Namespace) -> dict[str, Any]:
+def estimate(options: argparse.Namespace) -> dict[str, object]:
     """Load a random sample of the rows for real, and scale its size up."""
     world, local = options.world_size, options.ranks_per_node or options.world_size
     if local > world:
@@ -115,7 +116,7 @@ def _imported(name: str) -> Callable[[Any], Any]:
     return found  # type: ignore[no-any-return]
 
 
-def _type_name(kind: Any) -> str:
+def _type_name(kind: pa.DataType) -> str:
     names = {
         "double": "float64",
         "float": "float32",

@@ -48,7 +48,7 @@ def _runs(array: Any) -> Iterator[Any]:
     return (array[start : start + step] for start in range(0, len(array), step))
 
 
-def _array(array: Array, extra: Any) -> Iterator[object]:
+def _array(array: Array, extra: object) -> Iterator[object]:
     yield from ("array", str(array.dtype), array.shape, extra)
     for run in _runs(array):
         if array.dtype.hasobject:

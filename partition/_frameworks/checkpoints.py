@@ -29,7 +29,7 @@ def _fit_loop(method: str) -> _FitLoop:
     return None
 
 
-def state_dict(cursor: Cursor) -> dict[str, Any]:
+def state_dict(cursor: Cursor) -> dict[str, object]:
     loop = _fit_loop("on_save_checkpoint")
     trained = None if loop is None else _trained(loop)
     if trained is None:

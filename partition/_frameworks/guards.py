@@ -94,7 +94,7 @@ def splitter(loader: DataLoader[object]) -> tuple[str, int]:
     return "accelerator.prepare()", job_world().size if is_dispatched else 1
 
 
-def _parts_of(sampler: Any, loader: DataLoader[Any]) -> int:
+def _parts_of(sampler: object, loader: DataLoader[Any]) -> int:
     """Return the number of ranks that a sampler knows, if it also has about one's share."""
     held = getattr(sampler, "__dict__", {})
     parts = next((held[name] for name in held if name.lstrip("_") in _WORLD_SIZES), 1)

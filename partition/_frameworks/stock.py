@@ -90,7 +90,7 @@ def _facts_of(dataset: Any) -> dict[str, object]:
 
 @functools.cache
 def _reporting(kind: Any) -> type:
-    def deliver(self: Any) -> Any:
+    def deliver(self: Any) -> object:
         passes = self._partition_passes
         if passes.refusal is not None:  # an error in iter() would be hidden by Lightning's own
             raise RuntimeError(passes.refusal)

@@ -104,7 +104,7 @@ def is_other_column(values: object, rows: NDArray[np.integer]) -> bool:
     return id(values) in _COLUMNS and not np.array_equal(_COLUMNS[id(values)], rows[:FIRST])
 
 
-def _is_column(values: Any, fold: Fold) -> bool:
+def _is_column(values: object, fold: Fold) -> bool:
     """Whether they are what `column()` has given for this fold, or equal to that."""
     if id(values) in _COLUMNS:
         return not is_other_column(values, rows_of(fold))
@@ -116,7 +116,7 @@ def _is_column(values: Any, fold: Fold) -> bool:
     )
 
 
-def _are_equal(values: Any, column: NDArray[np.generic]) -> bool:
+def _are_equal(values: object, column: NDArray[np.generic]) -> bool:
     try:
         own = np.asarray(values.detach().cpu() if isinstance(values, torch.Tensor) else values)
         return np.array_equal(own, column, equal_nan=own.dtype.kind == column.dtype.kind == "f")

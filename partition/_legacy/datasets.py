@@ -12,12 +12,12 @@ from partition._order.fold import Fold, spec_of
 from partition._order.sharding import digest
 from partition._order.shuffles import inverse
 from partition._store.store import Store
-from partition._system.pickles import _restore
+from partition._system.pickles import Stored, _restore
 
 _JOB_LAYOUT = ("_edges", "_servers", "_bases", "_row_bytes", "_decodes")
 
 
-def dataset_attributes(state: dict[str, Any]) -> dict[str, Any]:
+def dataset_attributes(state: dict[str, Any]) -> dict[str, object]:
     if "_placement" not in state:  # the first release's
         state["_placement"] = state.pop("_shelf")(state)
     return state
@@ -34,7 +34,7 @@ def _placement(store: Store, attributes: dict[str, Any]) -> Placement:
     return kind(attributes.pop("_fold"), store, attributes.pop("_signature"))
 
 
-def placement_values(state: dict[str, Any]) -> dict[str, Any]:
+def placement_values(state: dict[str, Any]) -> dict[str, object]:
     """Return what a placement is stored as today, for its attributes in release f174433."""
     split = state.get("split_among")
     return {
@@ -58,5 +58,5 @@ def in_sampler_order(store: Store, fold: Fold, name: str) -> Store | None:
     return store.with_slots(inverse(positions)) if name == digest(fold.indices[positions]) else None
 
 
-def store_from_bytes(content: bytes, schema: list[Any]) -> Any:
+def store_from_bytes(content: bytes, schema: list[object]) -> Stored:
     return _restore("Store", {"content": content, "schema": schema})

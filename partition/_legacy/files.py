@@ -81,7 +81,7 @@ def released_files(files: Iterable[StandIn]) -> list[File]:
     return list(map(_Upgrade().file, files))
 
 
-def catalog_fields(old: dict[str, Any]) -> dict[str, Any]:
+def catalog_fields(old: dict[str, Any]) -> dict[str, object]:
     upgrade = _Upgrade()
     containers: list[Container] = []
     parts: list[int] = []  # the old part of each

@@ -7,24 +7,27 @@ a byte count (32 bits for text, else 64) or a shape (64 bits an axis); a negativ
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from partition._store.encoding import encode
 from partition._store.forms import DECODERS, Form, to_tensor
+from partition._store.spans import Index
 from partition._store.store import Store
 from partition._store.writer import store_of
 from partition._system.segment import Segment
 
 
-def migrate(content: Any, layout: Any, segment: Segment | None = None) -> Store:
+def migrate(content: memoryview, layout: Sequence[object], segment: Segment | None = None) -> Store:
     """`content` runs from the first record on, and `layout` is as it was stored."""
     return store_of(encode(samples_in(content, layout)), segment)
 
 
-def samples_in(content: Any, layout: Any, chosen: Any = slice(None)) -> Iterator[Any]:
+def samples_in(
+    content: memoryview, layout: Sequence[Any], chosen: Index | slice = slice(None)
+) -> Iterator[object]:
     length, base, _, _, templates, lanes = layout
     memory = memoryview(content)
     starts, _, kinds = (
@@ -35,7 +38,7 @@ def samples_in(content: Any, layout: Any, chosen: Any = slice(None)) -> Iterator
     return (_hang(tree, _leaves(memory, at - base, leaves)) for at, (tree, leaves) in records)
 
 
-def _leaves(memory: memoryview, at: int, leaves: Any) -> Iterator[Any]:
+def _leaves(memory: memoryview, at: int, leaves: Any) -> Iterator[object]:
     values: list[Any] = [None] * len(leaves)
     extents = {}
 
@@ -64,7 +67,7 @@ def _leaves(memory: memoryview, at: int, leaves: Any) -> Iterator[Any]:
     return iter(values)
 
 
-def _hang(tree: Any, values: Iterator[Any]) -> Any:
+def _hang(tree: Any, values: Iterator[Any]) -> object:
     if tree is None or tree[0] == "none":
         return next(values) if tree is None else None
     members = [_hang(child, values) for child in tree[1]]

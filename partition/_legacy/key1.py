@@ -239,7 +239,7 @@ def _class(kind: type) -> Iterator[object]:
             yield name, member
 
 
-def _pickled(value: Any) -> list[object]:
+def _pickled(value: object) -> list[object]:
     """Return what pickle would rebuild the value from."""
     try:
         reducer = copyreg.dispatch_table.get(type(value))

@@ -60,7 +60,7 @@ class Sharding:
 Exchange = namedtuple("Exchange", "epoch fraction world_size")
 
 
-def fold_state(fold: Fold, has_facts: bool) -> dict[str, Any]:
+def fold_state(fold: Fold, has_facts: bool) -> dict[str, object]:
     """`has_facts` says that a dataset had used the fold, which left a trace in its sharding."""
     spec = spec_of(fold)
     sharding, world = spec.sharding, spec.world
@@ -101,7 +101,7 @@ class Walk2(Walk):
             return super()._ours(value)
         return [kind, copyreg.__newobj__, (kind,), state | others, None, None]  # type: ignore[attr-defined]
 
-    def _state(self, value: Any) -> dict[str, Any] | None:
+    def _state(self, value: object) -> dict[str, Any] | None:
         if isinstance(value, Fold):
             is_used = any(value is fold for fold in self._used)
             return fold_state(value, self._has_facts or is_used)

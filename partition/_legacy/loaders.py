@@ -14,7 +14,7 @@ from partition._serve.sampler import FoldSampler, cursor_of
 from partition._serve.schedules import Weights
 
 
-def sampler_attributes(state: dict[str, Any]) -> dict[str, Any]:
+def sampler_attributes(state: dict[str, Any]) -> dict[str, object]:
     dataset = state["dataset"]
     del state["seed"]
     old = vars(state["_cursor"]) if "_cursor" in state else state
@@ -61,7 +61,7 @@ def _reached(current: StandIn | None, world_size: int) -> LoaderState | None:
     return start.following if is_over else start.after(world_size, old["received"])
 
 
-def loader_attributes(state: dict[str, Any]) -> dict[str, Any]:
+def loader_attributes(state: dict[str, Any]) -> dict[str, object]:
     for name in (
         "_progress",
         "_has_seeded",

@@ -10,7 +10,7 @@ class StandIn(list[Any]):
 
     state_dict = load_state_dict = None  # the first release's loader held these bound methods
 
-    def __new__(cls, *fields: Any) -> StandIn:
+    def __new__(cls, *fields: object) -> StandIn:
         self = super().__new__(cls)
         self.extend(fields)
         return self

@@ -114,7 +114,7 @@ def reader_class(defaults: int) -> type[TableReader]:
     return ReleasedReader
 
 
-def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+def upgraded(state: dict[str, Any]) -> dict[str, object]:
     """Return the attributes of a Table that a release pickled. No file is opened."""
     state = dict(state)
     old = vars(state.pop("_rows" if "_rows" in state else "_reader"))
@@ -143,7 +143,7 @@ class _FoundLater(UserList[File]):
         return find([file["path"] for file in self._old], self._old[0]["storage"])
 
 
-def _spec(arrow: Any, pandas: Any) -> Any:
+def _spec(arrow: object, pandas: object) -> object:
     return arrow if pandas is None else pandas
 
 

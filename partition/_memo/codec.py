@@ -60,7 +60,7 @@ def encode(value: object, takes_records: bool = False) -> list[Bytes]:
 def decode(payload: Bytes) -> Any:
     """Return the value. Its arrays lie in the payload."""
     length = int.from_bytes(payload.data[-8:], "little")
-    return _Decoder(payload, io.BytesIO(payload.data[-8 - length : -8])).load()
+    return _PayloadUnpickler(payload, io.BytesIO(payload.data[-8 - length : -8])).load()
 
 
 class _PayloadPickler(pickle.Pickler):
@@ -72,7 +72,7 @@ class _PayloadPickler(pickle.Pickler):
         self._size = 0
         self._met: dict[int, tuple[object, tuple[Any, ...]]] = {}
 
-    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+    def persistent_id(self, value: object) -> tuple[Any, ...] | None:
         if type(value) in _PLAIN or self._pickles_exactly(value):
             return None
         if id(value) not in self._met:
@@ -87,7 +87,7 @@ class _PayloadPickler(pickle.Pickler):
         is_record = dataclasses.is_dataclass(value) or isinstance(value, tuple | enum.Enum)
         return (is_record and self._takes_records) or value is copyreg.__newobj__  # type: ignore[attr-defined]
 
-    def _describe(self, value: Any) -> tuple[Any, ...]:
+    def _describe(self, value: Any) -> tuple[object, ...]:
         kind = type(value)
         if kind is np.ndarray and not value.dtype.hasobject and value.itemsize:
             return "array", self._add(value), value.flags.writeable
@@ -99,7 +99,7 @@ class _PayloadPickler(pickle.Pickler):
             return "image", self._add(np.frombuffer(encode_frame(value), np.uint8)), None
         raise Unstorable(f"a {kind.__name__}")
 
-    def _add(self, array: NDArray[Any]) -> tuple[Any, ...]:
+    def _add(self, array: NDArray[Any]) -> tuple[object, ...]:
         """Add the values in the order in which they lie in memory, and return their layout."""
         self.arrays.append(array)
         axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
@@ -115,7 +115,7 @@ class _PayloadPickler(pickle.Pickler):
         return start, dtype, array.shape, array.strides, is_dense
 
 
-class _Decoder(pickle.Unpickler):
+class _PayloadUnpickler(pickle.Unpickler):
     def __init__(self, payload: Bytes, file: io.BytesIO) -> None:
         super().__init__(file)
         self._payload = payload

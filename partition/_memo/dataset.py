@@ -94,7 +94,9 @@ class CachedDataset(Stored, Dataset[_T_co], stored_as="CachedDataset"):
         with contextlib.suppress(IndexError):  # as Python iterates a class without __iter__
             yield from map(self.__getitem__, itertools.count())
 
-    def _memo_run(self, fetch: Callable[[Any], Any], asked: Any, indices: Iterable[Any]) -> Any:
+    def _memo_run(
+        self, fetch: Callable[[Any], Any], asked: object, indices: Iterable[object]
+    ) -> Any:
         cache = self._memo_cache
         hooks.install()
         access = Access(cache, indices)
@@ -168,7 +170,7 @@ class CachedDataset(Stored, Dataset[_T_co], stored_as="CachedDataset"):
         vars(twin)["_memo_dataset"] = copy.copy(self._memo_dataset)
         return twin
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         if get_spawning_popen() is None:
             return self._memo_options
         return {**self._memo_options, "cache": self._memo_cache}

@@ -161,7 +161,10 @@ class _Remembered(Generic[_T]):
             try:
                 return codec.encode((result, reads.of_others()), takes_records=True)
             except codec.Unstorable as error:
-                self._fail(f"it returns {error}. Return arrays, tensors, images and plain values")
+                self._fail(
+                    f"it returns {error}. Return arrays, tensors, plain values, and images that "
+                    'are decoded, as by .convert("RGB")'
+                )
         return None
 
     def _check_repeats(self, run: Callable[[], _T], result: object) -> None:

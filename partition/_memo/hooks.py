@@ -73,8 +73,8 @@ def _hook(reader: Hooked) -> None:
         _redirect(original, functools.partial(_hooked, reader, build))
 
 
-def _hooked(reader: Hooked, build: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    def hook(*args: Any, **kwargs: Any) -> Any:
+def _hooked(reader: Hooked, build: str, original: Callable[..., object]) -> Callable[..., object]:
+    def hook(*args: object, **kwargs: object) -> object:
         if is_recording():  # the entry of `load` or of a cached function must name every file
             given = [*args[:2], *kwargs.values()] if reader.opens_natively else []
             for path in given:
@@ -102,7 +102,7 @@ def _redirect(function: FunctionType, make_hook: Callable[[FunctionType], object
     function.__code__ = _trampoline.__code__
 
 
-def _trampoline(*args: Any, _hook: Callable[..., Any], **kwargs: Any) -> Any:
+def _trampoline(*args: object, _hook: Callable[..., object], **kwargs: object) -> object:
     return _hook(*args, **kwargs)
 
 
@@ -160,7 +160,7 @@ def _is_of_class(holder: object) -> bool:
 
 
 def _replace_in(holder: Any) -> None:
-    def swapped(value: object) -> Any:
+    def swapped(value: object) -> object:
         return _natives.get(id(value), value)
 
     kind = type(holder)

@@ -91,7 +91,7 @@ def identify(source: Any, most: int = sys.maxsize) -> Identity:
     return Identity(hashlib.sha256(content).hexdigest(), len(content))
 
 
-def _is_file(stream: Any) -> bool:
+def _is_file(stream: object) -> bool:
     raw = stream.raw if type(stream) is io.BufferedReader else stream
     return type(raw) is io.FileIO
 

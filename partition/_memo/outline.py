@@ -56,7 +56,7 @@ class _Outliner(pickle.Pickler):
         return NotImplemented
 
 
-def _class(kind: type) -> tuple[Any, ...]:
+def _class(kind: type) -> tuple[object, ...]:
     module = Module.named(kind.__module__) if kind.__module__ != "builtins" else None
     if module is None or not _is_own(module.name, module.path):
         return int, (id(kind),)

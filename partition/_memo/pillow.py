@@ -139,7 +139,7 @@ def open_whole(call: Call) -> None:
 
 
 class _WholeDecoder:
-    def __init__(self, opening: Call, decoder: Any, content: bytes) -> None:
+    def __init__(self, opening: Call, decoder: object, content: bytes) -> None:
         self._reader = opening.reader
         self._build = opening.build
         self._decoder = decoder

@@ -323,7 +323,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 def _sending(original: Callable[..., _T]) -> Callable[..., _T]:
     """A connection may have been open before. A pair of sockets only wakes an event loop."""
 
-    def send(connection: socket.socket, *arguments: Any, **options: Any) -> _T:
+    def send(connection: socket.socket, *arguments: object, **options: object) -> _T:
         if _current.get() is not None:
             with contextlib.suppress(OSError):
                 if connection.getpeername():
@@ -334,7 +334,7 @@ def _sending(original: Callable[..., _T]) -> Callable[..., _T]:
 
 
 def _noting(kind: str, place: int, original: Callable[..., _T]) -> Callable[..., _T]:
-    def noting(*arguments: Any, **options: Any) -> _T:
+    def noting(*arguments: object, **options: object) -> _T:
         is_recorded = _current.get() is not None and options.get("dir_fd") is None
         if is_recorded and len(arguments) > place:
             _note(kind, arguments[place])

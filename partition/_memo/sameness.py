@@ -44,7 +44,7 @@ def snapshot(sample: object) -> Snapshot:
     return taken
 
 
-def _take(taken: Snapshot, value: Any, path: str, above: tuple[int, ...]) -> None:
+def _take(taken: Snapshot, value: object, path: str, above: tuple[int, ...]) -> None:
     if id(value) in above or len(above) > _DEEPEST or len(taken.kinds) > _MOST_FIELDS:
         return
     taken.kinds[path] = "image" if is_image(value) else type(value).__name__

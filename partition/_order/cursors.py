@@ -192,7 +192,7 @@ class Cursor(Stored, ABC):
         """Return where the caller is, as if the last `pending` batches had not been received."""
 
     @abstractmethod
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, object]) -> None: ...
 
     def _pack(self) -> dict[str, object]:
         return {}

@@ -71,7 +71,7 @@ def _held_by(iterator: object) -> list[Any]:
     return found
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> bool:
     """Whether it may hold indices, and reading it runs none of the user's code."""
     if type(value) is torch.Tensor:
         is_plain = value.is_cpu and value.layout == torch.strided and not value.is_nested

@@ -385,7 +385,7 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
             current.require_countable()
         return self.position(current, pending).to_json(self.identity())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         self.load(LoaderState.from_json(state, self.identity()))
 
     def load(self, state: LoaderState) -> None:

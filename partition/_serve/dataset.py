@@ -228,7 +228,7 @@ class PreloadedDataset(Dataset[Any], Stored, stored_as="PreloadedDataset"):
             usage.note_column(values, self.fold, self, name)
         return values
 
-    def _read_only(self, name: Any, values: NDArray[Any]) -> NDArray[Any]:
+    def _read_only(self, name: object, values: NDArray[Any]) -> NDArray[Any]:
         if (() if name is None else (name,)) in self._placement.lists:
             values = guarded(values)
         values.flags.writeable = False

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -39,7 +38,7 @@ def pinned(outcome: object) -> object:
         return Failure(error)
 
 
-def _pinned(value: Any) -> object:
+def _pinned(value: object) -> object:
     if not dataclasses.is_dataclass(type(value)) or hasattr(value, "pin_memory"):
         return pin_memory(value)
     record = copy.copy(value)

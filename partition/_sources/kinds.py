@@ -127,7 +127,7 @@ def refuse_slips(source: Any, function: Callable[[Sample], Sample] | None) -> No
         )
 
 
-def _some(source: Sequence[object]) -> Sequence[Any]:
+def _some(source: Sequence[object]) -> Sequence[object]:
     return source[:: max(1, len(source) // 64)]
 
 

@@ -25,12 +25,12 @@ def is_plain(data: object) -> bool:
     return isinstance(data, np.ndarray | torch.Tensor) or type(data) in (list, tuple, range)
 
 
-def _unmapped(data: Any) -> Any:
+def _unmapped(data: object) -> Any:
     return np.asarray(data) if type(data) is np.memmap else data
 
 
 class Indexed:
-    def __init__(self, data: Any, fields: Fields | None) -> None:
+    def __init__(self, data: object, fields: Fields | None) -> None:
         self.data = _unmapped(data)
         self.fields = fields
         self.is_thread_safe = is_plain(data) or type(data) is PackedList
@@ -82,7 +82,7 @@ class ArraySource:
 class Deferred(Indexed):
     """Rows that exist only once `data` has been called, on one rank."""
 
-    def __init__(self, make: Callable[[], Any]) -> None:
+    def __init__(self, make: Callable[[], object]) -> None:
         super().__init__(make, None)
 
     def __len__(self) -> int:

@@ -54,7 +54,7 @@ class Place(NamedTuple):
         return "The field " + ".".join(map(repr, self.path)) if self.path else "The sample"
 
 
-def collate(values: Sequence[object], place: Place = Place()) -> Any:  # noqa: B008
+def collate(values: Sequence[object], place: Place = Place()) -> object:  # noqa: B008
     fault: Exception | None = None
     if place.pad is None:
         try:
@@ -215,8 +215,9 @@ def _refusal(values: Sequence[object], place: Place, fault: Exception) -> Except
             "arrays in load. For anything else, pass a collate_fn."
         )
         return RuntimeError(f"{place} cannot be batched: {str(fault).rstrip('.')}. {fix}")
-    held = f"{first.dtype} values" if hasattr(first, "dtype") else f"a {type(first).__name__}"
+    held = f"{first.dtype} values" if hasattr(first, "dtype") else f"{type(first).__name__} objects"
     return TypeError(
         f"{place} holds {held}, which cannot be batched ({str(fault)[:120]}). Turn it into an "
-        "array, a number or text in load=, leave it out with columns=, or pass a collate_fn."
+        "array, a number or text at the end of transform= or else of load=, leave it out with "
+        "columns=, or pass a collate_fn."
     )

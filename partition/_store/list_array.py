@@ -38,19 +38,21 @@ class ListArray(np.ndarray[Any, Any]):
             "Table(path, raw=True), or call .tolist(). To add, write + np.array([...])"
         )
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: object) -> Any:
         self._require_no_list(other)
         return super().__add__(other)
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: object) -> Any:
         self._require_no_list(other)
         return super().__radd__(other)
 
-    def __iadd__(self, other: Any) -> Any:
+    def __iadd__(self, other: object) -> Any:
         self._require_no_list(other)
         return super().__iadd__(other)
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+    def __array_wrap__(
+        self, array: object, context: object = None, return_scalar: bool = False
+    ) -> Any:
         plain = np.asarray(array)
         return plain if plain.ndim else plain[()]
 

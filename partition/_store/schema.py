@@ -89,7 +89,7 @@ def _sum(one: Variant, other: Variant) -> Variant:
     )
 
 
-def to_plain(schema: Schema) -> list[Any]:
+def to_plain(schema: Schema) -> list[object]:
     """Return the schema without any class of ours, for a format that outlives their names."""
     return [(tuple(f), *v[:-1], list(map(to_plain, v.columns))) for f, v in schema.items()]
 

@@ -23,12 +23,12 @@ class Stored:
 
     _packed: ClassVar[tuple[str, ...]] = ()
 
-    def __init_subclass__(cls, stored_as: str | None = None, **options: Any) -> None:
+    def __init_subclass__(cls, stored_as: str | None = None, **options: object) -> None:
         super().__init_subclass__(**options)
         if stored_as is not None:
             _KINDS[stored_as] = cls
 
-    def _pack(self) -> dict[str, Any]:
+    def _pack(self) -> dict[str, object]:
         """Return plain values, arrays and other Stored objects, under keys that never change."""
         raise NotImplementedError
 
@@ -87,7 +87,7 @@ class ReleasedModules(importlib.abc.MetaPathFinder):
 def released_names(module: str) -> Callable[[str], Any]:
     """Return the `__getattr__` for a module that has lost a name that old pickles ask it for."""
 
-    def find(name: str) -> Any:
+    def find(name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
         from partition._legacy.names import attribute

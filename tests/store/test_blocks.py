@@ -283,7 +283,9 @@ def test_a_missing_integer_is_batched_as_nan_unless_floats_would_round(write):
 
 def test_a_column_that_cannot_be_batched_is_named(tmp_path):
     pq.write_table(pa.table({"at": [datetime.datetime(2020, 1, 1)] * 2}), tmp_path / "a.parquet")
-    with pytest.raises(TypeError, match=r"field 'at' holds a datetime.*load=.*columns="):
+    with pytest.raises(
+        TypeError, match=r"field 'at' holds datetime objects.*transform=.*load=.*columns="
+    ):
         list(FoldLoader(PreloadedDataset(tmp_path / "a.parquet"), 2))
 
 
