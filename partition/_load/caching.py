@@ -24,6 +24,7 @@ from partition._load.pipeline import Pipeline
 from partition._memo.observations import FILE, Observed, file_of, observe
 from partition._memo.repeats import users_memos
 from partition._sources.source import Fields
+from partition._system.generators import GeneratorStates
 from partition._system.pickles import MARSHAL
 
 _READS = "what load reads"
@@ -62,6 +63,8 @@ class RankCache:
         self._ranks = pipeline.ranks
         self._checks = checks
         self._memos = _digest_of_memos([load, source.data])
+        self._generators = [digest_of(repr(state)) for state in GeneratorStates.now()]
+        self._drawn: list[list[str]] = []  # each rank's of those, if its load set itself up by them
         self._parts: list[str] | None = None  # each rank's reads, once they have loaded
         self.causes: list[str] = []  # what had changed, for each entry that was stale
         prepare_folder(pipeline.folder)
@@ -100,6 +103,8 @@ class RankCache:
         """Call once `load` has run for the last time. Collective."""
         self.recording.require_named()
         parts = self._ranks.all_gather(self.own_reads())
+        drawn = [self._generators[number] for number in sorted(self._checks.first_drawn)]
+        self._drawn = self._ranks.all_gather(drawn)
         self.recording.close()
         self._parts = parts if any(parts) else []
 
@@ -122,6 +127,7 @@ class RankCache:
         return self.key.evidence.record(nbytes) | {
             "frozen": bool(self.arguments.freeze),
             "memos": self._memos,
+            "generators": self._drawn,
             "outline": [self._checks.outline, self._checks.rounding],
             "reads": list(filter(None, [self.own_reads()])) if self._parts is None else self._parts,
         }
@@ -142,6 +148,10 @@ class RankCache:
         cause = next(filter(None, map(self.change_in, parts)), None)
         if recorded["memos"] not in (None, self._memos):
             cause = cause or "what a function under functools.cache had remembered"
+        drawn = recorded.get("generators") or [[]]
+        is_reseeded = not {*drawn[self._ranks.rank % len(drawn)]} <= {*self._generators}
+        if is_reseeded and self.arguments.cache_key is None:
+            cause = cause or "the state of a global generator, from which load's first call draws,"
         if cause is not None:
             self.causes.append(cause)
         return set() if cause is None else {_READS}

@@ -84,6 +84,7 @@ class LoadChecks:
     def __init__(self, is_on: bool) -> None:
         self.outline: Outline = {}
         self.rounding = OTHER_MACHINE  # by which another rank's may differ
+        self.first_drawn: set[int] = set()  # the global generators by which `load` set itself up
         self._is_on = is_on
 
     def of(self, parcels: Parcels, pipeline: Pipeline, rows: Index, sharding: Sharding) -> Parcels:
@@ -106,6 +107,7 @@ class LoadChecks:
             yield int
         else:
             trials.before()
+            self.first_drawn = trials.first_drawn
             yield trials.note_progress
             self.outline, self.rounding = trials.after(), trials.rounding_among_ranks()
 
@@ -177,6 +179,7 @@ class _Trials:
         self._samples = [first, *map(self._check, calls)][:_AGAIN]
         # Where the generators stand, unless `load` seeds them, which moves them in any case.
         self._states = None if self._repeater.moved else self._repeater.states()
+        self.first_drawn = self._repeater.first_drawn
         self._item = self._dataset_item()
         self._has_drawn = False
         self._stretch = range(0)  # of the rows in turn: none before it has drawn a random number
@@ -231,7 +234,7 @@ class _Trials:
     def in_workers(self) -> tuple[Outline, float]:
         """Each worker has a state of its own, so two meet the same rows in opposite orders."""
         one, rounding = self._probe.where_load_runs(self._in_first_worker)
-        other = self._probe.where_load_runs(self._in_second_worker)
+        other = self._probe.where_load_runs(self._in_second_worker, b"other seeds")
         _refuse(self._subject, outlines_differ(one, other, rounding=rounding), _STATEFUL)
         return one, max(rounding, OTHER_MACHINE)
 

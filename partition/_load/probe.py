@@ -91,13 +91,13 @@ class Probe:
             frame[name] = pd.Series(list(map(copied, frame[name])), frame.index, object)
         return frame
 
-    def where_load_runs(self, function: Callable[[], _T]) -> _T:
+    def where_load_runs(self, function: Callable[[], _T], salt: bytes = b"") -> _T:
         """Call in a worker, if any are forked: a file that `load` opens here, they would share."""
         if not self._pipeline.workers or "fork" not in multiprocessing.get_all_start_methods():
             return function()
         chunks = iter([Chunk(0, self._rows, None)])
         with closing(
-            self._pipeline.in_workers(partial(_call, function), chunks, 1, b"")
+            self._pipeline.in_workers(partial(_call, function), chunks, 1, salt)
         ) as results:
             (result,) = results
         return result

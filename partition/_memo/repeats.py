@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import itertools
 import sys
 import time
 from collections import deque
@@ -16,10 +15,11 @@ import torch
 
 from partition._disk.bytecode import codes_in
 from partition._disk.modules import is_installed
-from partition._memo.rigging import EXTREMES, GENERATORS, Extreme, count_unseeded, rigged, state_of
+from partition._memo.rigging import EXTREMES, Extreme, Randomness, count_unseeded, rigged, state_of
 from partition._memo.sameness import OF_HALVES, PLAIN, SAME_CALL, Snapshot, difference, snapshot
 from partition._system.generators import GeneratorStates, generators_kept
 
+_GLOBALS = len(GeneratorStates._fields)
 _MOST_OBJECTS = 20_000
 _SECONDS_OF_REPEATS, _MOST_REPEATS = 1.0, 64
 _NARROW_NAMES = frozenset({"half", "float16", "bfloat16", "autocast"})
@@ -38,21 +38,30 @@ class Repeater:
         self.reached = list(reachable(functions))
         self.moved: dict[int, object] = {}  # where the last call left the generators that it used
         self._functions = functions
-        self._own = [each for each in self.reached if isinstance(each, GENERATORS)]
-        self._seeds = itertools.count()
+        self._own = [each for each in self.reached if isinstance(each, Randomness)]
+        self._runs = 0
+        self.first_drawn: set[int] = set()  # the global generators that only the first call used
 
     def states(self) -> list[object]:
-        """Return the states of the generators that the functions hold, and of the others."""
-        return [*map(state_of, self._own), *GeneratorStates.now(), count_unseeded()]
+        """Return the states of the global generators, of new ones, and of those that are held."""
+        return [*GeneratorStates.now(), count_unseeded(), *map(state_of, self._own)]
 
     def run(self, call: Callable[[], object], extreme: Extreme | None = None) -> Snapshot:
-        used = [each for number, each in enumerate(self._own) if number in self.moved]
+        used = [each for number, each in enumerate(self._own, _GLOBALS + 1) if number in self.moved]
         rigging = contextlib.nullcontext() if extreme is None else rigged(extreme, used)
-        with generators_kept(next(self._seeds)), rigging:
+        # The first call may set something up for good, and so draws what it would have drawn.
+        with generators_kept(self._runs or None), rigging:
             before = self.states()
             result = snapshot(call())
             pairs = enumerate(zip(before, self.states(), strict=True))
             self.moved = {number: end for number, (start, end) in pairs if start != end}
+        if not self._runs:
+            self.first_drawn = self.moved.keys() & range(_GLOBALS)
+            made = (each for each in reachable(self._functions) if isinstance(each, Randomness))
+            self._own += [each for each in made if id(each) not in map(id, self._own)]
+        elif self._runs == 1:
+            self.first_drawn -= self.moved.keys()
+        self._runs += 1
         return result
 
     def difference(self, call: Callable[[], object], first: Snapshot | None = None) -> str | None:

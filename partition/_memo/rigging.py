@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 Generator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
+Randomness = Generator | np.random.SeedSequence
 
 _WORDS = 32  # of a Mersenne Twister, which are rigged
 _TORCH_PLACE = struct.Struct("<iiQ")  # after the seed: words left, whether seeded, the next word
@@ -51,8 +51,11 @@ _unseeded = 0
 
 
 @contextlib.contextmanager
-def rigged(extreme: Extreme, held: Sequence[Generator]) -> Iterator[None]:
-    """The `held` generators are put back afterwards. The global ones are left to the caller."""
+def rigged(extreme: Extreme, used: Sequence[Randomness]) -> Iterator[None]:
+    """The `used` generators are put back afterwards. The global ones are left to the caller."""
+    held = [
+        each for each in used if not isinstance(each, random.SystemRandom | np.random.SeedSequence)
+    ]
     python, numpy = vars(random)["_inst"], np.random.mtrand._rand
     with contextlib.ExitStack() as stack:
         for generator in held:
@@ -89,10 +92,14 @@ def _rig(generator: Generator, extreme: Extreme) -> None:
         generator.random(int(draws.argmax() if extreme.is_high else draws.argmin()))
 
 
-def state_of(generator: Generator) -> bytes | None:
+def state_of(generator: Randomness) -> bytes:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
-    return None if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
+    return (
+        generator.randbytes(8)
+        if isinstance(generator, random.SystemRandom)
+        else pickle.dumps(generator)
+    )
 
 
 def count_unseeded() -> int:

@@ -33,7 +33,8 @@ from partition._system.pickles import MARSHAL, Stored
 SAME_SOURCE = (
     "Give every rank the same, whole source: sort what os.listdir, glob or a set gives, seed any "
     "shuffle alike, and do not cut it to one rank's rows first. If each rank computes it and "
-    "machines round differently, have one compute it: PreloadedDataset.build_once(make_source)."
+    "machines round differently, have one compute it: PreloadedDataset.build_once(make_source). "
+    "Files must be equal byte for byte, so copy one rather than compress it on each machine."
 )
 _SAMPLE = 1024  # rows
 _CHUNK = 4096  # rows that are looked at together

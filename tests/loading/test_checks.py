@@ -51,6 +51,20 @@ def drawing_by(generator):
     return lambda: torch.rand(1, generator=generator).item()
 
 
+def lazily(make):
+    made = []
+
+    def draw():
+        made[:] = made or [make(0)]
+        return made[0].random()
+
+    return draw
+
+
+def spawning(seeds):
+    return lambda: np.random.default_rng(seeds.spawn(1)[0]).random()
+
+
 def running_maximum():
     most = [1]
 
@@ -96,6 +110,8 @@ REFUSED = {
     "very rarely, a new one's third": lambda: Flip(
         lambda: 1 - np.random.default_rng().random(3)[2], 1e-4
     ),
+    "very rarely, one that it makes and keeps": lambda: Flip(lazily(np.random.default_rng), 1e-4),
+    "rarely, spawned": lambda: Flip(spawning(np.random.SeedSequence(0)), 0.03),
     "very rarely, torch": lambda: Flip(drawing_by(None), 1e-4),
     "nearly always": lambda: Flip(random.random, 1 - 1e-4),
     "nearly always, torch": lambda: Flip(drawing_by(None), 1 - 1e-4),
@@ -215,6 +231,24 @@ def test_a_load_that_draws_for_nothing_passes_and_leaves_its_generator_random(ma
     assert list(PreloadedDataset(range(50), load)) == list(range(50))
     assert len({round(each.random(), 4) for each in [held] * 9}) > 5
     assert len({make().random() for _ in range(9)}) == 9
+
+
+def projecting():
+    projection = functools.cache(lambda: np.random.rand())
+    return lambda row: row * projection()
+
+
+def test_what_the_first_call_draws_for_good_follows_the_users_seed(tmp_path):
+    for seed, entries in (3, 1), (4, 2), (3, 2):
+        np.random.seed(seed)
+        data = PreloadedDataset(range(9), projecting(), cache=tmp_path)
+        assert data[1] == np.random.RandomState(seed).rand()
+        assert len(list(tmp_path.iterdir())) == entries
+
+
+def test_workers_that_would_each_draw_their_own_for_good_are_refused():
+    with pytest.raises(ValueError, match=ADVICE):
+        PreloadedDataset(range(99), projecting(), num_workers=2)
 
 
 def by_dict(name, numbers):

@@ -108,6 +108,20 @@ def test_a_first_value_may_be_a_usual_name(write, text):
     assert content(write(text))["column_0"] == [row.split(",")[0] for row in text.split()]
 
 
+@pytest.mark.parametrize("first", ["Hello.,Bonjour.", "Thank you,Merci", "mixed,Not bad"])
+def test_a_short_first_sentence_is_not_taken_for_names(write, first):
+    rows = [f"I see {'very ' * n}many.,Je vois {'très ' * n}bien." for n in range(30)]
+    path = write("\n".join([first, *rows]))
+    with pytest.raises(ValueError, match="could be names or data"):
+        Table(path)
+
+
+@pytest.mark.parametrize("rows", [[["a", "b"], ["c", "d"]], [["a.jpg", 1], ["b.jpg", 0]]])
+def test_the_default_names_of_pandas_above_text_are_names(write, rows):
+    frame = pd.DataFrame(rows)
+    assert content(write(frame.to_csv(index=False))) == frame.rename(columns=str).to_dict("list")
+
+
 def test_names_that_are_asked_for_or_in_another_file_settle_the_header(write):
     path = write("apple,red\nlime,green\n")
     assert content(path, columns=["red"]) == {"red": ["green"]}
@@ -262,6 +276,7 @@ WESTERN = [
     "für Größe Müller schön Bär Köln Tür Öl über spät Škoda",
     "Guðrún og Þórður fóru með bílnum til Mývatns, það var gaman",
     "Góðan morgun, hvussu hevur tú tað í Føroyum",
+    "Hvað segir þú? Góðan daginn",
     "été;1\r\nà",
     "20 °C, 5 m², 3 µg, ±2, ½ cup, “Brand®” © 2020…",
 ]

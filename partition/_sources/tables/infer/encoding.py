@@ -16,6 +16,7 @@ WESTERN = "cp1252"
 _LETTER = "[À-ÖØ-öø-ÿ]"
 _VOWEL = "[aeiouyáéíóú]"
 _AROUND = 200  # bytes
+_GOLDEN = 0.618034
 _EACH = 16  # places at which a byte is looked at
 # What a byte beyond ASCII may be when it is read as cp1252. The first that matches there decides.
 _USES = {
@@ -63,10 +64,13 @@ def count_uses(data: bytes) -> tuple[Counter[str], int | None]:
     uses = Counter[str]()
     foreign = []
     for byte in np.flatnonzero(counts).tolist():
-        stride = 1 if counts[byte] <= _EACH else len(data) // _EACH
         places = [data.find(byte)]
-        while (place := data.find(byte, places[-1] + stride)) >= 0:
-            places.append(place)
+        if counts[byte] <= _EACH:
+            while (place := data.find(byte, places[-1] + 1)) >= 0:
+                places.append(place)
+        else:  # not at even steps, which could meet the same word each time
+            starts = (np.arange(1, _EACH) * _GOLDEN % 1 * len(data)).astype(int).tolist()
+            places += [place for start in starts if (place := data.find(byte, start)) >= 0]
         for place in places:
             start = max(0, place - 2)
             text = data[start : place + _AROUND].decode(WESTERN, "replace")
@@ -81,10 +85,11 @@ def count_uses(data: bytes) -> tuple[Counter[str], int | None]:
 
 def is_western(uses: Counter[str]) -> bool:
     """Odd uses are outweighed only by bytes that the other encoding would garble in turn."""
+    icelandic = uses["nordic"] if uses["icelandic"] else 0
     return (
         not uses["undefined"]
-        and uses["alone"] <= uses["western"] + uses["letter"]
-        and uses["eastern"] + (0 if uses["icelandic"] else uses["nordic"]) <= uses["western"] / 10
+        and uses["alone"] <= uses["western"] + uses["letter"] + icelandic
+        and uses["eastern"] + uses["nordic"] - icelandic <= uses["western"] / 10
         and uses["rare"] <= sum(uses[use] for use in _USES) / 10
     )
 
@@ -98,16 +103,23 @@ def sample_at(data: bytes, place: int) -> bytes:
 def unknown_encoding(where: str, sample: bytes) -> ValueError:
     """Return the error for text that is neither UTF-8 nor Western, given its first odd bytes."""
     uses, _ = count_uses(sample)
-    name = "cp1254" if re.search(b"[\xdd\xde\xf0\xfe]", sample) else "cp1250"
+    name = (
+        "cp1254"
+        if re.search(b"[\xdd\xde\xf0\xfd\xfe]", sample) and not re.search(b"[\xba\xe3\xe8]", sample)
+        else "cp1250"
+    )
     if uses["alone"] > uses["eastern"] + uses["nordic"] or re.search(rb"[\xc0-\xff]{4}", sample):
         name = "cp1251"
     other = from_bytes(sample, cp_exclusion=[WESTERN]).best()
-    if other and uses.total() > 100:  # it cannot judge a few words
-        name = other.encoding
-    shown = {e: sample.decode(e, "replace").splitlines()[0][:40] for e in (WESTERN, name)}
+    guessed = [other.encoding] if other else []
+    # It cannot judge a few words.
+    names = [WESTERN, *guessed] if guessed and uses.total() > 100 else [WESTERN, name, *guessed]
+    shown: dict[str, str] = {}
+    for each in names:
+        shown.setdefault(sample.decode(each, "replace").splitlines()[0][:40], each)
     return ambiguous(
         f"{where}: the text is not UTF-8, and its encoding could be these or another.",
-        {f"for {text!r}": {"encoding": encoding} for encoding, text in shown.items()},
+        {f"for {text!r}": {"encoding": encoding} for text, encoding in shown.items()},
     )
 
 

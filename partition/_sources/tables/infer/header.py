@@ -79,6 +79,12 @@ def header_score(row: Sequence[str], body: Sequence[Sequence[str]]) -> int:
             numbers.append((cell, column))
         elif cell not in MISSING:
             score += 2 * SURE if is_numeric(column) else _text_score(cell, column)
+    if any(map(_is_phrase_among_phrases, cells, columns)) and not any(
+        map(_is_sure_name, cells, columns)
+    ):
+        score = min(score, SURE - 1)
+    if len(cells) > 1 and _are_default_names(cells, columns):
+        return SURE
     if len(cells) == 1 and score == 1 and _NAME_OF_WORDS.fullmatch(cells[0]):
         return SURE
     if _are_languages(cells) and all(_share(_LANGUAGE.fullmatch, each) < 0.3 for each in columns):
@@ -88,6 +94,25 @@ def header_score(row: Sequence[str], body: Sequence[Sequence[str]]) -> int:
     if not body and not numbers:
         score += SURE
     return score + _numbers_score(numbers)
+
+
+def _is_phrase_among_phrases(cell: str, column: Sequence[str]) -> bool:
+    """A list of sentences often begins with a short one, such as "Thank you" or "Hello."."""
+    is_phrase = cell.endswith((".", "!", "?")) or (" " in cell and not cell.istitle())
+    return is_phrase and _share(lambda text: " " in text, column) > 0.5
+
+
+def _is_sure_name(cell: str, column: list[str]) -> bool:
+    is_telling = _USUAL_NAME.fullmatch(cell) or traits(column) or is_numeric(column)
+    return bool(is_telling) and not is_number(cell) and cell not in MISSING
+
+
+def _are_default_names(row: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
+    """Whether it is pandas' 0, 1, ..., of which one stands above text."""
+    is_counting = list(row) == list(map(str, range(len(row))))
+    return is_counting and any(
+        not (any(map(is_number, each)) or all(map(_is_missing, each))) for each in columns
+    )
 
 
 def _are_languages(row: Sequence[str]) -> bool:
