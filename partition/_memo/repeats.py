@@ -20,6 +20,7 @@ from partition._memo.sameness import OF_HALVES, PLAIN, SAME_CALL, Snapshot, diff
 from partition._system.generators import GeneratorStates, generators_kept
 
 _GLOBALS = len(GeneratorStates._fields)
+_SEED = 0x5D1C_93A7  # of the repeats, which must not be the user's
 _MOST_OBJECTS = 20_000
 _SECONDS_OF_REPEATS, _MOST_REPEATS = 1.0, 64
 _NARROW_NAMES = frozenset({"half", "float16", "bfloat16", "autocast"})
@@ -50,7 +51,7 @@ class Repeater:
         used = [each for number, each in enumerate(self._own, _GLOBALS + 1) if number in self.moved]
         rigging = contextlib.nullcontext() if extreme is None else rigged(extreme, used)
         # The first call may set something up for good, and so draws what it would have drawn.
-        with generators_kept(self._runs or None), rigging:
+        with generators_kept(_SEED + self._runs if self._runs else None), rigging:
             before = self.states()
             result = snapshot(call())
             pairs = enumerate(zip(before, self.states(), strict=True))

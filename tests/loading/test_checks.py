@@ -143,6 +143,13 @@ def test_the_refusal_comes_before_a_long_load(options):
         PreloadedDataset(range(10**6), load, **options)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rare_draw_is_found_whatever_the_users_seed(seed):
+    random.seed(seed)
+    with pytest.raises(ValueError, match=ADVICE):
+        PreloadedDataset(range(1), Flip(random.random, 1e-4))
+
+
 def test_one_random_row_among_many_is_found():
     with pytest.raises(ValueError, match=f"row 7777 {ADVICE}"):
         PreloadedDataset(range(20_000), lambda row: np.full(4096, row == 7777 and random.random()))

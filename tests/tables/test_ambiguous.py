@@ -110,7 +110,7 @@ def test_a_first_value_may_be_a_usual_name(write, text):
 
 @pytest.mark.parametrize("first", ["Hello.,Bonjour.", "Thank you,Merci", "mixed,Not bad"])
 def test_a_short_first_sentence_is_not_taken_for_names(write, first):
-    rows = [f"I see {'very ' * n}many.,Je vois {'très ' * n}bien." for n in range(30)]
+    rows = [f"I see {n} of them.,J'en vois {n}." for n in range(30)]
     path = write("\n".join([first, *rows]))
     with pytest.raises(ValueError, match="could be names or data"):
         Table(path)

@@ -99,11 +99,16 @@ def header_score(row: Sequence[str], body: Sequence[Sequence[str]]) -> int:
 def _is_phrase_among_phrases(cell: str, column: Sequence[str]) -> bool:
     """A list of sentences often begins with a short one, such as "Thank you" or "Hello."."""
     is_phrase = cell.endswith((".", "!", "?")) or (" " in cell and not cell.istitle())
-    return is_phrase and _share(lambda text: " " in text, column) > 0.5
+    return is_phrase and _is_prose(column)
+
+
+def _is_prose(column: Sequence[str]) -> bool:
+    return _share(lambda text: " " in text, column) > 0.5
 
 
 def _is_sure_name(cell: str, column: list[str]) -> bool:
-    is_telling = _USUAL_NAME.fullmatch(cell) or traits(column) or is_numeric(column)
+    has_a_form = is_numeric(column) or (traits(column) and not _is_prose(column))
+    is_telling = has_a_form or _USUAL_NAME.fullmatch(cell)
     return bool(is_telling) and not is_number(cell) and cell not in MISSING
 
 
