@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import random
 import sys
 import time
 from collections import deque
@@ -23,6 +24,7 @@ _GLOBALS = len(GeneratorStates._fields)
 _SEED = 0x5D1C_93A7  # of the repeats, which must not be the user's
 _MOST_OBJECTS = 20_000
 _SECONDS_OF_REPEATS, _MOST_REPEATS = 1.0, 64
+_UNSEEN_DRAWS = [{"torch", "Generator", "seed"}, {"cv2", "randu"}, {"cv2", "randShuffle"}]
 _NARROW_NAMES = frozenset({"half", "float16", "bfloat16", "autocast"})
 _ENGINES = ("onnxruntime", "jax", "tensorflow", "keras", "openvino", "tensorrt", "ctranslate2")
 
@@ -30,7 +32,6 @@ _ENGINES = ("onnxruntime", "jax", "tensorflow", "keras", "openvino", "tensorrt",
 class Repeater:
     """Repeats calls of some functions, under other seeds, and puts the global generators back.
 
-    >>> import random
     >>> Repeater().difference(lambda: {"x": 1, "flipped": random.random() < 0.0001})
     "sample['flipped']"
     """
@@ -40,6 +41,8 @@ class Repeater:
         self.moved: dict[int, object] = {}  # where the last call left the generators that it used
         self._functions = functions
         self._own = [each for each in self.reached if isinstance(each, Randomness)]
+        if any(map(_may_draw_unseen, self.reached)):
+            self._own.append(random.SystemRandom())  # whose state never repeats
         self._runs = 0
         self.first_drawn: set[int] = set()  # the global generators that only the first call used
 
@@ -87,6 +90,14 @@ class Repeater:
         """Return `usual`, unless the functions may work in fewer bits than their results have."""
         reached = reachable(self._functions)  # anew, since they may have loaded a model
         return OF_HALVES if _is_torch_narrow() or any(map(_may_be_narrow, reached)) else usual
+
+
+def _may_draw_unseen(function: object) -> bool:
+    """Whether it names a generator in compiled code, whose state cannot be looked at."""
+    if not is_users(function):
+        return False
+    names = {name for code in codes_in(function.__code__) for name in code.co_names}
+    return any(each <= names for each in _UNSEEN_DRAWS)
 
 
 def _is_torch_narrow() -> bool:

@@ -78,7 +78,9 @@ def _accessors(generator: Any) -> tuple[Any, Any]:
 
 def _rig(generator: Generator, extreme: Extreme) -> None:
     if isinstance(generator, random.Random):
-        generator.setstate((3, (*extreme.words(), 0), None))
+        # A generator that is made now may be kept, and then goes on with words of its own.
+        rest = generator.getstate()[1][_WORDS:-1]
+        generator.setstate((3, (*extreme.words()[:_WORDS], *rest, 0), None))
     elif isinstance(generator, torch.Generator):
         if generator.device.type == "cpu":
             state, words = bytearray(generator.get_state().numpy().tobytes()), extreme.words(True)

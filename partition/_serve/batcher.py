@@ -91,6 +91,8 @@ class Batcher(Dataset[Any]):
             return self.rows_in(int(_AT_ONCE_BYTES / copied))
         if self.is_padded and self.remote:  # a window has been gathered by then
             return self.rows_in(LEAST_WINDOW)
+        if self._local and self._local.store.gatherer:  # which makes no Python object for a row
+            return min(2 * _MOST_AT_ONCE, int(_AT_ONCE_BYTES / self.row_bytes))
         return self.rows_in(_AT_ONCE_BYTES)
 
     def __getitem__(self, run: Run) -> list[object]:

@@ -61,6 +61,12 @@ def lazily(make):
     return draw
 
 
+def by_new_torch_generator():
+    generator = torch.Generator()
+    generator.seed()
+    return torch.rand((), generator=generator)
+
+
 def spawning(seeds):
     return lambda: np.random.default_rng(seeds.spawn(1)[0]).random()
 
@@ -112,6 +118,7 @@ REFUSED = {
     ),
     "very rarely, one that it makes and keeps": lambda: Flip(lazily(np.random.default_rng), 1e-4),
     "rarely, spawned": lambda: Flip(spawning(np.random.SeedSequence(0)), 0.03),
+    "rarely, a new one of torch": lambda: Flip(by_new_torch_generator, 0.1),
     "very rarely, torch": lambda: Flip(drawing_by(None), 1e-4),
     "nearly always": lambda: Flip(random.random, 1 - 1e-4),
     "nearly always, torch": lambda: Flip(drawing_by(None), 1 - 1e-4),

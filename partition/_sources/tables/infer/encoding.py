@@ -103,11 +103,8 @@ def sample_at(data: bytes, place: int) -> bytes:
 def unknown_encoding(where: str, sample: bytes) -> ValueError:
     """Return the error for text that is neither UTF-8 nor Western, given its first odd bytes."""
     uses, _ = count_uses(sample)
-    name = (
-        "cp1254"
-        if re.search(b"[\xdd\xde\xf0\xfd\xfe]", sample) and not re.search(b"[\xba\xe3\xe8]", sample)
-        else "cp1250"
-    )
+    is_turkish = re.search(b"[\xdd\xde\xf0\xfd\xfe]", sample)
+    name = "cp1254" if is_turkish and not re.search(b"[\xba\xe3\xe8]", sample) else "cp1250"
     if uses["alone"] > uses["eastern"] + uses["nordic"] or re.search(rb"[\xc0-\xff]{4}", sample):
         name = "cp1251"
     other = from_bytes(sample, cp_exclusion=[WESTERN]).best()
