@@ -22,7 +22,6 @@ _LIMITS = {
     "direct_peers": ["_comm.channel.MOST_DIRECT"],
     "encoded_bytes": ["_store.encoding.BLOCK_BYTES"],
     "head_bytes": [f"{_TABLES}.limits.HEAD_BYTES"],
-    "joined": [f"{_TABLES}.text.chunk_reader._MOST_JOINED"],
     "json_parts": [f"{_TABLES}.limits.MAX_JSON_PARTS"],
     "member_bytes": ["_io.archives.MAX_MEMBER_BYTES"],
     "order_chunk": [f"_order.{module}.CHUNK" for module in ("shuffles", "strata", "sharding")],

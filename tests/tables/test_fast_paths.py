@@ -1,6 +1,8 @@
 """Each shortcut of the text readers gives what the long way gives."""
 
+import csv
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -31,23 +33,33 @@ def test_line_ends_are_found_whether_rare_or_common(write, lengths, end):
     st.sets(st.integers(0, 11), min_size=1).map(sorted),
     st.integers(8, 80),
     st.integers(0, 40),
+    st.lists(st.sampled_from(["t", '"a,b"', '5" disk']), min_size=12, max_size=12),
 )
-def test_joined_chunks_give_the_same_rows_and_lines(write, ends, rows, block, bad):
-    lines = [f"{n},{'oops' if n == bad else n / 4},t{n}{end}" for n, end in enumerate(ends)]
+def test_rows_of_several_chunks_keep_their_values_and_lines(write, ends, rows, block, bad, texts):
+    lines = [f"{n},{'oops' if n == bad else n / 4},{texts[n]}{end}" for n, end in enumerate(ends)]
     path = write("id,x,text\n" + "".join(lines))
-
-    def outcome():
-        try:
-            return Table(path, dtype={"x": "float32"}, header=0).take(rows).to_dict("list")
-        except ValueError as error:
-            return str(error)
-
     with pytest.MonkeyPatch.context() as patch:
         shrink(patch, block_bytes=block)
-        joined = outcome()
-        shrink(patch, joined=0)
-        assert joined == outcome()
-    assert "'oops'" in joined if bad in rows else joined["id"] == rows
+        table = Table(path, dtype={"x": "float32"}, header=0, quoting=csv.QUOTE_MINIMAL)
+        if bad in rows:
+            line = 2 + len("".join(lines[:bad]).splitlines())
+            with pytest.raises(ValueError, match=f"line {line}: column 'x' holds 'oops'"):
+                table.take(rows)
+        else:
+            expected = [[n, n / 4, next(csv.reader([texts[n]]))[0]] for n in rows]
+            assert table.take(rows).to_numpy().tolist() == expected
+
+
+def test_a_row_from_each_chunk_does_not_keep_the_file_in_memory(write, monkeypatch):
+    shrink(monkeypatch, block_bytes=50_000)
+    table = Table(write("id,text\n" + "".join(f"{n},{'t' * 95}\n" for n in range(50_000))))
+    table.take([0])
+    tracemalloc.start()
+    try:
+        assert table.take(range(0, 50_000, 500))["id"].tolist() == list(range(0, 50_000, 500))
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
 
 
 CELLS = [INTEGERS, FLOATS, INTEGERS | st.just(""), FLOATS | st.just("NA")]

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import chain, islice, takewhile
+from itertools import chain, takewhile
 from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
 from partition._io import File
@@ -30,7 +29,6 @@ from partition._sources.tables.text.syntax import Syntax
 
 AllGather = Callable[[Any], list[Any]]
 _Result = TypeVar("_Result")
-_MOST_JOINED = 2.2  # blocks, each of which is a little longer or shorter than its limit
 
 
 class ChunkReader(FileReader):
@@ -42,7 +40,6 @@ class ChunkReader(FileReader):
     """
 
     _is_divisible = True
-    _joins_chunks = False
 
     def __init__(
         self, text: Text, syntax: Syntax, start: int, lines: int = 0, stop: int | None = None
@@ -155,9 +152,9 @@ class ChunkReader(FileReader):
         """Yield the chunks that hold these sorted rows, and the rows' numbers in each."""
         self.count()
         groups = by_group(rows, [chunk.rows for chunk in self._chunks])
-        wanted = ((self._chunks[number], local) for number, local in groups)
         with self.text.open(0) as stream:
-            for chunk, local in _joined(wanted) if self._joins_chunks else wanted:
+            for number, local in groups:
+                chunk = self._chunks[number]
                 yield chunk, self._read(stream, chunk), local
 
     @property
@@ -167,21 +164,6 @@ class ChunkReader(FileReader):
     def decisions(self) -> Layout:
         self.count()
         return {"format": self.format, "encoding": self.text.encoding}
-
-
-def _joined(wanted: Iterator[tuple[TextChunk, Indices]]) -> Iterator[tuple[TextChunk, Indices]]:
-    """Join neighbours, since a batch costs time for each column."""
-    for chunk, local in islice(wanted, 1):
-        for later, more in wanted:
-            size, rows = chunk.size + later.size, chunk.rows + later.rows
-            is_small = size <= _MOST_JOINED * limits.BLOCK_BYTES and rows <= limits.BATCH_ROWS
-            if is_small and chunk.offset + chunk.size == later.offset:
-                local = np.concatenate([local, more + chunk.rows])
-                chunk = chunk._replace(size=size, rows=rows)
-            else:
-                yield chunk, local
-                chunk, local = later, more
-        yield chunk, local
 
 
 def line_syntax(text: Text, skip_blank_lines: bool | None = True) -> Syntax:

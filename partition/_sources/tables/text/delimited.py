@@ -4,6 +4,7 @@ import csv
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +33,14 @@ from partition._sources.tables.text.indexing import (
     footer_start,
     lines_below,
 )
-from partition._sources.tables.text.parsing import convert, first_unconvertible, has_codes, parse
+from partition._sources.tables.text.parsing import (
+    Excerpt,
+    convert,
+    first_unconvertible,
+    has_codes,
+    joined,
+    parse,
+)
 from partition._sources.tables.text.splitting import RowSpans
 from partition._sources.tables.text.stream import Text
 
@@ -73,8 +81,6 @@ class Delimited(ChunkReader):
         without_tail = index.first.get("without tail")
         if without_tail and 0 < self.dialect.header_width < width:
             raise self._error(Fault(without_tail, RAGGED, width), width - tail)
-        # Quotes and padding take many times a chunk's size to find.
-        self._joins_chunks = not (index.seen["quoted"] or syntax.padded or syntax.sep == SPACES)
         self._numerals[:] = index.numerals
         self.syntax, self._width = syntax, width if without_tail else width - tail
         return index
@@ -98,8 +104,8 @@ class Delimited(ChunkReader):
 
     def _texts(self, positions: list[int]) -> Iterator[list[pa.Array]]:
         for _, data in self.read_share(0, self.file.size):
-            spans = RowSpans(data, self.syntax, True)
-            yield self._parse(spans, np.arange(len(spans)), dict.fromkeys(positions, pa.string()))
+            excerpt = Excerpt.of(RowSpans(data, self.syntax, True))
+            yield self._parse(excerpt, dict.fromkeys(positions, pa.string()))
 
     def _error(self, fault: Fault, width: int) -> ValueError:
         where, sep = f"{self.file.label}, line {fault.line}", self.syntax.sep.replace(SPACES, " ")
@@ -154,10 +160,10 @@ class Delimited(ChunkReader):
             types = {positions.item(n): plain[n] for n in rest.tolist()}
             if any(map(is_plain, types.values())) and has_codes(spans):
                 types = dict.fromkeys(types, pa.string())
-            columns = self._parse(spans, np.arange(len(spans)), types)
+            excerpt = Excerpt.of(spans)
+            columns = self._parse(excerpt, types)
             if found.hides_long(rest, columns):
-                texts = dict.fromkeys(types, pa.string())
-                columns = self._parse(spans, np.arange(len(spans)), texts)
+                columns = self._parse(excerpt, dict.fromkeys(types, pa.string()))
             found.add(rest, columns, partial(_line, chunk, spans))
         return found.cell_counts()
 
@@ -185,11 +191,9 @@ class Delimited(ChunkReader):
             reader.notations[name] = notation
         return field
 
-    def _parse(
-        self, spans: RowSpans, rows: Indices, types: dict[int, pa.DataType]
-    ) -> list[pa.Array]:
+    def _parse(self, excerpt: Excerpt, types: dict[int, pa.DataType]) -> list[pa.Array]:
         """Return columns of the types asked for, or all as text if one of them does not parse."""
-        how = spans, rows, self._shape.width
+        how = excerpt, self.syntax, self._shape.width
         if any(map(is_plain, types.values())):
             with suppress(pa.ArrowException):
                 return parse(*how, types, self._missing)
@@ -213,9 +217,9 @@ class Delimited(ChunkReader):
             self._positions[f.name]: f.type if _is_direct(f.type, notation) else pa.string()
             for f, notation in zip(fields, notations, strict=True)
         }
-        for chunk, data, local in self.read_rows(rows):
-            spans = RowSpans(data, self.syntax, True)
-            columns = self._parse(spans, local, types)
+        done = 0
+        for excerpt in joined(starmap(self._excerpt, self.read_rows(rows)), self._shape.width):
+            columns = self._parse(excerpt, types)
             for n, field in enumerate(fields):
                 if columns[n].type != pa.string():
                     continue
@@ -225,13 +229,21 @@ class Delimited(ChunkReader):
                 except pa.ArrowException:
                     row = first_unconvertible(columns[n], *how)
                     raise ValueError(
-                        f"{self.file.label}, line {_line(chunk, spans, local[row])}: column "
+                        f"{self.file.label}, line {self._line_of(rows[done + row])}: column "
                         f"{field.name!r} holds {columns[n][row].as_py()[:60]!r}, which does not "
                         f"fit {field.type}. Change dtype=, or pass na_values=, decimal= or "
                         "thousands=."
                     ) from None
-            del data, spans  # before the next chunk is read
+            done += excerpt.rows
+            del excerpt  # before the next chunk is read
             yield pa.RecordBatch.from_arrays(columns, schema=schema)
+
+    def _excerpt(self, chunk: TextChunk, data: bytes, rows: Indices) -> Excerpt:
+        return Excerpt.of(RowSpans(data, self.syntax, True), rows)
+
+    def _line_of(self, row: int) -> int:
+        ((chunk, data, local),) = self.read_rows(np.array([row]))
+        return _line(chunk, RowSpans(data, self.syntax, True), local[0])
 
     def layout(self) -> Layout:
         # The marks in numbers may differ by column, so no keyword holds them.

@@ -1,51 +1,99 @@
 """Rows of delimited text as Arrow columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import count_infinite, is_plain
 from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.spellings import ANY_NAN, FALSE, MISSING, TRUE, Notation
 from partition._sources.tables.text.splitting import RowSpans
+from partition._sources.tables.text.syntax import Syntax
 
 # Arrow reads -nan as NaN anyway, and would follow each negative number into its list of nulls.
 _NULLS = [text for text in MISSING if not text.startswith("-")]
 _BLOCK_BYTES = 1 << 19
 _BLOCK_ROWS = 256
+_COLUMN_BYTES = 4096  # of text, which are worth a column's fixed cost
+
+
+class Excerpt(NamedTuple):
+    """Some rows, cut out of their chunks, so that Arrow parses no others."""
+
+    data: pa.Buffer
+    rows: int
+    longest: int  # in bytes
+    has_quotes: bool
+
+    @classmethod
+    def of(cls, spans: RowSpans, rows: Indices | None = None) -> "Excerpt":
+        rows = np.arange(len(spans)) if rows is None else rows
+        longest = int((spans.stops - spans.starts).max())
+        return cls(spans.gathered(rows), len(rows), longest, spans.has_quotes)
+
+
+def joined(excerpts: Iterable[Excerpt], width: int) -> Iterator[Excerpt]:
+    """Join two or more, since a batch costs time for each column."""
+    enough = max(limits.BLOCK_BYTES * 3 // 8, min(_COLUMN_BYTES * width, limits.BATCH_BYTES))
+    waiting: list[Excerpt] = []
+    size = rows = 0
+    for excerpt in excerpts:
+        if waiting and len(excerpt.data) > limits.BATCH_BYTES:  # a long row is not copied
+            size = rows = 0
+            yield _drained(waiting)
+        size += len(excerpt.data)
+        rows += excerpt.rows
+        if size < enough:  # as a copy, since a single row may keep its whole chunk alive
+            excerpt = excerpt._replace(data=pa.py_buffer(excerpt.data.to_pybytes()))
+        waiting.append(excerpt)
+        del excerpt
+        is_full = size > limits.BATCH_BYTES or 2 * rows > limits.BATCH_ROWS
+        if is_full or (size >= enough and len(waiting) > 1):
+            size = rows = 0
+            yield _drained(waiting)
+    if waiting:
+        yield _drained(waiting)
+
+
+def _drained(waiting: list[Excerpt]) -> Excerpt:
+    pieces, rows, longest, has_quotes = zip(*waiting, strict=True)
+    waiting.clear()
+    data = pieces[0] if len(pieces) == 1 else pa.py_buffer(b"".join(pieces))
+    return Excerpt(data, sum(rows), max(longest), any(has_quotes))
 
 
 def parse(
-    spans: RowSpans,
-    rows: Indices,
+    excerpt: Excerpt,
+    syntax: Syntax,
     width: int,
     types: Mapping[int, pa.DataType],
     missing: Sequence[str],
 ) -> list[pa.Array]:
-    """Return the columns at these positions. Arrow parses no row but those asked for.
+    """Return the columns at these positions.
 
     Raises ArrowInvalid for an infinity: only its text tells whether it is an overflow.
     """
-    syntax, names = spans.syntax, [str(position) for position in types]
-    data = spans.gathered(rows)
+    data, names = excerpt.data, [str(position) for position in types]
     # Arrow drops a byte order mark from the row that happens to come first.
     guard = int(data[:3].to_pybytes() == b"\xef\xbb\xbf")
     table = csv.read_csv(
         pa.py_buffer(b"\n" + data.to_pybytes()) if guard else data,
         csv.ReadOptions(
             use_threads=False,
-            block_size=_block_size(spans, len(data)),
+            block_size=_block_size(excerpt),
             skip_rows=guard,
             column_names=list(map(str, range(width))),
         ),
         csv.ParseOptions(
             delimiter=syntax.mark.decode(),
-            quote_char=(spans.has_quotes and syntax.quote) or False,
+            quote_char=(excerpt.has_quotes and syntax.quote) or False,
             escape_char=syntax.escape or False,
-            newlines_in_values=spans.has_quotes,
+            newlines_in_values=excerpt.has_quotes,
             ignore_empty_lines=False,
         ),
         csv.ConvertOptions(
@@ -57,19 +105,20 @@ def parse(
             false_values=[*FALSE, "0"],
         ),
     )
-    if len(table) != len(rows):
-        raise pa.ArrowInvalid(f"{len(table)} rows were parsed where {len(rows)} were counted")
+    if len(table) != excerpt.rows:
+        raise pa.ArrowInvalid(f"{len(table)} rows were parsed where {excerpt.rows} were counted")
     columns = [column.chunk(0) for column in table.combine_chunks().columns]
     if any(pa.types.is_floating(column.type) and count_infinite(column) for column in columns):
         raise pa.ArrowInvalid("a value is infinite")
     return columns
 
 
-def _block_size(spans: RowSpans, size: int) -> int:
+def _block_size(excerpt: Excerpt) -> int:
     """Arrow goes through a block once for each column, so it should stay in the CPU's cache."""
-    if spans.has_quotes:  # on a block's edge, a quoted CRLF would lose its LF
-        return size + 16
-    return min(size + 16, max(_BLOCK_BYTES, _BLOCK_ROWS * int((spans.stops - spans.starts).max())))
+    whole = len(excerpt.data) + 16
+    if excerpt.has_quotes:  # on a block's edge, a quoted CRLF would lose its LF
+        return whole
+    return min(whole, max(_BLOCK_BYTES, _BLOCK_ROWS * excerpt.longest))
 
 
 def has_codes(spans: RowSpans) -> bool:
