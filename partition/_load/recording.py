@@ -39,7 +39,8 @@ class Recording:
         return self._reads
 
     def _recorder(self) -> Recorder:
-        self._recorders.append(recorder := Recorder(self._inodes, hooks.install, is_long=True))
+        recorder = Recorder(self._inodes, partial(hooks.install, True), is_long=True)
+        self._recorders.append(recorder)
         return recorder
 
     def of(self, function: Callable[..., _T], yields: bool = False) -> Callable[..., Any]:

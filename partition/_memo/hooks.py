@@ -23,19 +23,21 @@ from partition._memo.reads import is_recording, reading
 _waiting = list(READERS)
 _natives: dict[int, _Native] = {}
 _locks: dict[int, threading.RLock] = {}
-_modules = 0
+_modules = [0, 0]  # how many there were at the last look, by `only_openers`
 
 
-def install() -> None:
-    """Hook the readers of the libraries that have been imported since the last call."""
-    global _modules
-    if len(sys.modules) == _modules:
+def install(only_openers: bool = False) -> None:
+    """Hook the readers of the libraries that have been imported since the last call.
+
+    A record of reads needs `only_openers`: those whose compiled code opens a file.
+    """
+    if len(sys.modules) == _modules[only_openers]:
         return
     with _locks.setdefault(os.getpid(), threading.RLock()):
         count, known = len(sys.modules), len(_natives)
         for reader in list(_waiting):
             library = sys.modules.get(reader.library)
-            if library is None:
+            if library is None or (only_openers and not reader.opens_natively):
                 continue
             if getattr(getattr(library, "__spec__", None), "_initializing", False):
                 count = 0  # look again when it is whole
@@ -44,7 +46,7 @@ def install() -> None:
             _hook(reader)
         if len(_natives) > known:
             _rebind()
-        _modules = count
+        _modules[only_openers] = count
 
 
 def _hook(reader: Hooked) -> None:
