@@ -15,8 +15,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-import numpy as np
-
 from partition._memo.arena import LARGE, Arena, Bytes
 from partition._memo.places import Directory, Memory, Neighbour
 from partition._system import pages
@@ -138,9 +136,7 @@ class Cache:
         self._misses = 0  # since a neighbour last had an entry
         self._allowance = 0
         self._next_look = 0.0
-        # Once it has freed a block this large, glibc keeps as much heap. Otherwise it returns the
-        # memory of every image, and faulting that in again takes as long as decoding.
-        np.empty(2 * LARGE, np.uint8)
+        pages.keep_heap(2 * LARGE)  # faulting an image's memory in takes as long as decoding
 
     def __getstate__(self) -> tuple[object, ...]:
         return self.counters, self._limit, self._place, self._file

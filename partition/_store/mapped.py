@@ -25,7 +25,7 @@ from partition._store.images import decode_frame
 from partition._store.schema import kinds_in
 from partition._store.spans import Array
 from partition._store.store import Store
-from partition._system.pages import map_private, page_faults
+from partition._system.pages import keep_heap, map_private, page_faults
 from partition._system.segment import PAGE
 
 LARGE_BYTES = 2 << 20
@@ -45,6 +45,7 @@ class MappedSamples:
     def transformed(
         self, store: Store, position: int, transform: Callable[[Sample], Sample]
     ) -> Sample:
+        keep_heap()  # from one batch to the next
         if self._paused:
             self._paused -= 1
             return transform(store.sample(position))

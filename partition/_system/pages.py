@@ -17,6 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 HUGE = 2 << 20
+_MOST_KEPT = 31 << 20  # glibc learns nothing from a piece of 32 MiB
 _MFD_CLOEXEC, _MAP_FIXED, _MADV_COLLAPSE = 1, 0x10, 25
 
 
@@ -106,6 +107,15 @@ def make_huge(descriptor: int, offset: int) -> bool:
         return False
     # This fails before Linux 6.1, and when no such page is free.
     return not _libc().madvise(mapping.address, HUGE, _MADV_COLLAPSE)
+
+
+@cache
+def keep_heap(nbytes: int = _MOST_KEPT) -> None:
+    """Have glibc reuse freed memory, of up to twice this size, and not fault it in again each time.
+
+    It does so once it has seen a piece of this size freed. This one is never touched.
+    """
+    np.empty(nbytes, np.uint8)
 
 
 def trim_heap() -> None:

@@ -14,6 +14,7 @@ from partition._sources.tables.infer.numerals import count_numerals
 from partition._sources.tables.text.splitting import RowSpans, first_rows, without_blank_end
 from partition._sources.tables.text.stream import Text, line_of
 from partition._sources.tables.text.syntax import Syntax, among
+from partition._system.pages import keep_heap
 
 UNCLOSED, BROKEN, TOO_LONG, RAGGED = "unclosed", "broken", "too long", "ragged"
 
@@ -139,9 +140,7 @@ def build_index(
     text: Text, syntax: Syntax, shape: Shape, start: int, stop: int | None, untyped: Sequence[int]
 ) -> RowIndex:
     """While one of the `untyped` columns holds plain numbers, count those for the type scan."""
-    # glibc returns freed memory to the system, to be faulted in again for the next chunk, until
-    # it has once seen a larger piece freed. This one is never touched.
-    np.empty(8 * limits.BLOCK_BYTES, np.uint8)
+    keep_heap(8 * limits.BLOCK_BYTES)  # from one chunk to the next
     index = RowIndex()
     masks: dict[bytes, bytes] = {}  # mostly alike, and long for a wide table
     for offset, spans in chunks_of(text, syntax, start, stop):
