@@ -8,7 +8,7 @@ from typing import Any
 
 from partition._load.fold_placement import FoldPlacement
 from partition._load.placement import Placement
-from partition._order.fold import Fold, spec_of
+from partition._order.fold import Fold, sampler_positions
 from partition._order.sharding import digest
 from partition._order.shuffles import inverse
 from partition._store.store import Store
@@ -52,7 +52,7 @@ def placement_values(state: dict[str, Any]) -> dict[str, object]:
 
 def in_sampler_order(store: Store, fold: Fold, name: str) -> Store | None:
     """Return a released cache entry's samples by the fold's positions, if `name` is this fold's."""
-    positions = spec_of(fold).sampler_positions()
+    positions = sampler_positions(fold)
     if positions is None:
         return store if name == digest(fold.indices) else None
     return store.with_slots(inverse(positions)) if name == digest(fold.indices[positions]) else None

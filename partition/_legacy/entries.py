@@ -37,7 +37,7 @@ from partition._load.reading import BATCH_ROWS
 from partition._memo.observations import FILE, FOLDER, VARIABLE, file_of
 from partition._memo.repeats import Repeater
 from partition._memo.sameness import OTHER_BATCH, SAME_CALL, difference, snapshot
-from partition._order.fold import Fold, spec_of
+from partition._order.fold import Fold, sampler_positions, spec_of
 from partition._sources.frames import FrameSource
 from partition._sources.kinds import parse_source
 from partition._sources.objects import Deferred, HuggingFace, is_plain
@@ -267,7 +267,7 @@ def _held(cache: RankCache, given: Fold, note: Note, mates: Mates) -> Index:
         fold = uneven.fold_over(given, note["samples"], note["errors"], cache.arguments.flatten)
     spec = spec_of(fold)
     if not cache.arguments.shared:
-        positions = spec.sampler_positions()
+        positions = sampler_positions(fold)
         return fold.indices if positions is None else fold.indices[positions]
     count, size = spec.sharding.count, cache.pipeline.ranks.size
     items = [np.arange(count)] if mates is None else [stretch(count, rank, size) for rank in mates]

@@ -46,15 +46,6 @@ class FoldSpec:
                 assignment.order[rank : sharding.dealt : sharding.world_size].sort()
         return assignment
 
-    def sampler_positions(self) -> Index | None:
-        """Return the fold's positions in the sampler's order, or None if it is in that order."""
-        if not self.ascending:
-            return None
-        items = self.sharding.own_items(self.history, self.world.rank)
-        positions: Index = np.arange(len(items), dtype=index_type(len(items)))
-        positions[np.argsort(items[: self.real])] = positions[: self.real].copy()
-        return positions
-
 
 class Fold(Stored, stored_as="Fold"):
     """One rank's row numbers, in order. `partition` makes it, and nothing changes it.
@@ -64,8 +55,9 @@ class Fold(Stored, stored_as="Fold"):
     ([1, 3, 0], [False, False, True], 5)
     """
 
-    _packed = ("_spec", "_indices", "_is_exchanged")
+    _packed = ("_spec", "_indices", "_is_exchanged", "_positions")
     _is_exchanged = False
+    _positions: Index | None = None  # see `sampler_positions`
 
     def __init__(self, spec: FoldSpec, assignment: Assignment | None = None) -> None:
         self._spec = spec
@@ -76,7 +68,7 @@ class Fold(Stored, stored_as="Fold"):
         else:
             items = spec.sharding.items(assignment, spec.world.rank)
         if spec.ascending and spec.world.size > 1:
-            items[: spec.real].sort()
+            self._positions = _sort(items, spec.real)
         self._indices: Index = spec.sharding.row_numbers(items).astype(index_type(self.total))
         self._indices.flags.writeable = False
 
@@ -176,6 +168,24 @@ def spec_of(fold: Fold) -> FoldSpec:
 def rows_of(fold: Fold) -> Index:
     """Return its `indices`, in half the memory for as long as no user has asked for those."""
     return fold._indices
+
+
+def sampler_positions(fold: Fold) -> Index | None:
+    """Return the fold's positions in the sampler's order, or None if it is in that order."""
+    spec = fold._spec
+    if fold._positions is not None or not spec.ascending:
+        return fold._positions
+    items = spec.sharding.own_items(spec.history, spec.world.rank)
+    return _sort(items, spec.real) if spec.world.size > 1 else items.astype(index_type(len(items)))
+
+
+def _sort(items: Index, count: int) -> Index:
+    """Sort the first `count` items in place, and return where each item has gone."""
+    order = np.argsort(items[:count])
+    items[:count] = items.take(order)
+    positions: Index = np.arange(len(items), dtype=index_type(len(items)))
+    positions[order] = positions[:count].copy()
+    return positions
 
 
 def exchanged(old: Fold, spec: FoldSpec, assignment: Assignment) -> Fold:

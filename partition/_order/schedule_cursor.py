@@ -12,7 +12,7 @@ import numpy as np
 
 from partition._order.checks import whole_number
 from partition._order.cursors import CUT_SHORT, Batching, Cursor, Pass, RowMap, Run, SeedSource
-from partition._order.fold import Fold, rows_of, spec_of
+from partition._order.fold import Fold, rows_of, sampler_positions, spec_of
 from partition._order.schedule import Floats, Order, Schedule, WeightedSchedule
 from partition._order.sharding import Exchange, History, Sharding
 from partition._order.shuffles import Index, index_type
@@ -187,10 +187,7 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
         if self.rows.is_whole:
             return places
         if self._positions[0] is not fold:
-            self._positions = (
-                fold,
-                rows_of(fold) if self.by_row else spec_of(fold).sampler_positions(),
-            )
+            self._positions = fold, rows_of(fold) if self.by_row else sampler_positions(fold)
             if spec_of(fold).ascending and fold.total > 1 << 16:
                 trim_heap()  # the order of all ranks was needed for a moment
         if (positions := self._positions[1]) is None:
