@@ -16,9 +16,9 @@ from partition._load.job_placement import LEAST_WINDOW, JobPlacement
 from partition._order.cursors import Run
 from partition._serve.dataset import transform_of
 from partition._serve.parts import Part, Parts
-from partition._store.batches import gathered
+from partition._store.batches import Gatherer, gathered
 from partition._store.block import Block
-from partition._store.collate import Place, collate, collates_as_usual
+from partition._store.collate import Place, collate, collates_as_usual, has_own_collate
 from partition._store.schema import interleave
 
 _MOST_AT_ONCE = 2048
@@ -91,9 +91,15 @@ class Batcher(Dataset[Any]):
             return self.rows_in(int(_AT_ONCE_BYTES / copied))
         if self.is_padded and self.remote:  # a window has been gathered by then
             return self.rows_in(LEAST_WINDOW)
-        if self._local and self._local.store.gatherer:  # which makes no Python object for a row
+        if self._gatherer():  # which makes no Python object for a row
             return min(2 * _MOST_AT_ONCE, int(_AT_ONCE_BYTES / self.row_bytes))
         return self.rows_in(_AT_ONCE_BYTES)
+
+    def _gatherer(self) -> Gatherer | None:
+        gatherer = self._local.store.gatherer if self._local else None
+        if gatherer and gatherer.classes and any(map(has_own_collate, gatherer.classes)):
+            return None
+        return gatherer
 
     def __getitem__(self, run: Run) -> list[object]:
         return list(self.outcomes(run))
@@ -132,7 +138,7 @@ class Batcher(Dataset[Any]):
         return Run(indices, [slice(0, len(indices))], fetched)
 
     def _one_batch(self, run: Run) -> object:
-        gatherer = self._local and self._local.store.gatherer
+        gatherer = self._gatherer()
         if gatherer and self._is_untouched and run.error is None:
             return gatherer.one(self.parts.lookup(run.indices))
         return next(self._batches(run))
@@ -144,7 +150,7 @@ class Batcher(Dataset[Any]):
             raise run.error
         made: Iterator[object]
         is_even = run.is_even or len(run.cuts) == 1
-        if is_even and (gatherer := self._local and self._local.store.gatherer):
+        if is_even and (gatherer := self._gatherer()):
             made = gatherer.several(self.parts.lookup(run.indices).reshape(len(run.cuts), -1))
         elif self.is_gathered:
             made = gathered(self._gather(run), run.cuts, Place(self._pad))

@@ -11,7 +11,7 @@ import numpy as np
 
 from partition._store.block import Block, Dense, Lists, Ragged, Struct, Union
 from partition._store.collate import Place, collate, collates_as_usual, has_own_collate
-from partition._store.forms import NUMBERS, rebuild, to_tensor
+from partition._store.forms import NUMBERS, Form, rebuild, to_tensor
 from partition._store.padding import padded
 from partition._store.spans import Index, joined
 
@@ -31,10 +31,11 @@ class Gatherer(NamedTuple):
 
     one: Callable[[Index], object]
     several: Callable[[Index], Iterator[object]]  # a batch for each line of a matrix of rows
+    classes: tuple[type, ...] = ()  # of its records, which may yet get a collate function
 
 
 def gatherer_of(block: Block, slots: Index | None = None) -> Gatherer | None:
-    """Return one, if the samples are plain columns, or tuples or dicts of those.
+    """Return one, if the samples are plain columns, or records of those.
 
     Args:
         slots: Where each row lies in the block.
@@ -43,6 +44,7 @@ def gatherer_of(block: Block, slots: Index | None = None) -> Gatherer | None:
         return Gatherer(
             lambda rows: direct.one(slots.take(rows)),
             lambda rows: direct.several(slots.take(rows)),
+            direct.classes,
         )
     form = block.form
     if isinstance(block, Dense) and _is_stackable(block.values.dtype) and form.kind != "numbers":
@@ -50,21 +52,24 @@ def gatherer_of(block: Block, slots: Index | None = None) -> Gatherer | None:
         return Gatherer(
             lambda rows: convert(take(rows, 0)), lambda rows: map(convert, take(rows, 0))
         )
-    if not (isinstance(block, Struct) and form.kind in ("tuple", "dict") and block.columns):
+    if not (isinstance(block, Struct) and block.columns):
         return None
     members = [member for member in map(gatherer_of, block.columns) if member]
     if len(members) < len(block.columns):
         return None
 
     def several(rows: Index) -> Iterator[object]:
-        parts = zip(*[member.several(rows) for member in members], strict=True)
-        return map(list, parts) if form.kind == "tuple" else rebuild(form, parts)
+        return _records(form, zip(*[member.several(rows) for member in members], strict=True))
 
     ones = [member.one for member in members]
+    classes = tuple(kind for member in members for kind in member.classes)
     if form.kind == "tuple":
-        return Gatherer(lambda rows: [one(rows) for one in ones], several)
-    fields = list(zip(form.detail, ones, strict=True))
-    return Gatherer(lambda rows: {key: one(rows) for key, one in fields}, several)
+        return Gatherer(lambda rows: [one(rows) for one in ones], several, classes)
+    if form.kind == "dict":
+        fields = list(zip(form.detail, ones, strict=True))
+        return Gatherer(lambda rows: {key: one(rows) for key, one in fields}, several, classes)
+    classes += (form.type,) if form.type else ()
+    return Gatherer(lambda rows: next(several(rows[None])), several, classes)
 
 
 def gathered(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[object]:
@@ -99,10 +104,7 @@ def gathered(block: Block, cuts: Sequence[slice], place: Place) -> Iterator[obje
         return map(list, _by_member(range(len(columns)), columns, cuts, place, True))
     if isinstance(block, Struct) and block.columns and not has_own_collate(block.form.type):
         is_tuple, keys = kind in ("tuple", "namedtuple"), [*block.form.detail, None]
-        rows = _by_member(keys, block.columns, cuts, place, is_tuple)
-        if is_tuple:
-            return starmap(block.form.type, rows) if block.form.type else map(list, rows)
-        return rebuild(block.form, rows)
+        return _records(block.form, _by_member(keys, block.columns, cuts, place, is_tuple))
     if isinstance(block, Union) and {p.form.kind for p in block.parts} <= {"none", "text", "bytes"}:
         texts = map(block.samples().__getitem__, cuts)  # even where a whole batch is missing
         return map(tuple, texts) if place.in_sequence else texts
@@ -125,6 +127,13 @@ def _by_member(
 ) -> Iterator[tuple[object, ...]]:
     places = (place.enter(key, in_sequence=in_sequence) for key in keys)
     return zip(*map(gathered, columns, [cuts] * len(columns), places), strict=True)
+
+
+def _records(form: Form, members: Iterable[Sequence[object]]) -> Iterator[object]:
+    """Put each batch's members into the container that `collate` would."""
+    if form.kind == "namedtuple":
+        return starmap(form.type, members)
+    return map(list, members) if form.kind == "tuple" else rebuild(form, members)
 
 
 def _is_record(lists: Lists, is_padded: bool) -> bool:

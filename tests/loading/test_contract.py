@@ -22,7 +22,7 @@ from partition import CachedDataset, FoldLoader, FoldSampler, PreloadedDataset
 from support.data import Own, assert_same, frame, ids, ragged
 from support.loaders import assert_like_stock
 from support.ranks import in_process
-from support.samples import Record
+from support.samples import Frozen, Pair, Record
 
 
 def outcomes(loader):
@@ -99,6 +99,23 @@ def test_entries_in_the_default_collates_table_count(monkeypatch, kind, function
     samples = [(torch.ones(2, 3), n / 2, np.int16(n), *extra) for n in range(8)]
     dataset = PreloadedDataset(samples)
     assert_like_stock(lambda: FoldLoader(dataset, 3), lambda: DataLoader(samples, 3))
+
+
+@pytest.mark.parametrize("size", [3, 8], ids=["several batches", "one batch"])
+@pytest.mark.parametrize("kind", [Record, Frozen, Pair])
+def test_a_collate_function_counts_when_it_is_registered_after_a_pass(monkeypatch, kind, size):
+    samples = [({"inner": kind(torch.full((2,), n), n / 2)}, n) for n in range(8)]
+    dataset = PreloadedDataset(samples)
+    inner = next(iter(FoldLoader(dataset, size)))[0]["inner"]
+    assert type(inner) is kind
+    assert inner.x.tolist() == [[n, n] for n in range(size)]
+    assert inner.y.tolist() == [n / 2 for n in range(size)]
+
+    def count(batch, *, collate_fn_map):
+        return len(batch)
+
+    monkeypatch.setitem(collate.default_collate_fn_map, kind, count)
+    assert_like_stock(lambda: FoldLoader(dataset, size), lambda: DataLoader(samples, size))
 
 
 def test_a_default_device_counts():
