@@ -91,8 +91,10 @@ class Batcher(Dataset[Any]):
             return self.rows_in(int(_AT_ONCE_BYTES / copied))
         if self.is_padded and self.remote:  # a window has been gathered by then
             return self.rows_in(LEAST_WINDOW)
-        if self._gatherer():  # which makes no Python object for a row
-            return min(2 * _MOST_AT_ONCE, int(_AT_ONCE_BYTES / self.row_bytes))
+        if self._local and self._gatherer():  # which makes no Python object for a row
+            # Longer runs are faster, but two are in RAM at a time, which shows in a small store.
+            rows = min(max(len(self._local.store) // 32, _MOST_AT_ONCE), 2 * _MOST_AT_ONCE)
+            return min(rows, int(_AT_ONCE_BYTES / self.row_bytes))
         return self.rows_in(_AT_ONCE_BYTES)
 
     def _gatherer(self) -> Gatherer | None:
