@@ -54,15 +54,17 @@ def _train(rank: Rank, mode: str, rows: int, spaces: list[str]) -> Figures:
         dist.barrier()
         start = time.perf_counter()
         loader.set_epoch(epoch)
-        for batch in loader:
+        for step, batch in enumerate(loader):
             arrived = time.perf_counter()
             if not torch.equal(batch[:, 0], batch[:, -1]):
                 raise RuntimeError(f"{mode} mixed the bytes of several rows.")
             time.sleep(_STEP)  # a GPU's work, which leaves the cores free
             waited, stepped = waited + arrived - start, stepped + _STEP
+            if (epoch, step) == (2, len(loader) // 2):  # while rows are being fetched ahead
+                resident = rank.resident()
             start = time.perf_counter()
         waited += time.perf_counter() - start
-    return {"wait": 100 * max(rank.pool(waited / stepped))} | rank.resident()
+    return {"wait": 100 * max(rank.pool(waited / stepped))} | resident
 
 
 def _hold(findings: Findings, setting: Setting, link: str, spaces: list[str], base: float) -> None:
