@@ -60,7 +60,8 @@ class LoaderIterator(Iterator[Any]):
         self._turns: Iterator[None] | None = None
         self._outcomes: Iterator[object] = iter(())
         self._pool: Workers | None = None
-        self._opened = None if loader.num_workers else cursor.open(batching)
+        # An order of ours can wait for the first `next`, which lets go of the last pass's first.
+        self._opened = None if loader.num_workers or cursor.is_own_order else cursor.open(batching)
         if isinstance(loader._iterator, LoaderIterator):
             self._pool = loader._iterator._hand_over()
         else:
