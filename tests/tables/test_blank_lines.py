@@ -73,3 +73,27 @@ def test_blank_rows_at_the_edges_of_real_chunks_are_kept(write, end):
     values = [n if n % 50 == 49 else None for n in range(100_000)]
     path = write(end.join(["a", *(str(value or "") for value in values), ""]))
     assert content(Table(path, header=0, sep=","))["a"] == values
+
+
+@settings(max_examples=150)
+@example([("1", "\r", True), ("2", "\n", False), ("", "\n", True), ("3", "\n", True)], 1 << 20)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["", "7", "42"]), st.sampled_from(["\n", "\r\n", "\r"]), st.booleans()
+        ),
+        min_size=1,
+        max_size=12,
+    ),
+    st.sampled_from([1, 5, 1 << 20]),
+)
+def test_any_rows_can_be_taken_from_a_file_that_mixes_line_ends(write, lines, block):
+    text = "x\n" + "".join(value + end for value, end, _ in lines)
+    values = [int(line) if line else None for line in text.splitlines()[1:]]
+    rows = [row for row in range(len(values)) if lines[row][2]]
+    with pytest.MonkeyPatch.context() as patch:
+        shrink(patch, block_bytes=block)
+        table = Table(write(text), format="csv", header=0, skip_blank_lines=False, dtype="Int64")
+        assert len(table) == len(values)
+        taken = [None if value is pd.NA else value for value in table.take(rows)["x"]]
+    assert taken == [values[row] for row in rows]

@@ -22,6 +22,7 @@ from partition._sources.tables.infer.spellings import Kind, Notation
 from partition._sources.tables.infer.totals import is_totals, may_be_totals
 from partition._sources.tables.keywords import SPACES, AskedType, Keywords, Layout, ambiguous
 from partition._sources.tables.text.chunk_reader import ChunkReader
+from partition._sources.tables.text.excerpts import Excerpt, joined
 from partition._sources.tables.text.indexing import (
     BROKEN,
     RAGGED,
@@ -33,14 +34,7 @@ from partition._sources.tables.text.indexing import (
     footer_start,
     lines_below,
 )
-from partition._sources.tables.text.parsing import (
-    Excerpt,
-    convert,
-    first_unconvertible,
-    has_codes,
-    joined,
-    parse,
-)
+from partition._sources.tables.text.parsing import convert, first_unconvertible, has_codes, parse
 from partition._sources.tables.text.splitting import RowSpans
 from partition._sources.tables.text.stream import Text
 

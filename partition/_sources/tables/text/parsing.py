@@ -1,17 +1,15 @@
 """Rows of delimited text as Arrow columns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from partition._sources.tables import limits
 from partition._sources.tables.arrow_types import count_infinite, is_plain
-from partition._sources.tables.file_reader import Indices
 from partition._sources.tables.infer.spellings import ANY_NAN, FALSE, MISSING, TRUE, Notation
+from partition._sources.tables.text.excerpts import Excerpt
 from partition._sources.tables.text.splitting import RowSpans
 from partition._sources.tables.text.syntax import Syntax
 
@@ -19,52 +17,6 @@ from partition._sources.tables.text.syntax import Syntax
 _NULLS = [text for text in MISSING if not text.startswith("-")]
 _BLOCK_BYTES = 1 << 19
 _BLOCK_ROWS = 256
-_COLUMN_BYTES = 4096  # of text, which are worth a column's fixed cost
-
-
-class Excerpt(NamedTuple):
-    """Some rows, cut out of their chunks, so that Arrow parses no others."""
-
-    data: pa.Buffer
-    rows: int
-    longest: int  # in bytes
-    has_quotes: bool
-
-    @classmethod
-    def of(cls, spans: RowSpans, rows: Indices | None = None) -> "Excerpt":
-        rows = np.arange(len(spans)) if rows is None else rows
-        longest = int((spans.stops - spans.starts).max())
-        return cls(spans.gathered(rows), len(rows), longest, spans.has_quotes)
-
-
-def joined(excerpts: Iterable[Excerpt], width: int) -> Iterator[Excerpt]:
-    """Join two or more, since a batch costs time for each column."""
-    enough = max(limits.BLOCK_BYTES * 3 // 8, min(_COLUMN_BYTES * width, limits.BATCH_BYTES))
-    waiting: list[Excerpt] = []
-    size = rows = 0
-    for excerpt in excerpts:
-        if waiting and len(excerpt.data) > limits.BATCH_BYTES:  # a long row is not copied
-            size = rows = 0
-            yield _drained(waiting)
-        size += len(excerpt.data)
-        rows += excerpt.rows
-        if size < enough:  # as a copy, since a single row may keep its whole chunk alive
-            excerpt = excerpt._replace(data=pa.py_buffer(excerpt.data.to_pybytes()))
-        waiting.append(excerpt)
-        del excerpt
-        is_full = size > limits.BATCH_BYTES or 2 * rows > limits.BATCH_ROWS
-        if is_full or (size >= enough and len(waiting) > 1):
-            size = rows = 0
-            yield _drained(waiting)
-    if waiting:
-        yield _drained(waiting)
-
-
-def _drained(waiting: list[Excerpt]) -> Excerpt:
-    pieces, rows, longest, has_quotes = zip(*waiting, strict=True)
-    waiting.clear()
-    data = pieces[0] if len(pieces) == 1 else pa.py_buffer(b"".join(pieces))
-    return Excerpt(data, sum(rows), max(longest), any(has_quotes))
 
 
 def parse(

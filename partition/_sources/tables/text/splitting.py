@@ -159,13 +159,17 @@ class RowSpans:
 
     def gathered(self, rows: Indices) -> pa.Buffer:
         """Return only these rows, with their line ends."""
+        view = self._view
+        if self._has_cr and (view[self._ends] == _CR).any():
+            view = view.copy()
+            view[self._ends] = _LF  # a lone CR and a later blank row's LF would make one end
         if len(rows) == len(self.breaks):
-            return pa.py_buffer(self.data)
+            return pa.py_buffer(view)
         starts = self.starts[rows]
         stops = self._ends[np.searchsorted(self._ends, starts)] + 1
         if np.array_equal(starts[1:], stops[:-1]):
-            return pa.py_buffer(self.data)[starts[0] : stops[-1]]
-        return _copied(self._view, starts, stops).buffers()[2][: (stops - starts).sum()]
+            return pa.py_buffer(view[starts[0] : stops[-1]])
+        return _copied(view, starts, stops).buffers()[2][: (stops - starts).sum()]
 
 
 def first_rows(data: bytes, syntax: Syntax, is_last: bool) -> RowSpans:
