@@ -39,7 +39,7 @@ class Recording:
         return self._reads
 
     def _recorder(self) -> Recorder:
-        recorder = Recorder(self._inodes, partial(hooks.install, True), is_long=True)
+        recorder = Recorder(self._inodes, partial(hooks.install, only_openers=True), is_long=True)
         self._recorders.append(recorder)
         return recorder
 

@@ -26,7 +26,7 @@ _locks: dict[int, threading.RLock] = {}
 _modules = [0, 0]  # how many there were at the last look, by `only_openers`
 
 
-def install(only_openers: bool = False) -> None:
+def install(*, only_openers: bool = False) -> None:
     """Hook the readers of the libraries that have been imported since the last call.
 
     A record of reads needs `only_openers`: those whose compiled code opens a file.

@@ -16,6 +16,7 @@ from partition._order.sharding import Assignment, Exchange, History, Sharding
 from partition._order.shuffles import Index, index_type
 from partition._order.strata import class_codes
 from partition._order.world import World, find_world
+from partition._system.pages import trim_heap
 from partition._system.pickles import Stored
 
 _SHARDING = ("total", "world_size", "seed", "shuffle", "drop_last", "pad", "rows", "classes")
@@ -176,7 +177,14 @@ def sampler_positions(fold: Fold) -> Index | None:
     if fold._positions is not None or not spec.ascending:
         return fold._positions
     items = spec.sharding.own_items(spec.history, spec.world.rank)
-    return _sort(items, spec.real) if spec.world.size > 1 else items.astype(index_type(len(items)))
+    if spec.world.size > 1:
+        positions = _sort(items, spec.real)
+    else:
+        positions = items.astype(index_type(len(items)))
+    del items
+    if fold.total > 1 << 16:
+        trim_heap()  # the order of all ranks was needed for a moment
+    return positions
 
 
 def _sort(items: Index, count: int) -> Index:

@@ -188,8 +188,6 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
             return places
         if self._positions[0] is not fold:
             self._positions = fold, rows_of(fold) if self.by_row else sampler_positions(fold)
-            if spec_of(fold).ascending and fold.total > 1 << 16:
-                trim_heap()  # the order of all ranks was needed for a moment
         if (positions := self._positions[1]) is None:
             return places
         found: Index = places.astype(index_type(fold.total), copy=False)
