@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from partition import Table
 from support.internals import shrink
-from support.tables import content, read_in_parts
+from support.tables import content, plain, read_in_parts
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
@@ -37,10 +37,15 @@ def test_empty_rows_at_the_end_leave_the_types_alone(write):
     assert list(map(str, taken.dtypes)) == ["int64", "int64"]
 
 
+@pytest.mark.parametrize("parts", [1, 2, 3])
 @pytest.mark.parametrize("block", [1, 2, 3, 1 << 20])
-def test_the_doubled_line_ends_of_a_windows_script_add_no_rows(write, monkeypatch, block):
+def test_the_doubled_line_ends_of_a_windows_script_add_no_rows(write, monkeypatch, block, parts):
     shrink(monkeypatch, block_bytes=block)
-    assert content(write("id\r\r\n1\r\r\n22\r\r\n\r\r\n4\r\r\n")) == {"id": [1, 22, None, 4]}
+    path = write("id\r\r\n1\r\r\n22\r\r\n\r\r\n4\r\r\n")
+    assert content(read_in_parts(path, parts)) == {"id": [1, 22, None, 4]}
+    every_line = pd.read_csv(path, skip_blank_lines=False)["id"]
+    table = read_in_parts(path, parts, skip_blank_lines=False)
+    assert content(table)["id"] == list(map(plain, every_line))
 
 
 @settings(max_examples=150)
@@ -49,7 +54,7 @@ def test_the_doubled_line_ends_of_a_windows_script_add_no_rows(write, monkeypatc
 @given(
     st.lists(st.sampled_from([None, None, 7, 123456]), max_size=14),
     st.sampled_from([("a", ""), ("a,b", ","), ("a::b", "::")]),
-    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["\n", "\r\n", "\r", "\r\r\n"]),
     st.sampled_from([1, 5, 16, 1 << 20]),
     st.integers(0, 4),
 )
@@ -77,10 +82,13 @@ def test_blank_rows_at_the_edges_of_real_chunks_are_kept(write, end):
 
 @settings(max_examples=150)
 @example([("1", "\r", True), ("2", "\n", False), ("", "\n", True), ("3", "\n", True)], 1 << 20)
+@example([(" 42", "\r", True), (" ", "\n", True), (" 42", "\n", True)], 1 << 20)
 @given(
     st.lists(
         st.tuples(
-            st.sampled_from(["", "7", "42"]), st.sampled_from(["\n", "\r\n", "\r"]), st.booleans()
+            st.sampled_from(["", " ", "7", " 42"]),
+            st.sampled_from(["\n", "\r\n", "\r"]),
+            st.booleans(),
         ),
         min_size=1,
         max_size=12,
@@ -89,7 +97,7 @@ def test_blank_rows_at_the_edges_of_real_chunks_are_kept(write, end):
 )
 def test_any_rows_can_be_taken_from_a_file_that_mixes_line_ends(write, lines, block):
     text = "x\n" + "".join(value + end for value, end, _ in lines)
-    values = [int(line) if line else None for line in text.splitlines()[1:]]
+    values = [int(line) if line.strip() else None for line in text.splitlines()[1:]]
     rows = [row for row in range(len(values)) if lines[row][2]]
     with pytest.MonkeyPatch.context() as patch:
         shrink(patch, block_bytes=block)

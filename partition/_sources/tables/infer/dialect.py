@@ -92,7 +92,8 @@ def detect(
     spans = reading.spans
     titles = spans.lines_before(spans.starts[top]) if top or has_header else 0
     above = spans.lines_before(spans.stops[top]) + 1 if has_header else titles
-    above += has_header and spans.data.startswith(b"\r\r\n", spans.stops[top])
+    joins_returns = keywords.skip_blank_lines is None
+    above += has_header and joins_returns and spans.data.startswith(b"\r\r\n", spans.stops[top])
     if has_header and not keywords.names:
         _check_encoding(text, spans.data[spans.starts[top] : spans.stops[top]], head)
     # Only the whole file decides about quotes and escapes.
@@ -102,6 +103,7 @@ def detect(
         keep_hollow=not keywords.skip_blank_lines,
         keep_empty=not keywords.skip_blank_lines and shape.width == 1,
         trims_end=keywords.skip_blank_lines is None,
+        joins_returns=joins_returns,
     )
     body = [row for row in reading.rows[top + has_header :] if len(row) == len(reading.rows[-1])]
     columns = list(zip(*body, strict=True))

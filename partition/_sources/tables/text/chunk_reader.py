@@ -173,6 +173,7 @@ def line_syntax(text: Text, skip_blank_lines: bool | None = True) -> Syntax:
         cr_ends_line=not has_feeds,
         keep_empty=not skip_blank_lines,
         trims_end=skip_blank_lines is None,
+        joins_returns=skip_blank_lines is None,
     )
 
 

@@ -49,7 +49,10 @@ class RowSpans:
             self.size = rows_end  # the last line ends inside quotes
             self._index(data, self.size)
         if self.size and (syntax.padded or syntax.sep == SPACES):
-            data = _unpadded(self._view, self.quotes, syntax)
+            # An end that CR LF follows stays, since the three may be one.
+            after = self._view.take(self._ends[:, None] + [1, 2], mode="clip")
+            view = self._with_feeds(self._ends[(after != [_CR, _LF]).any(axis=1)])
+            data = _unpadded(view, self.quotes, syntax)
             self.syntax = replace(syntax, padded=False)
             self._index(data, len(data))
         self.starts, self.stops = self._rows()
@@ -70,6 +73,17 @@ class RowSpans:
         paired = np.count_nonzero(self._view.take(self.breaks - 1, mode="clip") == _CR)
         return bool(paired < np.count_nonzero(self._view == _CR))
 
+    def _with_feeds(self, ends: Indices) -> Bytes:
+        """Return the bytes with LF at these ends, for use before some bytes are left out.
+
+        A lone CR that came to stand before a blank row's LF would make one end of the two.
+        """
+        if not (self._has_cr and (self._view[ends] == _CR).any()):
+            return self._view
+        view = self._view.copy()
+        view[ends] = _LF
+        return view
+
     def _rows(self) -> tuple[Indices, Indices]:
         view, stops = self._view, self._ends
         starts = np.concatenate([[0], stops + 1])[:-1]
@@ -81,7 +95,7 @@ class RowSpans:
             is_half = (view[starts - 1] == _CR) & (view.take(starts + 1, mode="clip") == _LF)
             if self._has_added_end:
                 is_half &= starts + 2 < len(view)
-            keep |= ~(is_half & (view[starts] == _CR) & (starts > 0) & self.syntax.trims_end)
+            keep |= ~(is_half & (view[starts] == _CR) & (starts > 0) & self.syntax.joins_returns)
             return starts[keep], stops[keep]
         filler = _BLANK + self.syntax.mark
         is_filler = among(filler)
@@ -159,10 +173,7 @@ class RowSpans:
 
     def gathered(self, rows: Indices) -> pa.Buffer:
         """Return only these rows, with their line ends."""
-        view = self._view
-        if self._has_cr and (view[self._ends] == _CR).any():
-            view = view.copy()
-            view[self._ends] = _LF  # a lone CR and a later blank row's LF would make one end
+        view = self._with_feeds(self._ends)
         if len(rows) == len(self.breaks):
             return pa.py_buffer(view)
         starts = self.starts[rows]

@@ -31,6 +31,7 @@ class Syntax:
     keep_hollow: bool = False  # rows of bare separators and spaces
     keep_empty: bool = False
     trims_end: bool = False  # of both kinds of row
+    joins_returns: bool = False  # CR CR LF is one line end, also where empty rows are kept
 
     @property
     def mark(self) -> bytes:
