@@ -50,7 +50,7 @@ class RowSpans:
             self._index(data, self.size)
         if self.size and (syntax.padded or syntax.sep == SPACES):
             # An end that CR LF follows stays, since the three may be one.
-            after = self._view.take(self._ends[:, None] + [1, 2], mode="clip")
+            after = self._view.take(self._ends[:, None] + np.arange(1, 3), mode="clip")
             view = self._with_feeds(self._ends[(after != [_CR, _LF]).any(axis=1)])
             data = _unpadded(view, self.quotes, syntax)
             self.syntax = replace(syntax, padded=False)
