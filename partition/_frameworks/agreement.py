@@ -21,6 +21,7 @@ import torch.distributed as dist
 from partition._frameworks.guards import callers
 from partition._frameworks.lightning import modules
 from partition._order.content import SAME_SOURCE
+from partition._order.cursors import LOOK
 from partition._order.fold import FoldSpec
 from partition._order.held import are_on
 from partition._order.world import World, calls_made, group_is_up
@@ -28,14 +29,13 @@ from partition._peers import bulletin
 from partition._peers.bulletin import Bulletin, Note
 
 SPLIT = "content that a sampler splits"  # the fact of a dataset that may be a fold in disguise
-_FEW = 16  # batches, which are only a look unless the loop asks for one more than there is
 _STOPS_AT_LENGTH = (*modules("utilities.combined_loader"), "partition.integrations._evaluation")
 _LONGEST_GAP = 1000  # batches between two comparisons
 _MOST_DATASETS = 256  # a program that makes more has been compared long enough
 _EVERY_RANK = (
     "Run it on every rank and gather() the results. To go through all rows on one rank, build that "
     "dataset with fold=partition(source, rank=0, world_size=1, shuffle=False), or over a whole "
-    f"dataset pass sampler=range(len(dataset)). To look at up to {_FEW} batches, use "
+    f"dataset pass sampler=range(len(dataset)). To look at up to {LOOK} batches, use "
     "islice(loader, min(n, len(loader)))."
 )
 
@@ -231,7 +231,7 @@ class Check:
 
     def finish(self) -> None:
         """Call before the last batch is handed out, and again when asked for one more."""
-        if self._batches < _FEW and not (self._may_be_a_look or any(callers(*_STOPS_AT_LENGTH))):
+        if self._batches < LOOK and not (self._may_be_a_look or any(callers(*_STOPS_AT_LENGTH))):
             self._may_be_a_look = True
             self.poll()
             return

@@ -10,9 +10,11 @@
 
 from __future__ import annotations
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
+from weakref import WeakSet
 
 import numpy as np
 
@@ -25,6 +27,7 @@ from partition._system.pickles import Stored
 
 SeedSource = Callable[[Json], int | None]  # is given what names the rows
 CUT_SHORT = "An earlier error or interrupt has lost batches of this pass. Begin another."
+LOOK = 16  # batches, up to which a pass may be only a look at the data
 
 
 class RowMap(Protocol):
@@ -85,6 +88,22 @@ class Pass(ABC):
         self.received = 0  # batches, those that raised too
         self.failed: list[int] = []  # the steps that raised
         self.is_ordered = True  # false if batches overtake each other
+        self.siblings = WeakSet([self])  # the live passes since an epoch or a state was set
+
+    @property
+    def progress(self) -> int:
+        """How many of the epoch's batches lie behind it."""
+        return self.received
+
+    def join(self, siblings: WeakSet[Pass]) -> None:
+        siblings.add(self)
+        self.siblings = siblings
+
+    def has_rival(self) -> bool:
+        """Whether another pass is open, which may be the one that the caller trains on."""
+        least = min(self.progress, LOOK)
+        others = (each for each in self.siblings if each.progress != self.progress)
+        return any(each.progress > least and not each.is_finished for each in others)
 
     @property
     @abstractmethod
@@ -139,7 +158,7 @@ class Cursor(Stored, ABC):
     rows: RowMap
     epoch: int
     resume: object = None  # a state that is loaded, and not begun yet
-    last: Pass | None = None  # the pass that began last
+    last: Pass | None = None  # the pass that began last, or has gone on since
     current: Pass | None = None  # the same, unless an epoch or a state has been set since
     counts_from_zero = False  # whether the epochs that it is told ignore a loaded state's
     offset = 0  # from those to the true ones
@@ -182,6 +201,26 @@ class Cursor(Stored, ABC):
     @abstractmethod
     def begin(self, batching: Batching, opened: Pass | None = None) -> Pass:
         """Start a pass at its first batch: the opened one, unless that is out of date."""
+
+    def return_to(self, earlier: Pass) -> None:
+        """Note that a pass goes on after a later one has begun, as after a look at a batch."""
+        current = self.current
+        if current is None or earlier not in current.siblings or earlier.epoch != current.epoch:
+            return
+        if earlier.progress >= min(current.progress, LOOK):
+            self.current = self.last = earlier
+
+    def require_one_place(self) -> None:
+        """Raise if a state could be meant for either of two passes."""
+        if self.current is None or not self.current.has_rival():
+            return
+        gc.collect()  # which shows whether the program still holds that iterator
+        if self.current.has_rival():
+            raise RuntimeError(
+                "Two iterators over this loader are at different batches, and a state holds one "
+                "place. Save it before you begin the second, give that a loader of its own, or "
+                "`del` the one that you are done with."
+            )
 
     @abstractmethod
     def skip(self, batches: int) -> None:

@@ -48,6 +48,11 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
         return getattr(sampler_state.epoch_keeper(self.sampler), "epoch", self.counted_epoch)
 
     @property
+    def _within(self) -> SamplerPass | None:
+        """The current pass, unless a framework has left it by setting the sampler's epoch."""
+        return self.current if self.current and self.current.epoch_left == self.epoch else None
+
+    @property
     def resumes_inside(self) -> bool:
         if self.resume is None:
             return False
@@ -90,6 +95,7 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
 
     def _start(self) -> SamplerPass:
         resume, self.resume = self.resume, None
+        before = self._within
         if self.counts_from_zero and sampler_state.with_epochs(self.sampler):
             if resume is not None:
                 self.offset = resume["epoch"] - self.epoch
@@ -100,6 +106,8 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
         self._earlier = self._newest_record()
         self.current = self.last = started or self._new_pass()
         self.current.epoch_left = self.epoch
+        if before is not None:
+            self.current.join(before.siblings)
         return self.current
 
     def _new_pass(self, drawn: list[Json] | None = None) -> SamplerPass:
@@ -218,9 +226,9 @@ class SamplerCursor(Cursor, stored_as="SamplerCursor"):
     def state_dict(self, pending: int = 0) -> Json:
         if self.resume is not None:
             return dict(self.resume)
-        now, current = sampler_state.own_state(self.sampler), self.current
-        # A framework that has set the sampler's epoch has left the pass.
-        if current is not None and current.epoch_left == self.epoch:
+        now = sampler_state.own_state(self.sampler)
+        if (current := self._within) is not None:
+            self.require_one_place()
             count, is_over = current.received, current.is_finished
             if pending:
                 count = (count - pending) % (current.expected_steps() or count + 1)

@@ -52,6 +52,10 @@ class SchedulePass(Pass):
     def is_finished(self) -> bool:
         return self.received >= self.steps
 
+    @property
+    def progress(self) -> int:
+        return self.received + sum(count for _, count in self.start.consumed) // self.unit
+
     def runs(self, rows: int) -> Iterator[Run]:
         indices, edges = self.order.indices, self.order.edges
         if edges is None:
@@ -314,6 +318,7 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
             return SchedulePass(self.resume, nothing, batching, self.rows.fold)
         is_unasked = self.epoch != self._next_epoch
         self.epoch = self._next_epoch
+        siblings = self.current and self.current.siblings
         self.current = self.last = self.reached = None
         try:
             self._settle()
@@ -332,6 +337,8 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
             and opened.fold is self.rows.fold
         ):
             opened = self._pass(start, batching)
+        if siblings:
+            opened.join(siblings)
         self.current = self.last = opened
         if self._places > 1 << 18:
             trim_heap()  # of the last pass's order, and of all ranks', needed for a moment
@@ -369,6 +376,7 @@ class ScheduleCursor(Cursor, stored_as="ScheduleCursor"):
         return current.start.after(self.world.size, current.count(pending))
 
     def state_dict(self, pending: int = 0) -> Json:
+        self.require_one_place()
         if (current := self.current) is not None:
             if not current.is_counted:
                 raise RuntimeError(

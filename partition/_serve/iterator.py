@@ -53,6 +53,7 @@ class LoaderIterator(Iterator[Any]):
         has_workers: bool,
     ) -> None:
         self._batcher = batcher
+        self._cursor = cursor
         self._length = partial(cursor.steps, batching)
         self._begin = begin
         self._depth = loader.num_workers * (loader.prefetch_factor or 0)  # stock's read-ahead
@@ -80,6 +81,8 @@ class LoaderIterator(Iterator[Any]):
         next(self._turns or self._first_turn())
         outcome = next(self._outcomes, _END)
         current = self._current
+        if current is not self._cursor.current:
+            self._cursor.return_to(current)
         if outcome is _END:
             self._end()
             raise StopIteration
