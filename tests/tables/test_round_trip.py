@@ -4,7 +4,7 @@ import io
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from partition import Table
@@ -54,6 +54,39 @@ def test_delimited_text_round_trips(write, rows, sep, end, quoting, form, block,
     # A bare tab in a value of a space-separated file is ambiguous by nature.
     options = {"sep": " "} if sep == " " and "\t" in text else {}
     check(write(data), block, rows, picks, parts, **options)
+
+
+@settings(max_examples=150)
+@example(["a\nb", "c"], csv.QUOTE_NONE, "\n", 1 << 20, 4)
+@example(["a", "b\n"], csv.QUOTE_NONE, "\n", 1 << 20, 1)
+@given(
+    st.lists(st.text('a ,"\\\n\r', max_size=4).map("w{}".format), min_size=1, max_size=8),
+    st.sampled_from([csv.QUOTE_NONE, csv.QUOTE_MINIMAL]),
+    st.sampled_from(["\n", "\r\n"]),
+    block_sizes,
+    st.integers(1, 4),
+)
+def test_escaped_text_round_trips(write, values, quoting, end, block, parts):
+    options = {"quoting": quoting, "escapechar": "\\"}
+    text = "text,again" + end
+    for value in values:
+        csv.writer(line := io.StringIO(), doublequote=False, **options).writerow([value] * 2)
+        text += line.getvalue()[:-2] + end
+    with pytest.MonkeyPatch.context() as patch:
+        shrink(patch, block_bytes=block)
+        layout = {"sep": ",", "header": 0, "skipinitialspace": False}
+        table = read_in_parts(write(text), parts, **layout, **options)
+        assert content(table) == {"text": values, "again": values}
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_last_row_that_ends_in_an_escape_is_refused_and_not_lost(write, end):
+    path = write("a,b\n1,x\n2,y\\" + end)
+    with pytest.raises(ValueError, match="line 3: the last row ends in"):
+        len(Table(path, escapechar="\\"))
+    assert content(path) == {"a": [1, 2], "b": ["x", "y\\"]}
+    doubled = write("a,b\n1,x\n2,y\\\\" + end)
+    assert content(doubled, escapechar="\\") == {"a": [1, 2], "b": ["x", "y\\"]}
 
 
 @settings(max_examples=120)

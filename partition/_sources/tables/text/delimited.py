@@ -27,6 +27,7 @@ from partition._sources.tables.text.indexing import (
     BROKEN,
     RAGGED,
     TOO_LONG,
+    UNENDED,
     Fault,
     RowIndex,
     TextChunk,
@@ -105,6 +106,11 @@ class Delimited(ChunkReader):
         where, sep = f"{self.file.label}, line {fault.line}", self.syntax.sep.replace(SPACES, " ")
         if fault.kind == TOO_LONG:
             return limits.row_too_long(where)
+        if fault.kind == UNENDED:
+            return ValueError(
+                f"{where}: the last row ends in {self.syntax.escape!r}, which says that it goes "
+                "on. If the file is truncated, copy it again; otherwise leave out escapechar=."
+            )
         limits.check_width(fault.width, where)
         if fault.kind != RAGGED:
             found = (

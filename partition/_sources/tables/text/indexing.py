@@ -17,6 +17,7 @@ from partition._sources.tables.text.syntax import Syntax, among
 from partition._system.pages import keep_heap
 
 UNCLOSED, BROKEN, TOO_LONG, RAGGED = "unclosed", "broken", "too long", "ragged"
+UNENDED = "unended"  # the last line's end is escaped
 
 
 class TextChunk(NamedTuple):
@@ -180,6 +181,8 @@ def _of_chunk(offset: int, spans: RowSpans | None, shape: Shape, is_even: bool) 
         index.fault = Fault(line(spans.starts[row]), RAGGED, int(spans.widths()[row]))
     elif quotes.is_open:
         index.fault = Fault(line(quotes.opens[-1]), BROKEN if quotes.is_broken else UNCLOSED)
+    elif len(quotes.escaped) and quotes.escaped[-1] == spans.breaks[-1]:
+        index.fault = Fault(line(spans.breaks[-1]), UNENDED)
     elif shape.tail and (row := spans.first_without_tail(shape.tail)) is not None:
         index.first["without tail"] = line(spans.starts[row])
     return index

@@ -231,6 +231,8 @@ def without_blank_end(data: bytes, syntax: Syntax, is_last: bool = True) -> byte
     while filled and text[filled - 1] in _BLANK + syntax.mark:  # a whole copy could be large
         start = max(0, filled - limits.HEAD_BYTES)
         filled = start + len(text[start:filled].rstrip(_BLANK + syntax.mark))
+    if syntax.escape and data.endswith(escape := syntax.escape.encode(), 0, filled):
+        filled += (filled - len(data[:filled].rstrip(escape))) % 2  # what it escapes is no blank
     return data[: _line_end(data, filled, syntax)] if filled else b""
 
 
