@@ -31,8 +31,8 @@ _USUAL: dict[type | tuple[type, ...], object] = {
     str: stock.collate_str_fn,
     bytes: stock.collate_str_fn,
 }
-_IN_COLUMNS: list[type] = [torch.Tensor, np.ndarray, *np.sctypeDict.values(), type(None)]
-_IN_COLUMNS += [bool, int, float, str, bytes, list, tuple, dict, OrderedDict]
+_IN_COLUMNS: set[type] = {torch.Tensor, np.ndarray, *np.sctypeDict.values(), type(None)}
+_IN_COLUMNS |= {bool, int, float, str, bytes, list, tuple, dict, OrderedDict}
 
 
 class Place(NamedTuple):
