@@ -88,6 +88,7 @@ class Pass(ABC):
         self.received = 0  # batches, those that raised too
         self.failed: list[int] = []  # the steps that raised
         self.is_ordered = True  # false if batches overtake each other
+        self.is_left = False  # whether its iterator has ended, or has been dropped
         self.siblings = WeakSet([self])  # the live passes since an epoch or a state was set
 
     @property
@@ -101,7 +102,7 @@ class Pass(ABC):
 
     def has_rival(self) -> bool:
         """Whether another pass is open, which may be the one that the caller trains on."""
-        least = min(self.progress, LOOK)
+        least = 0 if self.is_left else min(self.progress, LOOK)
         others = (each for each in self.siblings if each.progress != self.progress)
         return any(each.progress > least and not each.is_finished for each in others)
 
@@ -207,7 +208,8 @@ class Cursor(Stored, ABC):
         current = self.current
         if current is None or earlier not in current.siblings or earlier.epoch != current.epoch:
             return
-        if earlier.progress >= min(current.progress, LOOK):
+        # A look after a finished pass must not keep the next epoch from coming.
+        if not current.is_finished or earlier.progress >= min(current.progress, LOOK):
             self.current = self.last = earlier
 
     def require_one_place(self) -> None:
@@ -218,8 +220,8 @@ class Cursor(Stored, ABC):
         if self.current.has_rival():
             raise RuntimeError(
                 "Two iterators over this loader are at different batches, and a state holds one "
-                "place. Save it before you begin the second, give that a loader of its own, or "
-                "`del` the one that you are done with."
+                "place. `del` the one that you are done with, give each a loader of its own, or "
+                "save before you take a batch from the second."
             )
 
     @abstractmethod

@@ -173,16 +173,19 @@ def _turns(begun: Begun, steps: int | None, depth: int) -> Iterator[None]:
     """Do what is due before each batch. An error here is not one batch's, and ends the pass."""
     current, guard, check = begun
     last = (steps or 0) - 1
-    while current.steps is not None and current.received < last:  # the common case, in short
-        guard()
-        check.poll()
-        yield
-    while True:
-        current.keep_up(current.received + 1 + depth)
-        if current.received != steps:
+    try:
+        while current.steps is not None and current.received < last:  # the common case, in short
             guard()
-        (check.finish if current.received == last else check.poll)()
-        yield
+            check.poll()
+            yield
+        while True:
+            current.keep_up(current.received + 1 + depth)
+            if current.received != steps:
+                guard()
+            (check.finish if current.received == last else check.poll)()
+            yield
+    finally:
+        current.is_left = True
 
 
 def _taken_over() -> NoReturn:

@@ -34,7 +34,7 @@ def stock_order(epoch):
 
 @orders
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(("steps", "looked"), [(1, 1), (3, 1), (20, 5), (20, None)])
+@pytest.mark.parametrize(("steps", "looked"), [(1, 1), (1, 9), (3, 1), (20, 5), (20, None)])
 def test_the_state_follows_the_pass_that_goes_on(order, workers, steps, looked):
     loader = build(order, num_workers=workers, worker_init_fn=int if workers else None)
     loader.set_epoch(1)
@@ -46,7 +46,7 @@ def test_the_state_follows_the_pass_that_goes_on(order, workers, steps, looked):
 
 
 @orders
-@pytest.mark.parametrize(("steps", "looked"), [(3, 1), (20, 5), (20, None)])
+@pytest.mark.parametrize(("steps", "looked"), [(1, 5), (1, None), (3, 1), (20, 5), (20, None)])
 def test_a_state_that_two_passes_could_mean_is_refused(order, steps, looked):
     loader = build(order)
     training = iter(loader)
@@ -74,15 +74,43 @@ def test_a_look_in_a_resumed_pass_is_not_taken_for_it(order):
 
 
 @orders
-def test_an_iterator_that_is_kept_for_looks_stands_in_no_ones_way(order):
+def test_an_iterator_that_is_kept_for_looks_is_in_the_way_only_until_the_next_batch(order):
     loader, seen = build(order), []
     looks = iter(loader)
     next(looks)
     for step, batch in enumerate(islice(loader, 25)):
         seen += batch.tolist()
+        assert seen + rest_after(order, loader.state_dict()) == stock_order(0)
         if step % 8 == 7:
             next(looks)
-        assert seen + rest_after(order, loader.state_dict()) == stock_order(0)
+            with pytest.raises(RuntimeError, match="Two iterators over this loader"):
+                loader.state_dict()
+
+
+@orders
+def test_a_look_that_is_held_from_before_set_epoch_is_no_rival_at_the_end(order):
+    loader = build(order)
+    looks = iter(loader)
+    next(looks)
+    loader.set_epoch(0)
+    assert ids(loader) == stock_order(0)
+    assert rest_after(order, loader.state_dict()) == stock_order(1)
+
+
+@orders
+def test_no_step_after_a_whole_second_pass_has_a_wrong_state(order):
+    loader, seen, refused = build(order), [], []
+    for step, batch in enumerate(islice(loader, 25)):
+        seen += batch.tolist()
+        if step == 0:
+            ids(loader)
+        try:
+            state = loader.state_dict()
+        except RuntimeError:
+            refused.append(step)
+        else:
+            assert seen + rest_after(order, state) == stock_order(0)
+    assert refused == list(range(16))
 
 
 @orders
